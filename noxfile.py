@@ -1,0 +1,156 @@
+"""Build, test and benchmark sessions. `nox -l` lists them."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import nox
+
+nox.options.default_venv_backend = "uv"
+nox.options.reuse_venv = "yes"
+nox.options.sessions = ["lint", "types", "check_generated", "tests"]
+
+ROOT = Path(__file__).parent
+SHARED = ROOT / "packages" / "_shared"
+PACKAGES = ["kv-copy", "nsa-index-cache", "sparse-pagetable", "triton-attn-unfused", "conv1d-varlen-states"]
+
+# Each torch pins its Triton, so the matrix has pairs.
+TRITON_OF_TORCH = {
+    "2.8.0": "3.4.0",
+    "2.9.1": "3.5.1",
+    "2.11.0": "3.6.0",
+    "2.13.0": "3.7.1",
+    "2.14.1": "3.8.0",
+    "2.16.0": "3.9.0",
+}
+OLDEST, MIDDLE, NEWEST = "2.8.0", "2.11.0", "2.16.0"
+CI_TAGS = {OLDEST: ["oldest"], MIDDLE: ["middle"], NEWEST: ["newest"]}
+
+# Without bytecode, every import of torch takes twice as long. A PYTHONPATH could hide the installed wheel.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ.pop("PYTHONPATH", None)
+
+
+def group(name: str) -> tuple[str, ...]:
+    return nox.project.dependency_groups(nox.project.load_toml(ROOT / "pyproject.toml"), name)
+
+
+def cell(torch: str) -> list[str]:
+    return [f"torch=={torch}", f"triton=={TRITON_OF_TORCH[torch]}; sys_platform == 'linux'"]
+
+
+def cell_name(package: str, torch: str) -> str:
+    return f"{package}-torch{torch}-triton{TRITON_OF_TORCH[torch]}"
+
+
+def install_workspace(session: nox.Session, *requirements: str) -> None:
+    session.install(*cell(MIDDLE), *requirements, *(f"--editable=packages/{package}" for package in PACKAGES))
+
+
+def build_wheel(session: nox.Session, package: str, folder: Path) -> Path:
+    """Build the sdist, then the wheel from that sdist."""
+    shutil.rmtree(folder, ignore_errors=True)
+    session.run("uv", "build", "--quiet", "--out-dir", str(folder), f"packages/{package}", external=True)
+    return next(folder.glob("*.whl"))
+
+
+@nox.session
+def pipeline(session: nox.Session) -> None:
+    """Run the five packages as one serving loop. Options follow `--`; try `-- --help`."""
+    install_workspace(session, "numpy<2.4")  # Triton 3.6's interpreter needs it
+    session.run("python", "-m", "pipeline", *session.posargs, env={"PYTHONPATH": "tests-integration"})
+
+
+@nox.session(venv_backend="none")
+def tests(session: nox.Session) -> None:
+    """Test every package in one cell of the matrix, then all of them together."""
+    for package in PACKAGES:
+        session.notify(f"matrix({cell_name(package, MIDDLE)})")
+    session.notify("integration")
+
+
+@nox.session
+@nox.parametrize(
+    ("package", "torch"),
+    [
+        nox.param(package, torch, id=cell_name(package, torch), tags=CI_TAGS.get(torch))
+        for torch in TRITON_OF_TORCH
+        for package in PACKAGES
+    ],
+)
+def matrix(session: nox.Session, package: str, torch: str) -> None:
+    """Build one package, install its wheel alone, and test it."""
+    if torch == NEWEST and sys.version_info < (3, 11):
+        session.skip(f"torch {torch} needs Python 3.11 or later")
+    wheel = build_wheel(session, package, Path(session.create_tmp()) / "dist")
+    session.install(*cell(torch), *group("test"), f"--reinstall-package={package}", str(wheel))
+    versions = "(torch.__version__.partition('+')[0], triton.__version__)"
+    session.run("python", "-c", f"import torch, triton; assert {versions} == {(torch, TRITON_OF_TORCH[torch])}")
+    # Triton either interprets or compiles, for the life of a process.
+    session.run("pytest", "-q", f"packages/{package}", *session.posargs)
+    session.run("pytest", "-q", f"packages/{package}", "--compiler", "-n", "auto", "--maxprocesses=4")
+
+
+@nox.session
+def integration(session: nox.Session) -> None:
+    """Test the packages together: the pipeline, a pretrained model, and the shared code."""
+    install_workspace(session, *group("integration"))
+    session.run("pytest", "-q", "tests-integration", "packages/_shared", *session.posargs)
+
+
+@nox.session(reuse_venv=False)
+@nox.parametrize("package", PACKAGES, ids=PACKAGES)
+def git_install(session: nox.Session, package: str) -> None:
+    """Install one package alone from this repository's last commit, and run its README example elsewhere."""
+    session.install(*cell(MIDDLE), "numpy", f"{package} @ git+{ROOT.as_uri()}#subdirectory=packages/{package}")
+    session.run("python", str(SHARED / "testkit" / "readme.py"), f"packages/{package}/README.md")
+
+
+@nox.session(venv_backend="none")
+def build(session: nox.Session) -> None:
+    """Put the sdist and wheel of each package, or of those named after `--`, in dist/."""
+    for package in session.posargs or PACKAGES:
+        session.log(build_wheel(session, package, ROOT / "dist" / package))
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Run ruff on all code."""
+    session.install(*group("lint"))
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Run mypy on the source."""
+    session.install(f"torch=={MIDDLE}", *group("types"))
+    session.run("mypy")
+
+
+@nox.session(venv_backend="none")
+def sync(session: nox.Session) -> None:
+    """Copy the shared run-time code into each package."""
+    session.run(sys.executable, str(SHARED / "sync.py"))
+
+
+@nox.session(venv_backend="none")
+def check_generated(session: nox.Session) -> None:
+    """Fail if a copy of the shared code, or a table of figures, is out of date."""
+    session.run(sys.executable, str(SHARED / "sync.py"), "--check")
+    session.run(sys.executable, "-m", "benchkit.report", "--check", env={"PYTHONPATH": str(SHARED)})
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Benchmark on this machine's GPU, beside the peers. Options follow `--`; try `-- --help`."""
+    install_workspace(session, *group("bench"))
+    session.run("python", "-m", "benchkit", *session.posargs, env={"PYTHONPATH": str(SHARED)})
+
+
+@nox.session
+def report(session: nox.Session) -> None:
+    """Rewrite the docs' tables and chart from the committed benchmark results."""
+    session.install(*group("bench"))
+    session.run("python", "-m", "benchkit.report", env={"PYTHONPATH": str(SHARED)})

@@ -1,0 +1,1 @@
+"""Plumbing common to all packages. It holds no single package's logic."""

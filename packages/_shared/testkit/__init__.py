@@ -1,0 +1,1 @@
+"""Test support for all packages. It is never shipped."""

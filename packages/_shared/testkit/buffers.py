@@ -1,0 +1,81 @@
+"""Tensors with awkward strides inside poisoned buffers, and bit-exact comparison."""
+
+import math
+
+import torch
+
+POISON = 0x7F  # NaN or near the largest value in every float type, and a huge index in every integer type
+GUARD_BYTES = 1024
+LAYOUTS = ["contiguous", "misaligned", "sliced", "stepped", "transposed"]
+
+
+def poison(tensor):
+    if type(tensor) is torch.Tensor and not tensor.is_meta and not torch.compiler.is_compiling():
+        tensor.untyped_storage().fill_(POISON)
+    return tensor
+
+
+def random_bits(shape, dtype):
+    """Every bit pattern, NaN payloads included."""
+    data = torch.randint(2 if dtype == torch.bool else 256, (math.prod(shape) * dtype.itemsize,), dtype=torch.uint8)
+    return data.view(dtype).view(shape) if data.numel() else torch.zeros(shape, dtype=dtype)
+
+
+def as_bytes(tensor):
+    flat = tensor.detach().cpu().clone(memory_format=torch.contiguous_format).view(-1)
+    return flat.view(torch.uint8) if flat.numel() else torch.zeros(0, dtype=torch.uint8)
+
+
+def assert_same_bits(actual, expected):
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    differing = (as_bytes(actual) != as_bytes(expected)).nonzero()
+    assert len(differing) == 0, f"{len(differing)} bytes differ, the first at {differing[0].item()}"
+
+
+def _strides(shape, layout):
+    strides, step = [], 2 if layout == "stepped" else 1
+    for size in shape if layout == "transposed" else reversed(shape):
+        strides.append(step)
+        step *= max(size, 1) + (3 if layout in ("sliced", "stepped") else 0)
+    return strides if layout == "transposed" else strides[::-1]
+
+
+def _extent(shape, strides):
+    return 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+class Arena:
+    def __init__(self, device):
+        self.device = device
+        self.placed = []
+
+    def place(self, tensor, layout="contiguous", *, packed=False):
+        """With `packed`, the rows of bytes stay contiguous and 4-byte aligned, whatever the layout."""
+        strides, shift = _strides(tensor.shape, layout), int(layout == "misaligned")
+        if packed:
+            strides, shift = _strides(tensor.shape, "contiguous"), 4 * shift
+            strides[0] += {"sliced": 4, "stepped": strides[0]}.get(layout, 0)
+        guard = GUARD_BYTES // tensor.element_size()
+        buffer = poison(tensor.new_empty(_extent(tensor.shape, strides) + shift + 2 * guard, device=self.device))
+        view = buffer.as_strided(tensor.shape, strides, guard + shift)
+        self.placed.append((buffer, view))
+        return view.copy_(tensor)
+
+    def check_guards(self):
+        for buffer, view in self.placed:
+            outside = torch.ones(len(buffer), dtype=torch.bool)
+            outside.as_strided(view.shape, view.stride(), view.storage_offset()).fill_(False)
+            contents = buffer.view(torch.uint8).cpu().view(len(buffer), -1)
+            assert (contents[outside] == POISON).all(), "written outside a tensor"
+
+
+def spread_past_int32(tensor, axis, device):
+    """A copy whose later entries along `axis` lie past element 2^31, though every stride fits in 32 bits.
+
+    On a CPU only the memory pages that are used are ever touched.
+    """
+    size = tensor.shape[axis]
+    assert size >= 3
+    strides = _strides(tensor.shape[:axis] + tensor.shape[axis + 1 :], "contiguous")
+    strides.insert(axis, 16 * math.ceil(2**27 / max(size * 3 // 4, 2) + 1))
+    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device).copy_(tensor)

@@ -1,0 +1,72 @@
+"""What every operation's kernels must satisfy, shown by compiling them without a GPU."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+
+from testkit.buffers import LAYOUTS
+from testkit.examples import SIZE, map_tensors, tensors_of
+
+TARGETS = ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"]
+
+
+@pytest.mark.compiler
+class CompilerRules:
+    @pytest.mark.parametrize("target", TARGETS)
+    def test_compiles_to_one_launch(self, example, target, offline):
+        driver = offline(target)
+        example.function(**example.make(SIZE))
+        assert len(driver.launches) == 1
+
+    def test_a_sweep_of_sizes_compiles_few_kernels(self, example, offline):
+        driver = offline()
+        sizes = [*range(1, 101), 127, 128, 129, 256, 511, 512, 1000, 1024, 2047, 2048, 2049, 4096, 5000]
+        for size in sizes:
+            example.function(**example.make(size))
+        assert len(driver.launches) == len(sizes)
+        assert driver.kernel_count() <= example.max_kernels
+
+    def test_remembered_launches_are_the_ones_triton_makes(self, example, offline, place):
+        from testkit.offline import forget_plans
+
+        driver, calls = offline(), []
+        for layout, size in [(LAYOUTS[0], 16), (LAYOUTS[0], 1), ("misaligned", 16), ("stepped", 16)]:
+            arguments = example.with_out(example.make(size))
+            calls.append(map_tensors(arguments, lambda n, t, how=layout: place(t, how, packed=n in example.packed)))
+        calls.append(map_tensors(calls[0], lambda n, t: t.long() if t.dtype == torch.int32 and n != "out" else t))
+
+        for arguments in calls:
+            example.function(**arguments)
+        driver.launches.clear()
+        driver.bound.clear()
+        driver.stream, results = 7, []  # a stream is never remembered
+        for arguments in calls:
+            results.append(example.function(**arguments))
+        assert not driver.bound
+        remembered, driver.launches = driver.launches, []
+        for arguments in calls:
+            forget_plans()
+            results.append(example.function(**arguments))
+        assert len(driver.bound) == len(calls)
+        if not example.takes_out and not example.writes:  # new results have new addresses
+            for launch, result in zip(remembered + driver.launches, results, strict=True):
+                launch.arguments.remove(result.data_ptr())
+        assert remembered == driver.launches
+
+    def test_remembered_launches_keep_no_tensor_alive(self, example, offline):
+        offline()
+        arguments = example.with_out(example.make(SIZE))
+        example.function(**arguments)
+        references = [weakref.ref(tensor) for tensor in tensors_of(arguments).values()]
+        del arguments
+        gc.collect()
+        assert all(reference() is None for reference in references)
+
+
+def assert_wide_copies(driver):
+    """The last kernel moves its data 16 bytes at a time."""
+    ptx = driver.bound[-1].asm["ptx"].splitlines()
+    for access in ("ld.global", "st.global"):
+        assert any(access in line and (".v4.b32" in line or ".v2.b64" in line) for line in ptx), access

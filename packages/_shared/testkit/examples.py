@@ -1,0 +1,97 @@
+"""A valid call of an operation at any size, for the tests that hold every operation to the same rules."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from testkit.buffers import assert_same_bits
+
+SIZE = 21
+
+
+@dataclass(frozen=True)
+class Example:
+    name: str
+    function: Callable
+    make: Callable[[int], dict]  # fresh random arguments on the CPU, with int32 indices and some padding
+    writes: tuple[str, ...] = ()
+    takes_out: bool = False
+    packed: tuple[str, ...] = ()  # caches whose rows must stay contiguous
+    any_dtype: tuple[str, ...] = ()
+    any_shape: tuple[str, ...] = ()
+    tolerance: float = 0.0
+    max_kernels: int = 3  # over all sizes
+
+    def __str__(self):
+        return self.name
+
+    def outcome(self, arguments, function=None, **options):
+        """Make the call, and list its results and the tensors it writes to."""
+        returned = (function or self.function)(**arguments, **options)
+        return [*as_tuple(returned), *(arguments[name] for name in self.writes)]
+
+    def expected(self, arguments):
+        return self.outcome(map_tensors(arguments, lambda name, tensor: tensor.cpu().clone()), backend="torch")
+
+    def assert_matches(self, outcome, expected):
+        assert len(outcome) == len(expected) > 0
+        for actual, wanted in zip(outcome, expected, strict=True):
+            if self.tolerance:
+                torch.testing.assert_close(actual.cpu(), wanted.cpu(), atol=self.tolerance, rtol=self.tolerance)
+            else:
+                assert_same_bits(actual, wanted)
+
+    def with_out(self, arguments):
+        """The arguments plus an `out` full of other values, if the operation takes one."""
+        if not self.takes_out:
+            return arguments
+        outs = [torch.ones(result.shape).to(result.dtype) for result in self.expected(arguments)]
+        return {**arguments, "out": outs[0] if len(outs) == 1 else tuple(outs)}
+
+
+def as_tuple(value):
+    return () if value is None else value if isinstance(value, tuple) else (value,)
+
+
+def map_tensors(arguments, change):
+    """Replace each tensor by `change(name, tensor)`. The parts of a pair are named `out[0]` and `out[1]`."""
+
+    def changed(name, value):
+        if isinstance(value, tuple):
+            return tuple(changed(f"{name}[{i}]", part) for i, part in enumerate(value))
+        return change(name, value) if isinstance(value, torch.Tensor) else value
+
+    return {name: changed(name, value) for name, value in arguments.items()}
+
+
+def tensors_of(arguments):
+    found = {}
+    map_tensors(arguments, found.setdefault)
+    return found
+
+
+def replace(arguments, name, value):
+    return map_tensors(arguments, lambda other, tensor: value if other == name else tensor)
+
+
+def to_device(arguments, device):
+    return map_tensors(arguments, lambda name, tensor: tensor.to(device, copy=True))
+
+
+def hostile_indices(limit, dtype):
+    """Values that are all padding for a range of `limit`, including some that land inside it if cut to 32 bits."""
+    info = torch.iinfo(dtype)
+    return [-1, -2, -limit, limit, limit + 1, info.min, info.max] + ([2**32, 1 - 2**32] if dtype == torch.int64 else [])
+
+
+def random_slots(count, num_slots):
+    """Distinct slots, every fifth of them padding."""
+    slots = torch.randperm(num_slots, dtype=torch.int32)[:count]
+    slots[1::10], slots[6::10] = -1, num_slots
+    return slots
+
+
+def random_cu_seqlens(requests, total):
+    cuts = torch.randint(total + 1, (requests - 1,)).sort().values
+    return torch.tensor([0, *cuts.tolist(), total], dtype=torch.int32)

@@ -1,0 +1,40 @@
+"""Make the interpreter fail on any load or store outside the launch's tensors, even one whose value goes unused."""
+
+import numpy as np
+from triton.runtime import interpreter
+
+
+def _span(argument):
+    tensor = argument.base if hasattr(argument, "base") else argument  # unwrap `triton.reinterpret`
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size() * (tensor.numel() > 0)
+
+
+def install():
+    executor, builder = interpreter.GridExecutor, interpreter.InterpreterBuilder
+    run, load, store = executor.__call__, builder.create_masked_load, builder.create_masked_store
+    spans = []
+
+    def check(access, pointers, mask):
+        addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
+        inside = np.zeros(addresses.shape, dtype=bool)
+        for start, end in spans:
+            inside |= (addresses >= start) & (addresses < end)
+        if not inside.all():
+            raise IndexError(f"{access} outside every tensor of the launch")
+
+    def checked_run(self, *args, **kwargs):
+        spans[:] = [_span(argument) for argument in (*args, *kwargs.values()) if hasattr(argument, "data_ptr")]
+        with np.errstate(all="ignore"):  # NaN and overflow in masked lanes are as harmless as on a GPU
+            return run(self, *args, **kwargs)
+
+    def checked_load(self, pointers, mask, *args, **kwargs):
+        check("load", pointers, mask)
+        return load(self, pointers, mask, *args, **kwargs)
+
+    def checked_store(self, pointers, value, mask, *args, **kwargs):
+        check("store", pointers, mask)
+        return store(self, pointers, value, mask, *args, **kwargs)
+
+    executor.__call__ = checked_run
+    builder.create_masked_load, builder.create_masked_store = checked_load, checked_store

@@ -1,0 +1,76 @@
+"""A stand-in for Triton's driver: kernels are specialised and compiled for a real GPU, and launches are recorded."""
+
+import itertools
+import sys
+from types import SimpleNamespace
+
+import pytest
+import triton
+from triton.backends.compiler import GPUTarget
+
+# Each with the shared memory that one program may use. Triton refuses to load a kernel that needs more.
+TARGETS = {
+    "sm_80": (GPUTarget("cuda", 80, 32), 166912),
+    "sm_89": (GPUTarget("cuda", 89, 32), 101376),
+    "sm_90": (GPUTarget("cuda", 90, 32), 232448),
+    "sm_100": (GPUTarget("cuda", 100, 32), 232448),
+    "sm_120": (GPUTarget("cuda", 120, 32), 101376),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), 65536),
+}
+_handles = itertools.count(1)
+
+
+class Recorder:
+    def __init__(self, name):
+        target, shared_memory = TARGETS[name]
+        self.launches = []  # every launch, as the driver sees it
+        self.bound = []  # the compiled kernel of each launch that went through Triton's own binding
+        self.device, self.stream = list(TARGETS).index(name), 0  # Triton keeps its kernels by device
+        self.get_current_target = lambda: target
+        self.get_current_device = lambda: self.device
+        self.get_current_stream = lambda device=None: self.stream
+        self.utils = SimpleNamespace(
+            get_device_properties=lambda device: {"max_shared_mem": shared_memory},
+            load_binary=lambda *arguments: (None, next(_handles), 0, 0, 1024),
+            unload_module=lambda module: None,
+        )
+
+    @staticmethod
+    def launcher_cls(source, metadata):
+        def record(x, y, z, stream, function, packed_metadata, launch_metadata, enter_hook, exit_hook, *arguments):
+            values = [value.data_ptr() if hasattr(value, "data_ptr") else value for value in arguments]
+            launch = SimpleNamespace(grid=(x, y, z), stream=stream, function=function, arguments=values)
+            triton.runtime.driver.active.launches.append(launch)
+
+        return record
+
+    def kernel_count(self):
+        return len({launch.function for launch in self.launches})
+
+
+def _modules(suffix):
+    return [module for name, module in list(sys.modules.items()) if name.endswith(suffix)]
+
+
+def forget_plans():
+    for module in _modules("._runtime.operation"):
+        module.plans.clear()
+
+
+def activate(name, monkeypatch):
+    if name == "gfx942" and triton.__version__.startswith("3.4."):
+        pytest.skip("compiling for gfx942 without the GPU needs Triton 3.5")
+    recorder, run = Recorder(name), triton.JITFunction.run
+    triton.runtime.driver.set_active(recorder)
+
+    def recording_run(*args, **kwargs):
+        recorder.bound.append(run(*args, **kwargs))
+        return recorder.bound[-1]
+
+    monkeypatch.setattr(triton.JITFunction, "run", recording_run)
+    for module in _modules("._runtime.operation"):
+        monkeypatch.setattr(module, "uses_triton", lambda backend, device: backend != "torch")
+    for module in _modules("._runtime.launch"):
+        module.shared_memory.cache_clear()
+    forget_plans()
+    return recorder

@@ -1,0 +1,40 @@
+"""The rules for a package as a whole. A subclass sets `package` and `call`, a small call of it as source text."""
+
+import inspect
+
+import pytest
+import torch
+
+from testkit.readme import run_examples, run_python
+
+
+class PackageRules:
+    def test_import_is_silent_and_needs_neither_triton_nor_a_gpu(self):
+        process = run_python(
+            "import sys, warnings\n"
+            "sys.modules['triton'] = None\n"
+            "import torch\n"
+            "warnings.simplefilter('error')\n"
+            f"import {self.package.__name__} as package\n"
+            "assert not torch.cuda.is_initialized()\n"
+            "backend = 'auto'\n"
+            f"{self.call}\n"
+        )
+        assert (process.returncode, process.stdout, process.stderr) == (0, "", "")
+
+    def test_triton_says_how_to_enable_it_where_it_cannot_run(self, monkeypatch):
+        monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+        self.package._runtime.operation.plans.clear()
+        with pytest.raises(RuntimeError, match="TRITON_INTERPRET=1"):
+            exec(self.call, {"torch": torch, "package": self.package, "backend": "triton"})
+
+    def test_reference_has_every_operation_with_the_same_parameters(self):
+        for name in set(self.package.__all__) - {"compat", "reference"}:
+            public, reference = (
+                [(p.name, p.kind, p.default) for p in inspect.signature(getattr(module, name)).parameters.values()]
+                for module in (self.package, self.package.reference)
+            )
+            assert [parameter for parameter in public if parameter[0] != "backend"] == reference
+
+    def test_readme_examples_run(self, request):
+        run_examples(request.path.parent.parent / "README.md")

@@ -1,0 +1,82 @@
+"""The pytest plugin that picks a layer and provides the fixtures.
+
+Kernels run on the GPU if there is one, and in Triton's interpreter otherwise. With `--compiler` they are compiled
+for other GPUs and not run.
+"""
+
+import os
+
+import pytest
+import torch
+
+from testkit.buffers import Arena, poison
+
+pytest.register_assert_rewrite("testkit.rules", "testkit.compiler_rules", "testkit.package_rules")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--compiler", action="store_true", help="run only the tests that compile kernels offline")
+
+
+def pytest_configure(config):
+    if config.getoption("--compiler") or torch.cuda.is_available():
+        os.environ.pop("TRITON_INTERPRET", None)
+        return
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+    from testkit import interpreter, memcheck
+
+    interpreter.mend()
+    memcheck.install()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    compiling = config.getoption("--compiler")
+    other_layer = {item for item in items if bool(item.get_closest_marker("compiler")) != compiling}
+    config.hook.pytest_deselected(items=list(other_layer))
+    items[:] = [item for item in items if item not in other_layer]
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if item.get_closest_marker("large"):  # one at a time per package, so that parallel runs fit in memory
+            item.add_marker(pytest.mark.xdist_group(item.path.parent.parent.name))
+
+
+@pytest.fixture(autouse=True)
+def _hostile_memory(request, monkeypatch):
+    """Seed the generators, and fill new results with poison so that an unwritten element shows."""
+    torch.manual_seed(0)
+    if not request.node.get_closest_marker("large") and not request.node.get_closest_marker("traced"):
+        for name in ("empty", "empty_strided"):
+            allocate = getattr(torch, name)
+            monkeypatch.setattr(torch, name, lambda *args, _allocate=allocate, **kw: poison(_allocate(*args, **kw)))
+    yield
+    if request.node.get_closest_marker("large"):
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def device(request):
+    on_gpu = torch.cuda.is_available() and not request.config.getoption("--compiler")
+    return torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+
+
+@pytest.fixture(params=["triton", "torch"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def place(device):
+    """`place(tensor, layout)` copies a tensor to the device between guard bands, which are checked afterwards."""
+    arena = Arena(device)
+    yield arena.place
+    arena.check_guards()
+
+
+@pytest.fixture
+def offline(monkeypatch):
+    """`offline(target)` makes calls on CPU tensors compile for that GPU, and returns the record of them."""
+    from testkit.offline import activate
+
+    return lambda target="sm_90": activate(target, monkeypatch)

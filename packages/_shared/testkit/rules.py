@@ -1,0 +1,189 @@
+"""The rules that every operation follows. Each package subclasses these and provides an `example` fixture."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from testkit.buffers import LAYOUTS, assert_same_bits, spread_past_int32
+from testkit.examples import SIZE, as_tuple, hostile_indices, map_tensors, replace, tensors_of, to_device
+
+
+def _placed(example, arguments, place, layout):
+    return map_tensors(arguments, lambda name, tensor: place(tensor, layout, packed=name in example.packed))
+
+
+class ResultRules:
+    @pytest.mark.parametrize("layout", LAYOUTS)
+    def test_any_strides(self, example, layout, backend, place):
+        arguments = example.make(SIZE)
+        placed = _placed(example, example.with_out(arguments), place, layout)
+        example.assert_matches(example.outcome(placed, backend=backend), example.expected(arguments))
+        for name, tensor in tensors_of(arguments).items():
+            if name not in example.writes:
+                assert_same_bits(placed[name], tensor)
+
+    def test_stride_zero_inputs(self, example, backend, device):
+        def broadcast(name, tensor):
+            if name in example.writes or name == "cu_seqlens" or (example.writes and name == "slots"):
+                return tensor
+            return tensor[-1:].expand(tensor.shape)
+
+        arguments = map_tensors(to_device(example.make(SIZE), device), broadcast)
+        expected = example.expected(arguments)
+        example.assert_matches(example.outcome(arguments, backend=backend), expected)
+
+    @pytest.mark.parametrize("size", [0, 1, 2, 16, 130])
+    def test_sizes(self, example, size, backend, place):
+        arguments = example.make(size)
+        placed = _placed(example, arguments, place, "contiguous")
+        example.assert_matches(example.outcome(placed, backend=backend), example.expected(arguments))
+
+    def test_repeated_call_uses_the_new_tensors(self, example, device):
+        for _ in range(3):
+            arguments = example.make(SIZE)
+            outcome = example.outcome(to_device(arguments, device), backend="triton")
+            example.assert_matches(outcome, example.expected(arguments))
+
+    @pytest.mark.large
+    def test_offsets_past_int32(self, example, device):
+        arguments = example.make(SIZE)
+        expected, arguments = example.expected(arguments), example.with_out(arguments)
+        for name, tensor in tensors_of(arguments).items():
+            for axis in range(1 if name in example.packed else tensor.ndim):
+                if tensor.shape[axis] >= 3:
+                    spread = replace(to_device(arguments, device), name, spread_past_int32(tensor, axis, device))
+                    example.assert_matches(example.outcome(spread, backend="triton"), expected)
+                    del spread
+                    torch.cuda.empty_cache()
+
+
+class IndexRules:
+    """For packages whose operations take indices and record no gradient."""
+
+    @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+    def test_hostile_indices_stay_inside_the_tensors(self, example, dtype, backend, place):
+        valid = example.make(SIZE)
+        for name, tensor in tensors_of(valid).items():
+            if tensor.dtype != torch.int32:
+                continue
+            values = torch.tensor(hostile_indices(10**6, dtype), dtype=dtype)
+            hostile = values[torch.randint(len(values), tensor.shape)]
+            arguments = {**valid, name: torch.where(torch.rand(tensor.shape) < 0.5, hostile, tensor)}
+            outcome = example.outcome(_placed(example, arguments, place, "contiguous"), backend=backend)
+            if name != "cu_seqlens":  # decreasing totals give unspecified results, and only the guards can tell
+                example.assert_matches(outcome, example.expected(arguments))
+
+    def test_no_gradient_is_recorded(self, example, backend, device):
+        arguments = to_device(example.make(SIZE), device)
+        arguments = map_tensors(arguments, lambda name, tensor: tensor.requires_grad_(tensor.is_floating_point()))
+        assert all(tensor.grad_fn is None for tensor in example.outcome(arguments, backend=backend))
+
+
+class ArgumentRules:
+    @staticmethod
+    def assert_refused(example, arguments, error, message, backend):
+        """A valid call comes first, so that nothing remembered from it can let the bad one through."""
+        valid, bad = arguments
+        example.function(**map_tensors(valid, lambda name, tensor: tensor.clone()), backend=backend)
+        before = {name: tensor.clone() for name, tensor in tensors_of(valid).items()}
+        with pytest.raises(error, match=message):
+            example.function(**{"backend": backend, **bad})
+        for name, tensor in tensors_of(valid).items():
+            assert_same_bits(tensor, before[name])
+
+    @pytest.fixture
+    def valid(self, example, device):
+        return to_device(example.with_out(example.make(SIZE)), device)
+
+    def test_bad_tensors_are_refused(self, example, valid, backend):
+        for name, tensor in tensors_of(valid).items():
+            named = re.escape(name) + " must"
+            faults = [("a string", TypeError, named), (tensor.to("meta"), ValueError, "must be on")]
+            if name not in example.any_dtype:
+                faults.append((tensor.double(), TypeError, named + " be .* got torch.float64"))
+            if name not in example.any_shape:
+                faults.append((tensor[None, None, None, None], ValueError, named))
+            for value, error, message in faults:
+                self.assert_refused(example, (valid, replace(valid, name, value)), error, message, backend)
+
+    def test_bad_options_are_refused(self, example, valid, backend):
+        faults = [("backend", "cuda", ValueError), ("backend", None, TypeError)]
+        for name, value in valid.items():
+            if isinstance(value, int | float | torch.dtype):
+                faults += [(name, "1", TypeError), (name, [value], TypeError)]
+            if isinstance(value, int):
+                faults.append((name, float(value), TypeError))
+        for name, value, error in faults:
+            self.assert_refused(example, (valid, {**valid, name: value}), error, f"{name} must", backend)
+
+    def test_destinations(self, example, valid, backend):
+        """They are written in place with a new version for autograd, and refused if they overlap themselves."""
+        destinations = {n: t for n, t in tensors_of(valid).items() if n in example.writes or n.startswith("out")}
+        for name, tensor in destinations.items():
+            axis = int(len(tensor) == 1)
+            bad = replace(valid, name, tensor.narrow(axis, 0, 1).expand(tensor.shape))
+            self.assert_refused(example, (valid, bad), ValueError, "must not overlap itself", backend)
+        versions = [tensor._version for tensor in destinations.values()]
+        returned = example.function(**valid, backend=backend)
+        assert all(tensor._version > old for tensor, old in zip(destinations.values(), versions, strict=True))
+        if destinations:
+            assert returned is valid.get("out")
+        else:
+            assert returned.is_contiguous()
+
+
+class ServingRules:
+    @pytest.mark.traced
+    def test_torch_compile(self, example, device):
+        torch.compiler.reset()
+        compiler = "inductor" if device.type == "cuda" else "aot_eager"
+        compiled = torch.compile(example.function, fullgraph=True, dynamic=True, backend=compiler)
+        for size, give_out in [(SIZE, False), (SIZE + 8, False), (SIZE, True)]:
+            arguments = example.make(size)
+            given = to_device(example.with_out(arguments) if give_out else arguments, device)
+            example.assert_matches(example.outcome(given, compiled, backend="triton"), example.expected(arguments))
+
+    @pytest.mark.gpu
+    def test_cuda_graph_of_an_unseen_shape_replays_with_new_values(self, example, device):
+        static, graph = to_device(example.make(83), device), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):  # capture also fails on any synchronisation
+            outcome = example.outcome(static)
+        for _ in range(2):
+            arguments = example.make(83)
+            for name, tensor in tensors_of(arguments).items():
+                static[name].copy_(tensor)
+            graph.replay()
+            example.assert_matches(outcome, example.expected(arguments))
+
+    @pytest.mark.gpu
+    def test_threads_use_their_own_streams(self, example, device):
+        def call(arguments):
+            with torch.cuda.stream(torch.cuda.Stream()):
+                ready = to_device(arguments, device)
+                late = map_tensors(ready, lambda name, tensor: torch.zeros_like(tensor))
+                torch.cuda._sleep(10**7)  # a launch on any other stream would run before the copies
+                map_tensors(late, lambda name, tensor: tensor.copy_(ready[name]))
+                return [tensor.cpu() for tensor in example.outcome(late)]
+
+        calls = [example.make(SIZE) for _ in range(12)]
+        with ThreadPoolExecutor(4) as pool:
+            for arguments, outcome in zip(calls, pool.map(call, calls), strict=True):
+                example.assert_matches(outcome, example.expected(arguments))
+
+    @pytest.mark.gpu
+    @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs")
+    def test_gpu_that_is_not_the_current_one(self, example):
+        for index in (0, 1, 1):
+            arguments = example.make(SIZE)
+            outcome = example.outcome(to_device(arguments, torch.device("cuda", index)))
+            example.assert_matches(outcome, example.expected(arguments))
+            assert torch.cuda.current_device() == 0
+
+    @pytest.mark.gpu
+    def test_allocates_only_its_results(self, example, device):
+        arguments = to_device(example.make(SIZE), device)
+        before = torch.cuda.memory_stats()["allocation.all.allocated"]
+        results = as_tuple(example.function(**arguments))
+        assert torch.cuda.memory_stats()["allocation.all.allocated"] - before == len(results)

@@ -1,0 +1,13 @@
+"""The paged fp8 index-key cache of DeepSeek sparse attention.
+
+A cache is uint8 `[pages, page_size * (head_dim + 4)]`. A page holds all its fp8 keys, then all its float32
+scales, byte for byte as SGLang and vLLM lay it out on CUDA.
+"""
+
+from . import compat, reference
+from ._gather import gather
+from ._layout import allocate
+from ._store import store
+
+__all__ = ["allocate", "compat", "gather", "reference", "store"]
+__version__ = "0.1.0"

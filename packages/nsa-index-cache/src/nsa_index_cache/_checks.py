@@ -1,0 +1,58 @@
+"""What each operation accepts and returns, for both back ends."""
+
+import torch
+
+from ._layout import KEY_DTYPES, check_cache, page_size_of
+from ._runtime.checks import (
+    INDEX_DTYPES,
+    Result,
+    check_cu_seqlens,
+    check_dtype,
+    check_int,
+    check_tensor,
+    check_writable,
+)
+
+
+def check_store(
+    cache: torch.Tensor,
+    slots: torch.Tensor,
+    keys: torch.Tensor | None,
+    scales: torch.Tensor | None,
+    head_dim: int,
+    skip_slot: int | None,
+) -> None:
+    check_cache(cache, head_dim)
+    check_writable("cache", cache)
+    check_tensor("slots", slots, ["tokens"], dtypes=INDEX_DTYPES, device=cache.device)
+    tokens = slots.shape[0]
+    if keys is not None:
+        check_tensor("keys", keys, [tokens, head_dim], dtypes=KEY_DTYPES, device=cache.device)
+    if scales is not None:
+        check_tensor("scales", scales, [tokens], [tokens, 1], dtypes=[torch.float32], device=cache.device)
+    if skip_slot is not None:
+        check_int("skip_slot", skip_slot)
+
+
+def check_gather(
+    cache: torch.Tensor,
+    page_table: torch.Tensor,
+    cu_seqlens: torch.Tensor | None,
+    num_tokens: int,
+    head_dim: int,
+    dtype: torch.dtype,
+) -> list[Result]:
+    check_cache(cache, head_dim)
+    check_int("num_tokens", num_tokens, 0)
+    check_dtype("dtype", dtype, KEY_DTYPES)
+    check_tensor("page_table", page_table, ["pages"], ["requests", "pages"], dtypes=INDEX_DTYPES, device=cache.device)
+    if page_table.ndim != (1 if cu_seqlens is None else 2):
+        raise ValueError(
+            "page_table must be 1-D for one sequence, or 2-D with cu_seqlens for a batch, "
+            f"got shape {list(page_table.shape)} {'without' if cu_seqlens is None else 'with'} cu_seqlens"
+        )
+    if cu_seqlens is not None:
+        check_cu_seqlens(cu_seqlens, cache.device, page_table.shape[0])
+    elif num_tokens > (covered := page_table.shape[0] * page_size_of(cache, head_dim)):
+        raise ValueError(f"num_tokens must be at most the {covered} that page_table covers, got {num_tokens}")
+    return [Result((num_tokens, head_dim), dtype), Result((num_tokens,), torch.float32)]

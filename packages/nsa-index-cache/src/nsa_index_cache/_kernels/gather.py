@@ -1,0 +1,74 @@
+"""Copy the key and scale of each packed token out of its page."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+
+from .._runtime.device_functions import find_owner
+from .._runtime.launch import Launch, ceil_div, strides_of
+from .pages import locate, page_arguments
+
+TILE_BYTES = 8192
+NUM_WARPS = 4
+
+
+@triton.jit(do_not_specialize=["tokens", "num_pages", "num_requests", "table_width", "table_row_stride"])
+def gather_kernel(
+    cache_ptr, table_ptr, cu_seqlens_ptr, keys_ptr, scales_ptr, tokens, num_pages, num_requests, table_width,
+    table_row_stride, table_column_stride, cu_seqlens_stride, keys_strides, scales_stride,
+    PAGE_STRIDE: tl.constexpr, PAGE_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr,
+    TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
+    exists = token < tokens
+    if cu_seqlens_ptr is None:
+        position, listed = token, exists
+        entry = position // PAGE_SIZE * table_column_stride
+    else:
+        request, start, owned = find_owner(cu_seqlens_ptr, cu_seqlens_stride, num_requests, token, tokens)
+        position = token - start
+        listed = owned & (position // PAGE_SIZE < table_width)
+        entry = request.to(tl.int64) * table_row_stride + position // PAGE_SIZE * table_column_stride
+    page = tl.load(table_ptr + entry, mask=listed, other=-1)
+    real = (page >= 0) & (page < num_pages)
+    key_ptr, scale_ptr = locate(cache_ptr, page, position % PAGE_SIZE, PAGE_STRIDE, PAGE_SIZE, HEAD_DIM)
+
+    if scales_ptr is not None:  # read first and written last, so that it overlaps the keys
+        scale = tl.load(scale_ptr, mask=real, other=0.0)
+    if keys_ptr is not None:
+        for first in range(0, HEAD_DIM, COLUMNS):
+            column = (first + tl.arange(0, COLUMNS))[None, :]
+            key = tl.load(key_ptr[:, None] + column, mask=real[:, None] & (column < HEAD_DIM), other=0)
+            target = token[:, None] * keys_strides[0] + column.to(tl.int64) * keys_strides[1]
+            tl.store(keys_ptr + target, key, mask=exists[:, None] & (column < HEAD_DIM))
+    if scales_ptr is not None:
+        tl.store(scales_ptr + token * scales_stride, scale, mask=exists)
+
+
+def plan_gather(
+    cache: torch.Tensor,
+    page_table: torch.Tensor,
+    cu_seqlens: torch.Tensor | None,
+    num_tokens: int,
+    head_dim: int,
+    dtype: torch.dtype,
+    out: Sequence[torch.Tensor | None],
+) -> Launch:
+    layout = page_arguments(cache, head_dim, TILE_BYTES)
+    return Launch(
+        gather_kernel,
+        ceil_div(num_tokens, layout["TOKENS"]),
+        view_as={"keys_ptr": tl.uint8},
+        tokens=num_tokens,
+        num_requests=1 if cu_seqlens is None else len(cu_seqlens) - 1,
+        table_width=page_table.shape[-1],
+        table_row_stride=page_table.stride(0),
+        table_column_stride=page_table.stride(-1),
+        cu_seqlens_stride=strides_of(cu_seqlens, 1)[0],
+        keys_strides=strides_of(out[0], 2),
+        scales_stride=strides_of(out[1], 1)[0],
+        num_warps=NUM_WARPS,
+        **layout,
+    )

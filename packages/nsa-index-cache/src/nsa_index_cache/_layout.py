@@ -1,0 +1,53 @@
+"""The bytes of a page: `page_size * head_dim` of fp8 keys, then `page_size` little-endian float32 scales."""
+
+import torch
+
+from ._runtime.checks import check_int, check_tensor
+
+KEY_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
+SCALE_BYTES = 4
+MAX_PAGE_BYTES = 2**30
+
+
+def _check_page(page_size: int, head_dim: int) -> None:
+    if page_size * head_dim % SCALE_BYTES:
+        raise ValueError(
+            f"page_size * head_dim must be a multiple of 4 for the scales to be aligned, got {page_size} * {head_dim}"
+        )
+    if page_size * (head_dim + SCALE_BYTES) > MAX_PAGE_BYTES:
+        raise ValueError(f"a page must be at most {MAX_PAGE_BYTES} bytes, got {page_size} * ({head_dim} + 4)")
+
+
+def allocate(
+    num_pages: int, *, page_size: int = 64, head_dim: int = 128, device: torch.device | str | int | None = None
+) -> torch.Tensor:
+    """Return a zeroed cache, uint8 `[num_pages, page_size * (head_dim + 4)]`."""
+    check_int("num_pages", num_pages, 0)
+    check_int("page_size", page_size, 1)
+    check_int("head_dim", head_dim, 1)
+    _check_page(page_size, head_dim)
+    return torch.zeros(num_pages, page_size * (head_dim + SCALE_BYTES), dtype=torch.uint8, device=device)
+
+
+def page_size_of(cache: torch.Tensor, head_dim: int) -> int:
+    return cache.shape[1] if cache.ndim == 3 else cache.shape[1] // (head_dim + SCALE_BYTES)
+
+
+def check_cache(cache: torch.Tensor, head_dim: int) -> None:
+    check_int("head_dim", head_dim, 1)
+    token_bytes = head_dim + SCALE_BYTES
+    flat = ["pages", f"page_size * {token_bytes}"]
+    check_tensor("cache", cache, flat, ["pages", "page_size", token_bytes], dtypes=[torch.uint8])
+    if cache.shape[1] == 0 or (cache.ndim == 2 and cache.shape[1] % token_bytes):
+        raise ValueError(
+            f"cache must have pages of one or more tokens, each of {token_bytes} bytes for head_dim={head_dim}, "
+            f"got shape {list(cache.shape)}"
+        )
+    _check_page(page_size_of(cache, head_dim), head_dim)
+    if not cache[:1].is_contiguous() or (cache.shape[0] > 1 and cache.stride(0) % SCALE_BYTES):
+        raise ValueError(
+            f"cache must have contiguous pages a multiple of 4 bytes apart, got strides {list(cache.stride())}"
+        )
+    # A traced tensor has no address; the call checks again when it runs.
+    if cache.untyped_storage().device.type != "meta" and cache.data_ptr() % SCALE_BYTES:
+        raise ValueError(f"cache must start on a 4-byte boundary, got one {cache.data_ptr() % SCALE_BYTES} past it")

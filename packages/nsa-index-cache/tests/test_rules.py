@@ -1,0 +1,67 @@
+"""The rules that all packages share, applied to each operation here."""
+
+import pytest
+import torch
+
+import nsa_index_cache
+from testkit.buffers import random_bits
+from testkit.compiler_rules import CompilerRules
+from testkit.examples import Example, random_cu_seqlens, random_slots
+from testkit.package_rules import PackageRules
+from testkit.rules import ArgumentRules, IndexRules, ResultRules, ServingRules
+
+
+def store(size):
+    pages = size // 4 + 3
+    return {
+        "cache": random_bits((pages, 4 * 132), torch.uint8),
+        "slots": random_slots(size, pages * 4),
+        "keys": random_bits((size, 128), torch.float8_e4m3fn),
+        "scales": random_bits((size,), torch.float32),
+        "skip_slot": 0,
+    }
+
+
+def gather_sequence(size):
+    return {
+        "cache": random_bits((9, 4 * 132), torch.uint8),
+        "page_table": torch.randint(-1, 10, (size // 4 + 1,), dtype=torch.int32),
+        "num_tokens": size,
+    }
+
+
+def gather_batch(size):
+    requests = size // 7 + 2
+    return {
+        "cache": random_bits((9, 2, 52), torch.uint8),
+        "page_table": torch.randint(-1, 10, (requests, size // 8 + 1), dtype=torch.int32),
+        "num_tokens": size + 2 * bool(size),
+        "cu_seqlens": random_cu_seqlens(requests, size),
+        "head_dim": 48,
+        "dtype": torch.float8_e4m3fnuz,
+    }
+
+
+EXAMPLES = [
+    Example("store", nsa_index_cache.store, store, writes=("cache",), packed=("cache",)),
+    Example("gather_sequence", nsa_index_cache.gather, gather_sequence, takes_out=True, packed=("cache",)),
+    Example("gather_batch", nsa_index_cache.gather, gather_batch, takes_out=True, packed=("cache",)),
+]
+
+
+@pytest.fixture(params=EXAMPLES, ids=str)
+def example(request):
+    return request.param
+
+
+class TestOperations(ResultRules, IndexRules, ArgumentRules, ServingRules):
+    pass
+
+
+class TestCompiled(CompilerRules):
+    pass
+
+
+class TestPackage(PackageRules):
+    package = nsa_index_cache
+    call = "package.gather(package.allocate(2), torch.tensor([1]), 5, backend=backend)"

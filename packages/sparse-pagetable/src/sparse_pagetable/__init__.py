@@ -1,0 +1,7 @@
+"""Map the token positions that sparse attention selects to cache slots."""
+
+from . import compat, reference
+from ._lookup import lookup
+
+__all__ = ["compat", "lookup", "reference"]
+__version__ = "0.1.0"

@@ -1,0 +1,1 @@
+"""Triton kernels and their tile choices. Imported on first use, so that the package imports without Triton."""

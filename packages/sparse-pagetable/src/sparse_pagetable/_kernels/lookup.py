@@ -1,0 +1,82 @@
+"""`out[query, j] = table[row, p // PAGE_SIZE] * PAGE_STRIDE + p % PAGE_SIZE`, where `p = indices[query, j]`."""
+
+import torch
+import triton
+import triton.language as tl
+
+from .._runtime.device_functions import find_owner
+from .._runtime.launch import Launch, ceil_div, strides_of
+
+TILE = 1024
+NUM_WARPS = 4
+NARROW_COLUMNS = 32
+
+
+@triton.jit(do_not_specialize=["queries", "num_requests", "table_rows", "table_width", "table_row_stride"])
+def lookup_kernel(
+    table_ptr, indices_ptr, cu_seqlens_ptr, rows_ptr, lengths_ptr, out_ptr, queries, k, num_requests, table_rows,
+    table_width, table_row_stride, table_column_stride, indices_strides, cu_seqlens_stride, rows_stride,
+    lengths_stride, out_strides, PAGE_SIZE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
+    QUERIES: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    INT32_MAX: tl.constexpr = 2**31 - 1
+    column_tiles = (k - 1) // COLUMNS + 1
+    query = (tl.program_id(0) // column_tiles).to(tl.int64) * QUERIES + tl.arange(0, QUERIES)[:, None]
+    column = (tl.program_id(0) % column_tiles).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    exists = (query < queries) & (column < k)
+    position = tl.load(indices_ptr + query * indices_strides[0] + column * indices_strides[1], mask=exists, other=-1)
+
+    if cu_seqlens_ptr is not None:
+        row, _, has_row = find_owner(cu_seqlens_ptr, cu_seqlens_stride, num_requests, query, queries)
+    elif rows_ptr is not None:
+        row = tl.load(rows_ptr + query * rows_stride, mask=query < queries, other=-1)
+        has_row = (row >= 0) & (row < table_rows)
+    else:
+        row, has_row = query, query < queries
+
+    listed = has_row & (position >= 0) & (position // PAGE_SIZE < table_width)
+    if lengths_ptr is not None:
+        listed &= position < tl.load(lengths_ptr + query * lengths_stride, mask=query < queries, other=0)
+    entry = row.to(tl.int64) * table_row_stride + (position // PAGE_SIZE).to(tl.int64) * table_column_stride
+    page = tl.load(table_ptr + entry, mask=listed, other=-1)
+
+    # Two comparisons keep the slot within int32 without 64-bit arithmetic.
+    first_slot, offset = page.to(tl.int32) * PAGE_STRIDE, (position % PAGE_SIZE).to(tl.int32)
+    real = (page >= 0) & (page <= INT32_MAX // PAGE_STRIDE) & (offset <= INT32_MAX - first_slot)
+    slot = tl.where(real, first_slot + offset, -1)
+    tl.store(out_ptr + query * out_strides[0] + column * out_strides[1], slot, mask=exists)
+
+
+def plan_lookup(
+    page_table: torch.Tensor,
+    indices: torch.Tensor,
+    cu_seqlens: torch.Tensor | None,
+    rows: torch.Tensor | None,
+    lengths: torch.Tensor | None,
+    page_size: int,
+    page_stride: int | None,
+    out: torch.Tensor,
+) -> Launch:
+    queries, k = indices.shape
+    columns = TILE if k > TILE // 2 else NARROW_COLUMNS
+    return Launch(
+        lookup_kernel,
+        ceil_div(queries, TILE // columns) * ceil_div(k, columns),
+        queries=queries,
+        k=k,
+        num_requests=0 if cu_seqlens is None else len(cu_seqlens) - 1,
+        table_rows=page_table.shape[0],
+        table_width=page_table.shape[1],
+        table_row_stride=page_table.stride(0),
+        table_column_stride=page_table.stride(1),
+        indices_strides=indices.stride(),
+        cu_seqlens_stride=strides_of(cu_seqlens, 1)[0],
+        rows_stride=strides_of(rows, 1)[0],
+        lengths_stride=strides_of(lengths, 1)[0],
+        out_strides=out.stride(),
+        PAGE_SIZE=page_size,
+        PAGE_STRIDE=page_stride or page_size,
+        QUERIES=TILE // columns,
+        COLUMNS=columns,
+        num_warps=NUM_WARPS,
+    )

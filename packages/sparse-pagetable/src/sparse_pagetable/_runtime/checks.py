@@ -1,0 +1,117 @@
+# Generated from packages/_shared/_runtime by `nox -s sync`. Edit it there.
+"""Argument checks. They read metadata only, so none waits for the device."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import torch
+
+INDEX_DTYPES = (torch.int32, torch.int64)
+INT32_MAX = 2**31 - 1
+
+
+class Result(NamedTuple):
+    """What an operation returns, and so what its `out=` must be."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    strides: tuple[int, ...] | None = None  # of a new result; contiguous by default
+
+    def allocate(self, device: torch.device) -> torch.Tensor:
+        if self.strides is None:
+            return torch.empty(self.shape, dtype=self.dtype, device=device)
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+
+
+def _listed(items: Sequence[object]) -> str:
+    return "[" + ", ".join(map(str, items)) + "]"
+
+
+def check_dtype(name: str, dtype: object, allowed: Sequence[torch.dtype]) -> None:
+    if not isinstance(dtype, torch.dtype) or dtype not in allowed:
+        raise TypeError(f"{name} must be {' or '.join(map(str, allowed))}, got {dtype!r}")
+
+
+def check_tensor(
+    name: str,
+    tensor: object,
+    *shapes: Sequence[int | str],
+    dtypes: Sequence[torch.dtype] | None = None,
+    device: torch.device | None = None,
+) -> None:
+    """Require a dense tensor that has one of `shapes`, in which a word stands for any size."""
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise TypeError(f"{name} must be a dense tensor, got a sparse, nested or quantized one")
+    if dtypes is not None:
+        check_dtype(name, tensor.dtype, dtypes)
+    if device is not None and tensor.device != device:
+        raise ValueError(f"{name} must be on {device} with the other arguments, got {tensor.device}")
+    if shapes and not any(_has_shape(tensor, shape) for shape in shapes):
+        raise ValueError(f"{name} must have shape {' or '.join(map(_listed, shapes))}, got {_listed(tensor.shape)}")
+    if tensor.is_conj() or tensor.is_neg():
+        raise ValueError(f"{name} must hold its values in memory, got a lazily conjugated or negated view")
+
+
+def _has_shape(tensor: torch.Tensor, shape: Sequence[int | str]) -> bool:
+    if tensor.ndim != len(shape):
+        return False
+    return all(isinstance(wanted, str) or size == wanted for size, wanted in zip(tensor.shape, shape, strict=True))
+
+
+def check_writable(name: str, tensor: torch.Tensor) -> None:
+    """Require that each dimension steps over all the finer ones, which every slice and transpose does."""
+    if tensor.is_contiguous():
+        return
+    reach = 0
+    for stride, size in sorted((s, n) for s, n in zip(tensor.stride(), tensor.shape, strict=True) if n > 1):
+        if stride <= reach:
+            raise ValueError(
+                f"{name} is written to and must not overlap itself, "
+                f"got shape {_listed(tensor.shape)} with strides {_listed(tensor.stride())}"
+            )
+        reach += stride * (size - 1)
+
+
+def check_out(out: Any, results: Sequence[Result], device: torch.device) -> None:
+    """Check `out=` against the results. In a pair, None stands for a result that is not wanted."""
+    if out is None:
+        return
+    if len(results) == 1:
+        named = [("out", out, results[0])]
+    elif isinstance(out, tuple | list) and len(out) == len(results):
+        named = [(f"out[{i}]", part, results[i]) for i, part in enumerate(out) if part is not None]
+    else:
+        got = f"{len(out)} items" if isinstance(out, tuple | list) else type(out).__name__
+        raise TypeError(f"out must be a tuple of {len(results)} tensors, got {got}")
+    for name, tensor, result in named:
+        check_tensor(name, tensor, result.shape, dtypes=[result.dtype], device=device)
+        check_writable(name, tensor)
+
+
+def check_int(name: str, value: Any, low: int = -(2**63), high: int = 2**63 - 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral | torch.SymInt):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+    # Comparing a traced size would tie the compiled graph to it. The call checks again when it runs.
+    if isinstance(value, Integral) and not low <= int(value) <= high:
+        bound = f"at least {low}" if int(value) < low else f"at most {high}"
+        raise ValueError(f"{name} must be {bound}, got {value}")
+
+
+def check_bool(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be a bool, got {type(value).__name__}")
+
+
+def check_cu_seqlens(cu_seqlens: torch.Tensor, device: torch.device, table_rows: int | None = None) -> None:
+    check_tensor("cu_seqlens", cu_seqlens, ["requests + 1"], dtypes=INDEX_DTYPES, device=device)
+    entries = cu_seqlens.shape[0]
+    if entries == 0:
+        raise ValueError("cu_seqlens must have requests + 1 entries, got none")
+    if table_rows is not None and entries > table_rows + 1:
+        raise ValueError(
+            f"cu_seqlens must have at most {table_rows + 1} entries for a page_table of {table_rows} rows, "
+            f"got {entries}"
+        )

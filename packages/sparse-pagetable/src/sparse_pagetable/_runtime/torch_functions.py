@@ -1,0 +1,51 @@
+# Generated from packages/_shared/_runtime by `nox -s sync`. Edit it there.
+"""PyTorch functions that the references of several packages call."""
+
+import torch
+
+_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def bits(tensor: torch.Tensor) -> torch.Tensor:
+    """A view as integers, because indexing is not implemented for every dtype."""
+    return tensor.view(_INTEGER_OF_SIZE.get(tensor.element_size(), tensor.dtype))
+
+
+def real_slots(slots: torch.Tensor, num_slots: int, skip_slot: int | None = None) -> torch.Tensor:
+    """Which of the int64 `slots` are not padding."""
+    real = (slots >= 0) & (slots < num_slots)
+    return real if skip_slot is None else real & (slots != skip_slot)
+
+
+def request_spans(cu_seqlens: torch.Tensor, total: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Each request's first packed row, the one past its last, and whether they lie in order within `total`."""
+    start, end = cu_seqlens[:-1].long(), cu_seqlens[1:].long()
+    return start, end, (start >= 0) & (start <= end) & (end <= total)
+
+
+def find_owners(cu_seqlens: torch.Tensor, total: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each packed row, the request that owns it (-1 if none does) and its position there."""
+    row = torch.arange(total, device=cu_seqlens.device)
+    start, end, in_order = request_spans(cu_seqlens, total)
+    if start.numel() == 0:
+        return torch.full_like(row, -1), row
+    request = (torch.searchsorted(start.contiguous(), row, right=True) - 1).clamp(min=0)
+    owned = in_order[request] & (start[request] <= row) & (row < end[request])
+    return torch.where(owned, request, -1), row - start[request]
+
+
+def find_pages(page_table: torch.Tensor, row: torch.Tensor, position: torch.Tensor, page_size: int) -> torch.Tensor:
+    """The page that holds each position of each table row, or -1 where the table has no such entry."""
+    row, column = torch.broadcast_tensors(row, position // page_size)
+    listed = (row >= 0) & (row < page_table.shape[0]) & (column >= 0) & (column < page_table.shape[1])
+    page = torch.full(row.shape, -1, device=row.device)
+    page[listed] = page_table[row[listed], column[listed]].long()
+    return page
+
+
+def deliver(result: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
+    """Return the result, in `out` if there is one."""
+    if out is None:
+        return result
+    bits(out).copy_(bits(result))
+    return out

@@ -1,0 +1,60 @@
+"""The rules that all packages share, applied to each operation here."""
+
+import pytest
+import torch
+
+import sparse_pagetable
+from testkit.compiler_rules import CompilerRules
+from testkit.examples import Example, random_cu_seqlens
+from testkit.package_rules import PackageRules
+from testkit.rules import ArgumentRules, IndexRules, ResultRules, ServingRules
+
+
+def table_and_indices(requests, queries, width, k):
+    return {
+        "page_table": torch.randint(-1, 50, (requests, width), dtype=torch.int32),
+        "indices": torch.randint(-1, 4 * width + 2, (queries, k), dtype=torch.int32),
+        "page_size": 4,
+    }
+
+
+def decode(size):
+    return table_and_indices(5, 4, size, size)
+
+
+def prefill(size):
+    requests = size // 7 + 2
+    return table_and_indices(requests, size, size // 3 + 1, 48) | {
+        "cu_seqlens": random_cu_seqlens(requests, size),
+        "lengths": torch.randint(2 * size + 1, (size,), dtype=torch.int32),
+    }
+
+
+def by_rows(size):
+    rows = torch.randint(-1, 5, (size,), dtype=torch.int32)
+    return table_and_indices(4, size, 6, 600) | {"rows": rows, "page_stride": 12}
+
+
+EXAMPLES = [
+    Example("decode", sparse_pagetable.lookup, decode, takes_out=True, max_kernels=5),  # k is swept too
+    Example("prefill", sparse_pagetable.lookup, prefill, takes_out=True),
+    Example("by_rows", sparse_pagetable.lookup, by_rows, takes_out=True),
+]
+
+
+@pytest.fixture(params=EXAMPLES, ids=str)
+def example(request):
+    return request.param
+
+
+class TestOperations(ResultRules, IndexRules, ArgumentRules, ServingRules):
+    pass
+
+
+class TestCompiled(CompilerRules):
+    pass
+
+
+class TestPackage(PackageRules):
+    package = sparse_pagetable
+    call = "package.lookup(torch.tensor([[3]]), torch.tensor([[0]]), backend=backend)"

@@ -1,0 +1,106 @@
+"""What each operation accepts and returns, for both back ends."""
+
+from collections.abc import Sequence
+from numbers import Real
+
+import torch
+
+from ._runtime.checks import Result, check_bool, check_dtype, check_tensor
+
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+MAX_DIM = 576
+MAX_LENGTH = 2**30  # positions are 32-bit in the kernels, and two of them are added
+
+
+def scale_or_default(scale: float | None, dim: int) -> float:
+    return float(max(dim, 1) ** -0.5 if scale is None else scale)
+
+
+def refuse_gradients(**tensors: object) -> None:
+    """Raise rather than hand back a result that is silently detached."""
+    if torch.is_grad_enabled():
+        for name, tensor in tensors.items():
+            if isinstance(tensor, torch.Tensor) and tensor.requires_grad:
+                raise ValueError(
+                    f"{name} must not require grad, got a tensor that does: call under torch.no_grad(), "
+                    "or use triton_attn_unfused.reference, which is differentiable"
+                )
+
+
+def _check_sizes(name: str, lengths: Sequence[int], dim: int = 0) -> None:
+    if dim > MAX_DIM:
+        raise ValueError(f"{name} must have a dim of at most {MAX_DIM}, got {dim}")
+    for length in lengths:
+        if length > MAX_LENGTH:
+            raise ValueError(f"{name} must have a length of at most {MAX_LENGTH}, got {length}")
+
+
+def _check_groups(name: str, kv_heads: int, heads: int) -> None:
+    if heads and (kv_heads == 0 or heads % kv_heads):
+        raise ValueError(f"{name} must have a number of heads that divides the {heads} query heads, got {kv_heads}")
+
+
+def _check_mask(mask: torch.Tensor | None, shape: Sequence[int], device: torch.device) -> None:
+    if mask is None:
+        return
+    check_tensor("mask", mask, dtypes=(torch.bool, *FLOAT_DTYPES), device=device)
+    sizes = zip(reversed(mask.shape), reversed(shape), strict=False)
+    if mask.ndim > 4 or any(size != wanted and size != 1 for size, wanted in sizes):
+        raise ValueError(f"mask must broadcast to [batch, heads, q_len, k_len] = {list(shape)}, got {list(mask.shape)}")
+
+
+def check_scores(q: torch.Tensor, k: torch.Tensor, scale: float | None, dtype: torch.dtype) -> list[Result]:
+    check_tensor("q", q, ["batch", "q_len", "heads", "dim"], dtypes=FLOAT_DTYPES)
+    batch, q_len, heads, dim = q.shape
+    check_tensor("k", k, [batch, "k_len", "kv_heads", dim], dtypes=[q.dtype], device=q.device)
+    _check_groups("k", k.shape[2], heads)
+    _check_sizes("q", [q_len], dim)
+    _check_sizes("k", [k.shape[1]])
+    if scale is not None:
+        if isinstance(scale, bool) or not isinstance(scale, Real):
+            raise TypeError(f"scale must be a float, an int or None, got {type(scale).__name__}")
+        if not abs(scale) <= torch.finfo(torch.float32).max:
+            raise ValueError(f"scale must be finite in float32, got {scale}")
+    check_dtype("dtype", dtype, FLOAT_DTYPES)
+    return [Result((batch, heads, q_len, k.shape[1]), dtype)]
+
+
+def check_softmax(
+    scores: torch.Tensor, mask: torch.Tensor | None, causal: bool, dtype: torch.dtype | None
+) -> list[Result]:
+    check_tensor("scores", scores, ["batch", "heads", "q_len", "k_len"], dtypes=FLOAT_DTYPES)
+    _check_sizes("scores", scores.shape[2:])
+    _check_mask(mask, scores.shape, scores.device)
+    check_bool("causal", causal)
+    if dtype is not None:
+        check_dtype("dtype", dtype, FLOAT_DTYPES)
+    return [Result(tuple(scores.shape), dtype or scores.dtype)]
+
+
+def check_weighted_sum(probs: torch.Tensor, v: torch.Tensor) -> list[Result]:
+    check_tensor("probs", probs, ["batch", "heads", "q_len", "k_len"], dtypes=FLOAT_DTYPES)
+    batch, heads, q_len, k_len = probs.shape
+    check_tensor("v", v, [batch, k_len, "kv_heads", "v_dim"], dtypes=FLOAT_DTYPES, device=probs.device)
+    _check_groups("v", v.shape[2], heads)
+    _check_sizes("probs", [q_len, k_len])
+    _check_sizes("v", [], v.shape[3])
+    return [Result((batch, q_len, heads, v.shape[3]), v.dtype)]
+
+
+def check_attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    mask: torch.Tensor | None,
+    alibi: torch.Tensor | None,
+    causal: bool,
+    scale: float | None,
+) -> list[Result]:
+    batch, heads, q_len, k_len = check_scores(q, k, scale, torch.float32)[0].shape
+    check_tensor("v", v, [batch, k_len, k.shape[2], "v_dim"], dtypes=[q.dtype], device=q.device)
+    _check_sizes("v", [], v.shape[3])
+    _check_mask(mask, (batch, heads, q_len, k_len), q.device)
+    check_bool("causal", causal)
+    if alibi is not None:
+        check_tensor("alibi", alibi, [heads], dtypes=FLOAT_DTYPES, device=q.device)
+    return [Result((batch, q_len, heads, v.shape[3]), q.dtype)]

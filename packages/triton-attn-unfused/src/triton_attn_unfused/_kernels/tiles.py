@@ -1,0 +1,69 @@
+"""Host-side choices that the attention kernels share."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from .._runtime.launch import Launch, power_of_two_above, shared_memory
+
+MIN_DOT = 16  # the least side of a `tl.dot`
+ALIGNMENT = 16
+
+
+class Tile(NamedTuple):
+    rows: int
+    keys: int
+    num_warps: int
+    num_stages: int
+
+    def arguments(self) -> dict[str, int]:
+        return {"ROWS": self.rows, "KEYS": self.keys, "num_warps": self.num_warps, "num_stages": self.num_stages}
+
+
+def first_that_fits(tiles: Sequence[Tile], bytes_needed: Callable[[Tile], int], device: torch.device) -> Tile:
+    """The first of `tiles` that the GPU has room for. The last must fit everywhere."""
+    return next((tile for tile in tiles if bytes_needed(tile) <= shared_memory(device)), tiles[-1])
+
+
+def dim_block(dim: int, limit: int) -> int:
+    return min(max(power_of_two_above(dim), MIN_DOT), limit)
+
+
+def group_size(heads: int, kv_heads: int) -> int:
+    return heads // kv_heads if kv_heads else 0
+
+
+def matrix_arguments(shape: Sequence[int], **matrices: torch.Tensor | None) -> dict[str, Any]:
+    """The strides of tensors that broadcast to `[batch, heads, q_len, k_len]`, and their common `ALIGN`.
+
+    These strides change with the lengths. Triton would compile a kernel for each way in which they are or are
+    not multiples of 16, so they go unspecialised, and `ALIGN` says whether all of them are.
+    """
+    arguments: dict[str, Any] = {}
+    row_starts = [shape[3]]
+    for name, matrix in matrices.items():
+        strides = (0, 0, 0, 0) if matrix is None else matrix.expand(tuple(shape)).stride()
+        outer = [stride if size > 1 else 0 for stride, size in zip(strides[:3], shape, strict=False)]
+        arguments |= dict(zip(matrix_strides(name), outer, strict=True))
+        arguments[f"{name}_key_stride"] = strides[3] if shape[3] > 1 or matrix is None else 1
+        row_starts += outer
+    arguments["ALIGN"] = ALIGNMENT if all(start % ALIGNMENT == 0 for start in row_starts) else 1
+    return arguments
+
+
+def matrix_strides(*names: str) -> list[str]:
+    """The kernel parameters that `matrix_arguments` leaves unspecialised."""
+    return [f"{name}_{axis}_stride" for name in names for axis in ("batch", "head", "query")]
+
+
+def follow_matmul_precision(dtype: torch.dtype, make_launch: Callable[[str], Launch]) -> Callable[..., None]:
+    """A launch whose float32 products follow torch's setting at the time of each call."""
+    if dtype != torch.float32:
+        return make_launch("tf32")
+    exact, fast = make_launch("ieee"), make_launch("tf32")
+    # Unlike `get_float32_matmul_precision`, this reflects that setting and also its successor from torch 2.9.
+    matmul = torch.backends.cuda.matmul
+    if hasattr(matmul, "fp32_precision"):
+        return lambda *tensors: (fast if matmul.fp32_precision == "tf32" else exact)(*tensors)
+    return lambda *tensors: (fast if matmul.allow_tf32 else exact)(*tensors)

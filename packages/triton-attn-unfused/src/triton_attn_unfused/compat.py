@@ -1,0 +1,82 @@
+"""ColossalAI's names for these operations, with its parameter names, on the `auto` back end."""
+
+from collections.abc import Sequence
+
+import torch
+
+from ._attention import attention
+from ._checks import FLOAT_DTYPES, check_attention, refuse_gradients
+from ._runtime.checks import check_bool, check_int, check_tensor
+from ._stages import scores, softmax, weighted_sum
+
+__all__ = ["self_attention_compute_using_triton", "self_attention_forward_without_fusion"]
+
+
+def _check_additive(input_mask: torch.Tensor | None) -> None:
+    # ColossalAI's models use True for "hidden" and this package for "attends", so neither meaning is safe to assume.
+    if input_mask is not None:
+        check_tensor("input_mask", input_mask, dtypes=FLOAT_DTYPES)
+
+
+def _chain_stages(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    *,
+    mask: torch.Tensor | None,
+    causal: bool = False,
+    scale: float | None,
+    alibi: torch.Tensor | None = None,
+) -> torch.Tensor:
+    check_attention(q, k, v, mask, alibi, causal, scale)
+    refuse_gradients(alibi=alibi)
+    logits = scores(q, k, scale=scale)
+    if alibi is not None:
+        q_len, k_len = logits.shape[2:]
+        distance = torch.arange(k_len - q_len, k_len, device=q.device)[:, None] - torch.arange(k_len, device=q.device)
+        logits.addcmul_(alibi.float()[:, None, None], distance.abs().float(), value=-1)
+    return weighted_sum(softmax(logits, mask=mask, causal=causal, dtype=v.dtype), v)
+
+
+def self_attention_forward_without_fusion(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, input_mask: torch.Tensor | None, scale: float | None
+) -> torch.Tensor:
+    """The three stages on `[batch, seq, heads, dim]`, giving `[batch, seq, heads * dim]`. The mask is additive."""
+    _check_additive(input_mask)
+    return _chain_stages(q, k, v, mask=input_mask, scale=scale).flatten(2)
+
+
+def self_attention_compute_using_triton(
+    qkv: torch.Tensor,
+    input_mask: torch.Tensor | None,
+    layer_past: Sequence[torch.Tensor] | None,
+    alibi: torch.Tensor | None,
+    scale: float | None,
+    head_size: int,
+    triangular: bool = False,
+    use_flash: bool = False,
+) -> torch.Tensor:
+    """Self-attention from `[batch, seq, 3 * d_model]` (Q, then K, then V) to `[batch, seq, d_model]`.
+
+    `layer_past` is the earlier `(k, v)` as `[batch, past, heads, head_size]`, `alibi` a slope per head, and
+    `triangular` makes it causal. `use_flash` picks `attention` over the three stages.
+    """
+    check_tensor("qkv", qkv, ["batch", "seq", "3 * d_model"], dtypes=FLOAT_DTYPES)
+    check_int("head_size", head_size, 1)
+    check_bool("triangular", triangular)
+    check_bool("use_flash", use_flash)
+    _check_additive(input_mask)
+    heads, leftover = qkv.shape[2] // (3 * head_size), qkv.shape[2] % (3 * head_size)
+    if leftover:
+        raise ValueError(f"qkv must have a width divisible by 3 * head_size = {3 * head_size}, got {qkv.shape[2]}")
+    q, k, v = qkv.unflatten(2, (3, heads, head_size)).unbind(2)
+
+    if layer_past is not None:
+        if len(layer_past) != 2:
+            raise ValueError(f"layer_past must be a pair (k, v), got {len(layer_past)} items")
+        for i, past in enumerate(layer_past):
+            shape: list[int | str] = [len(qkv), "past", heads, head_size]
+            check_tensor(f"layer_past[{i}]", past, shape, dtypes=[qkv.dtype], device=qkv.device)
+        k, v = torch.cat([layer_past[0], k], dim=1), torch.cat([layer_past[1], v], dim=1)
+    attend = attention if use_flash else _chain_stages
+    return attend(q, k, v, mask=input_mask, causal=triangular, scale=scale, alibi=alibi).flatten(2)
