@@ -58,7 +58,7 @@ def build_wheel(session: nox.Session, package: str, folder: Path) -> Path:
 @nox.session
 def pipeline(session: nox.Session) -> None:
     """Run the five packages as one serving loop. Options follow `--`; try `-- --help`."""
-    install_workspace(session, "numpy<2.4")  # Triton 3.6's interpreter needs it
+    install_workspace(session, "numpy")
     session.run("python", "-m", "pipeline", *session.posargs, env={"PYTHONPATH": "tests-integration"})
 
 
@@ -97,6 +97,7 @@ def integration(session: nox.Session) -> None:
     """Test the packages together: the pipeline, a pretrained model, and the shared code."""
     install_workspace(session, *group("integration"))
     session.run("pytest", "-q", "tests-integration", "packages/_shared", *session.posargs)
+    session.run("pytest", "-q", "packages/_shared", "--compiler")
 
 
 @nox.session(reuse_venv=False)

@@ -1,4 +1,4 @@
-"""Mend Triton's interpreter so that it rounds to bfloat16 as a GPU does, and runs under NumPy 2.4."""
+"""Mend Triton's interpreter so that it rounds to bfloat16 as a GPU does."""
 
 import numpy as np
 import torch
@@ -7,7 +7,7 @@ from triton.runtime import interpreter
 
 
 def mend():
-    convert_float, patch_tensor = interpreter._convert_float, interpreter._patch_lang_tensor
+    convert_float = interpreter._convert_float
 
     def convert(data, source, target, rounding):
         if (source, target) == (tl.float32, tl.bfloat16):  # the interpreter truncates
@@ -16,9 +16,4 @@ def mend():
             return np.array(data).view(np.uint16).astype(np.uint32) << 16
         return convert_float(data, source, target, rounding)
 
-    def patch(tensor, *arguments):
-        patch_tensor(tensor, *arguments)
-        # `range(n)` calls this with a one-element array, which NumPy 2.4 no longer turns into an int.
-        tensor.__index__ = lambda self: self.handle.data.item()
-
-    interpreter._convert_float, interpreter._patch_lang_tensor = convert, patch
+    interpreter._convert_float = convert

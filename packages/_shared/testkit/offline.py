@@ -31,7 +31,7 @@ class Recorder:
         self.get_current_stream = lambda device=None: self.stream
         self.utils = SimpleNamespace(
             get_device_properties=lambda device: {"max_shared_mem": shared_memory},
-            load_binary=lambda *arguments: (None, next(_handles), 0, 0, 1024),
+            load_binary=lambda *arguments: (object(), next(_handles), 0, 0, 1024),
             unload_module=lambda module: None,
         )
 

@@ -1,5 +1,7 @@
 """Each operation in plain, differentiable PyTorch. This is the `torch` back end."""
 
+from contextlib import nullcontext
+
 import torch
 
 from ._checks import check_attention, check_scores, check_softmax, check_weighted_sum, scale_or_default
@@ -15,10 +17,8 @@ def _matmul(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     batch, heads, rows, inner = left.shape
     kv_heads, columns = right.shape[1], right.shape[3]
     grouped = left.float().reshape(batch, kv_heads, heads // max(kv_heads, 1) * rows, inner)
-    if torch.amp.is_autocast_available(left.device.type):
-        with torch.autocast(left.device.type, enabled=False):
-            return (grouped @ right.float()).view(batch, heads, rows, columns)
-    return (grouped @ right.float()).view(batch, heads, rows, columns)
+    with nullcontext() if left.is_meta else torch.autocast(left.device.type, enabled=False):
+        return (grouped @ right.float()).view(batch, heads, rows, columns)
 
 
 def _distances(queries: range, q_len: int, k_len: int, device: torch.device) -> torch.Tensor:

@@ -9,7 +9,8 @@ from .._runtime.launch import Launch, ceil_div, strides_of
 
 TILE = 1024
 NUM_WARPS = 4
-NARROW_COLUMNS = 32
+NARROW_TILE = 256
+WIDE_K = 128
 
 
 @triton.jit(do_not_specialize=["queries", "num_requests", "table_rows", "table_width", "table_row_stride"])
@@ -17,12 +18,17 @@ def lookup_kernel(
     table_ptr, indices_ptr, cu_seqlens_ptr, rows_ptr, lengths_ptr, out_ptr, queries, k, num_requests, table_rows,
     table_width, table_row_stride, table_column_stride, indices_strides, cu_seqlens_stride, rows_stride,
     lengths_stride, out_strides, PAGE_SIZE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
-    QUERIES: tl.constexpr, COLUMNS: tl.constexpr,
+    WIDE: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     INT32_MAX: tl.constexpr = 2**31 - 1
-    column_tiles = (k - 1) // COLUMNS + 1
-    query = (tl.program_id(0) // column_tiles).to(tl.int64) * QUERIES + tl.arange(0, QUERIES)[:, None]
-    column = (tl.program_id(0) % column_tiles).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    # Tiles are one-dimensional: with two, Triton passes the positions through shared memory to reach the table.
+    if WIDE:  # a tile lies within one query, whose row is then found once
+        column_tiles = (k - 1) // TILE + 1
+        query = (tl.program_id(0) // column_tiles).to(tl.int64)
+        column = (tl.program_id(0) % column_tiles).to(tl.int64) * TILE + tl.arange(0, TILE)
+    else:
+        element = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+        query, column = element // k, element % k
     exists = (query < queries) & (column < k)
     position = tl.load(indices_ptr + query * indices_strides[0] + column * indices_strides[1], mask=exists, other=-1)
 
@@ -58,10 +64,10 @@ def plan_lookup(
     out: torch.Tensor,
 ) -> Launch:
     queries, k = indices.shape
-    columns = TILE if k > TILE // 2 else NARROW_COLUMNS
+    wide = k >= WIDE_K
     return Launch(
         lookup_kernel,
-        ceil_div(queries, TILE // columns) * ceil_div(k, columns),
+        queries * ceil_div(k, TILE) if wide else ceil_div(queries * k, NARROW_TILE),
         queries=queries,
         k=k,
         num_requests=0 if cu_seqlens is None else len(cu_seqlens) - 1,
@@ -76,7 +82,7 @@ def plan_lookup(
         out_strides=out.stride(),
         PAGE_SIZE=page_size,
         PAGE_STRIDE=page_stride or page_size,
-        QUERIES=TILE // columns,
-        COLUMNS=columns,
+        WIDE=wide,
+        TILE=TILE if wide else NARROW_TILE,
         num_warps=NUM_WARPS,
     )

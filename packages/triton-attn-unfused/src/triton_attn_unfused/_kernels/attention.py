@@ -13,6 +13,7 @@ from .blocks import (
     dot,
     dot_queries_with_keys,
     finite_or_zero,
+    key_range,
     load_vectors,
     mask_logits,
     matrix_rows,
@@ -67,7 +68,7 @@ def attention_kernel(
 
     peak, total = tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
     result = tl.zeros([ROWS, V_BLOCK], tl.float32)
-    for first in range(0, end, KEYS):
+    for first in key_range(0, end, KEYS):
         key = first + tl.arange(0, KEYS)
         key_ptr = k_ptr + key.to(tl.int64) * k_strides[1]
         if DIM <= DIM_BLOCK:
@@ -87,7 +88,7 @@ def attention_kernel(
         weights, decay = tl.exp(logits - shift[:, None]), tl.exp(peak - shift)
         value_ptr = v_ptr + key.to(tl.int64) * v_strides[1]
         values = load_vectors(value_ptr, key < k_len, first_column, v_strides[3], V_DIM, V_BLOCK)
-        result = dot(weights.to(values.dtype), values, result * decay[:, None], PRECISION)
+        result = dot(weights, values, result * decay[:, None], PRECISION)
         peak, total = new_peak, total * decay + tl.sum(weights, 1)
 
     out_ptr += batch * out_strides[0] + query * out_strides[1] + head * out_strides[2]

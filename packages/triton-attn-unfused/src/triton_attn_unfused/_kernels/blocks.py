@@ -12,6 +12,14 @@ from .._runtime.backend import interpreting
 _INTERPRETED = tl.constexpr(interpreting())
 
 
+def _interpreted_range(start: int, stop: tl.tensor, step: int) -> range:
+    """Up to Triton 3.6, the interpreter cannot loop to a run-time bound under NumPy 2.4."""
+    return range(start, stop.handle.data.item(), step)
+
+
+key_range = _interpreted_range if interpreting() else tl.range
+
+
 @triton.jit
 def aligned(value, ALIGN: tl.constexpr):
     """A multiple of ALIGN, unchanged, in a form that lets the compiler see it and widen its loads."""
@@ -53,10 +61,10 @@ def store_vectors(start_ptr, vectors, exists, first, stride, DIM: tl.constexpr, 
 
 @triton.jit
 def dot(left, right, total, PRECISION: tl.constexpr):
-    """`total + left @ right` in float32."""
+    """`total + left @ right`, multiplied in right's dtype and summed in float32."""
     if _INTERPRETED:  # the interpreter multiplies bfloat16 as if its bits were integers
-        left, right = left.to(tl.float32), right.to(tl.float32)
-    return tl.dot(left, right, total, input_precision=PRECISION)
+        right = right.to(tl.float32)
+    return tl.dot(left.to(right.dtype), right, total, input_precision=PRECISION)
 
 
 @triton.jit
@@ -76,10 +84,10 @@ def dot_queries_with_keys(
 @triton.jit
 def mask_logits(logits, row_exists, position, key, k_len, mask_ptr, mask_rows, mask_key_stride, CAUSAL: tl.constexpr):
     """Apply the mask, and give -inf to keys a row may not see. `position` is the key level with each row's query."""
-    visible = row_exists[:, None] & (key < k_len)[None, :]
+    visible = (key < k_len)[None, :]
     if mask_ptr is not None:
         offset = mask_rows[:, None] + key.to(tl.int64)[None, :] * mask_key_stride
-        mask = tl.load(mask_ptr + offset, mask=visible, other=0)
+        mask = tl.load(mask_ptr + offset, mask=row_exists[:, None] & visible, other=0)
         if mask.dtype.is_floating():
             logits += mask.to(tl.float32)
         else:

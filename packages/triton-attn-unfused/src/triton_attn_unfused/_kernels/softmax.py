@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from .._runtime.launch import Launch, ceil_div
-from .blocks import aligned, finite_or_zero, mask_logits, matrix_rows, reciprocal_or_one
+from .blocks import aligned, finite_or_zero, key_range, mask_logits, matrix_rows, reciprocal_or_one, tile_rows
 from .tiles import Tile, matrix_arguments, matrix_strides
 
 # A row that fits one of these is read once. Few sizes, so that a growing context compiles few kernels.
@@ -29,18 +29,17 @@ def _store_probs(out_row_ptr, out_key_stride, probs, row_exists, key, k_len):
     tl.store(pointers, probs, mask=row_exists[:, None] & (key < k_len)[None, :])
 
 
-@triton.jit(do_not_specialize=["batches", "heads", "q_len", "k_len", *matrix_strides("scores", "mask", "out")])
+@triton.jit(do_not_specialize=["heads", "q_len", "k_len", *matrix_strides("scores", "mask", "out")])
 def softmax_kernel(
-    scores_ptr, mask_ptr, out_ptr, batches, heads, q_len, k_len,
+    scores_ptr, mask_ptr, out_ptr, heads, q_len, k_len,
     scores_batch_stride, scores_head_stride, scores_query_stride, scores_key_stride,
     mask_batch_stride, mask_head_stride, mask_query_stride, mask_key_stride,
     out_batch_stride, out_head_stride, out_query_stride, out_key_stride,
     CAUSAL: tl.constexpr, ONE_PASS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, ALIGN: tl.constexpr,
 ):  # fmt: skip
     k_len = aligned(k_len, ALIGN)
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    batch, head, query = row // q_len // heads, row // q_len % heads, row % q_len
-    row_exists, position = batch < batches, query.to(tl.int32) + (k_len - q_len)
+    batch, _, head, query = tile_rows(tl.program_id(0), q_len, heads, 1, ROWS)
+    row_exists, position = query < q_len, query.to(tl.int32) + (k_len - q_len)
     scores_ptr += matrix_rows(batch, head, query, scores_batch_stride, scores_head_stride, scores_query_stride, ALIGN)
     out_ptr += matrix_rows(batch, head, query, out_batch_stride, out_head_stride, out_query_stride, ALIGN)
     mask_rows = matrix_rows(batch, head, query, mask_batch_stride, mask_head_stride, mask_query_stride, ALIGN)
@@ -56,7 +55,7 @@ def softmax_kernel(
         _store_probs(out_ptr, out_key_stride, probs, row_exists, key, k_len)
     else:
         peak, total = tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
-        for first in range(0, k_len, KEYS):
+        for first in key_range(0, k_len, KEYS):
             logits = _load_logits(
                 scores_ptr, scores_key_stride, row_exists, position, first + tl.arange(0, KEYS), k_len,
                 mask_ptr, mask_rows, mask_key_stride, CAUSAL,
@@ -65,7 +64,7 @@ def softmax_kernel(
             shift = finite_or_zero(new_peak)
             total = total * tl.exp(peak - shift) + tl.sum(tl.exp(logits - shift[:, None]), 1)
             peak = new_peak
-        for first in range(0, k_len, KEYS):
+        for first in key_range(0, k_len, KEYS):
             key = first + tl.arange(0, KEYS)
             logits = _load_logits(
                 scores_ptr, scores_key_stride, row_exists, position, key, k_len, mask_ptr, mask_rows, mask_key_stride,
@@ -82,8 +81,7 @@ def plan_softmax(
     tile = next((tile for tile in ONE_PASS_TILES if k_len <= tile.keys), LONG_ROW_TILE)
     return Launch(
         softmax_kernel,
-        ceil_div(batch * heads * q_len, tile.rows) if k_len else 0,
-        batches=batch,
+        batch * heads * ceil_div(q_len, tile.rows) if k_len else 0,
         heads=heads,
         q_len=q_len,
         k_len=k_len,

@@ -17,7 +17,7 @@ class Tile(NamedTuple):
     num_warps: int
     num_stages: int
 
-    def arguments(self) -> dict[str, int]:
+    def arguments(self) -> dict[str, Any]:
         return {"ROWS": self.rows, "KEYS": self.keys, "num_warps": self.num_warps, "num_stages": self.num_stages}
 
 

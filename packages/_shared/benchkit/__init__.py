@@ -1,0 +1,1 @@
+"""Benchmark support for all packages. It is never shipped."""

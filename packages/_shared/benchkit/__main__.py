@@ -1,0 +1,49 @@
+"""Benchmark packages on this machine's GPU, beside their peers, and write a results file for each."""
+
+import argparse
+import json
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+import triton
+
+from benchkit import peers, report
+from benchkit.measure import measure
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchkit", description=__doc__)
+    parser.add_argument("packages", nargs="*", metavar="PACKAGE", help="which packages (default: all)")
+    parser.add_argument("-k", default="", metavar="TEXT", help="only workloads whose name holds this")
+    parser.add_argument("--output", type=Path, metavar="FOLDER", help="write PACKAGE.json here (default: only print)")
+    parser.add_argument("--commit", help="the commit to record (default: ask git)")
+    options = parser.parse_args()
+    if unknown := set(options.packages) - set(report.PACKAGES):
+        parser.error(f"no such package: {', '.join(unknown)}")
+    if not torch.cuda.is_available():
+        sys.exit("The benchmarks need a GPU.")
+
+    describe = ["git", "describe", "--always", "--dirty"]
+    run = {
+        "gpu": torch.cuda.get_device_name(),
+        "torch": torch.__version__,
+        "triton": triton.__version__,
+        "commit": options.commit or subprocess.check_output(describe, cwd=report.ROOT, text=True).strip(),
+        "peers": list(peers.FILES),
+    }
+    peers.fetch()
+    for package in options.packages or report.PACKAGES:
+        torch.manual_seed(0)
+        workloads = runpy.run_path(str(report.ROOT / "packages" / package / "benchmarks" / "workloads.py"))["workloads"]
+        results = run | {"rows": [measure(workload) for workload in workloads() if options.k in workload.name]}
+        print(f"{package}\n\n{report.table(results)}", flush=True)
+        if options.output:
+            options.output.mkdir(parents=True, exist_ok=True)
+            (options.output / f"{package}.json").write_text(json.dumps(results, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,114 @@
+"""Turn the committed results into the READMEs' tables and the chart. `--check` fails if a table is out of date."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[3]
+RESULTS = ROOT / "docs" / "results"
+PACKAGES = ["kv-copy", "nsa-index-cache", "sparse-pagetable", "triton-attn-unfused", "conv1d-varlen-states"]
+
+
+def _time(microseconds):
+    return f"{microseconds:,.0f}" if microseconds >= 100 else f"{microseconds:#.3g}"
+
+
+def _verdicts(row):
+    for against, limit in row["targets"].items():
+        ratio = row["ours"] / (row["peers"] | row)[against]
+        if against in row["peers"]:
+            text = f"{1 / ratio:.2f} x as fast as {against} (at least {1 / limit:.2f})"
+        else:
+            text = f"{ratio:.2f} x {against} (at most {limit:.2f})"
+        yield text if ratio <= limit else f"**missed: {text}**"
+
+
+def _markdown(columns):
+    columns = {title: cells for title, cells in columns.items() if any(cells)}
+    lines = [list(columns), ["---"] * len(columns), *zip(*columns.values(), strict=True)]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def _machine(results):
+    return f"{results['gpu']}, torch {results['torch']}, Triton {results['triton']}"
+
+
+def _peers(row):
+    return ", ".join(f"{name} {_time(time)}" for name, time in sorted(row["peers"].items(), key=lambda item: item[1]))
+
+
+def table(results):
+    rows = results["rows"]
+    text = f"Device time in µs on {_machine(results)}.\n\n" + _markdown(
+        {
+            "workload": [row["name"] for row in rows],
+            "ours": [_time(row["ours"]) for row in rows],
+            "peers": [_peers(row) for row in rows],
+            "copy": [_time(row["copy"]) if "copy" in row else "" for row in rows],
+            "ratio (target)": ["; ".join(_verdicts(row)) for row in rows],
+        }
+    )
+    if hosts := [row for row in rows if "host" in row]:
+        text += "\nHost time in µs to issue an eager call, with every check on.\n\n" + _markdown(
+            {
+                "workload": [row["name"] for row in hosts],
+                "ours": [_time(row["host"]["ours"]) for row in hosts],
+                "`torch.add(out=)`": [_time(row["host"]["add"]) for row in hosts],
+            }
+        )
+    return text
+
+
+def _speedup(row):
+    return min(row["peers"].values()) / row["ours"]
+
+
+def summary(all_results):
+    ranges, met = [], []
+    for results in all_results.values():
+        speedups = [_speedup(row) for row in results["rows"]]
+        ranges.append(f"{min(speedups):.2f} to {max(speedups):.2f} x")
+        verdicts = [verdict for row in results["rows"] for verdict in _verdicts(row)]
+        met.append(
+            f"{sum('missed' not in verdict for verdict in verdicts)} of {len(verdicts)}" if verdicts else "none set"
+        )
+    machines = "; ".join(sorted({_machine(results) for results in all_results.values()}))
+    packages = [f"[{package}](packages/{package}/README.md#speed)" for package in all_results]
+    columns = {"package": packages, "speed against the fastest peer": ranges, "targets met": met}
+    return f"Over all workloads, on {machines}:\n\n{_markdown(columns)}"
+
+
+def draw_chart(all_results, path):
+    from matplotlib.figure import Figure
+
+    count = sum(len(results["rows"]) for results in all_results.values())
+    figure = Figure(figsize=(10, 1.2 + 0.24 * count), layout="constrained")
+    axes = figure.subplots()
+    for package, results in all_results.items():
+        names = [row["name"].replace("`", "") for row in results["rows"]]
+        bars = axes.barh(names, [_speedup(row) for row in results["rows"]], label=package)
+        axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(xlabel="speed relative to the fastest peer (above 1 is faster)", ylim=(count - 0.4, -0.6))
+    axes.tick_params(labelsize=8)
+    axes.legend(loc="lower right")
+    figure.savefig(path, dpi=110)
+
+
+def main():
+    all_results = {package: json.loads((RESULTS / f"{package}.json").read_text()) for package in PACKAGES}
+    figures = {ROOT / "packages" / package / "README.md": table(all_results[package]) for package in PACKAGES}
+    figures[ROOT / "README.md"] = summary(all_results)
+    for path, text in figures.items():
+        before, found, after = re.split(r"(?s)(?<=<!-- figures -->\n)(.*)(?=<!-- end -->)", path.read_text("utf-8"))
+        if "--check" not in sys.argv:
+            path.write_text(f"{before}{text}\n{after}", "utf-8")
+        elif found != f"{text}\n":
+            sys.exit(f"The figures in {path} are out of date; run `nox -s report`.")
+    if "--check" not in sys.argv:
+        draw_chart(all_results, ROOT / "docs" / "speed.png")
+
+
+if __name__ == "__main__":
+    main()

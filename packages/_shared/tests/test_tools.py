@@ -1,0 +1,52 @@
+"""The checks that other checks rely on can themselves fail."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from benchkit.report import table
+from sync import sync
+from testkit.buffers import Arena
+
+
+def test_sync_finds_and_mends_edited_missing_and_left_over_copies(tmp_path):
+    for file in [
+        "_shared/_runtime/a.py",
+        "_shared/_runtime/b.py",
+        "p/src/p/__init__.py",
+        "p/src/p/_runtime/a.py",
+        "p/src/p/_runtime/c.py",
+    ]:
+        (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / file).write_text(file)
+    for write in (False, True):
+        assert [path.name for path in sync(tmp_path, write=write)] == ["a.py", "b.py", "c.py"]
+    assert sync(tmp_path, write=False) == []
+
+
+def test_guard_bands_notice_a_write_between_rows():
+    arena = Arena("cpu")
+    view = arena.place(torch.zeros(2, 2), "sliced")
+    arena.check_guards()
+    view.as_strided((1,), (1,), view.storage_offset() + 2).zero_()
+    with pytest.raises(AssertionError, match="written outside"):
+        arena.check_guards()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="checks the interpreter")
+def test_the_interpreter_notices_an_unused_read_past_a_tensor():
+    @triton.jit
+    def read(pointer, index):
+        tl.load(pointer + index)
+
+    tensor = torch.zeros(8)[:4]
+    read[(1,)](tensor, 3)
+    with pytest.raises(Exception, match="load outside every tensor"):
+        read[(1,)](tensor, 4)
+
+
+def test_a_missed_target_is_published_as_missed():
+    row = {"name": "w", "ours": 12.0, "copy": 10.0, "peers": {"P": 24.0}, "targets": {"copy": 1.12, "P": 1.03}}
+    text = table({"gpu": "G", "torch": "2", "triton": "3", "rows": [row]})
+    assert "**missed: 1.20 x copy (at most 1.12)**; 2.00 x as fast as P (at least 0.97)" in text

@@ -1,0 +1,75 @@
+"""Keys of 128 in pages of 64, to random slots and from shuffled pages of a cache of 2 million tokens."""
+
+from types import SimpleNamespace
+
+import torch
+
+import nsa_index_cache
+from benchkit import peers
+from benchkit.workload import Workload
+
+PAGES, TOKEN_BYTES = 32768, 132
+POOL = SimpleNamespace(index_page_size=64, index_key_bytes_per_token=128)
+
+
+def random_bytes(*shape):
+    return torch.randint(127, shape, dtype=torch.uint8, device="cuda")
+
+
+def write(cache, tokens):
+    def make():
+        return SimpleNamespace(
+            cache=cache,
+            slots=torch.randperm(PAGES * 64, device="cuda")[:tokens].clone(),
+            keys=random_bytes(tokens, 128).view(torch.float8_e4m3fn),
+            scales=torch.rand(tokens, device="cuda"),
+        )
+
+    def ours(a, backend):
+        nsa_index_cache.store(a.cache, a.slots, a.keys, a.scales, backend=backend)
+        return a.cache
+
+    def sglang(a):
+        peers.load("dsa_index_k_cache.py").SetKAndS.triton(POOL, a.cache, a.slots, a.keys, a.scales)
+        return a.cache
+
+    return Workload(
+        f"`store` {tokens:,} tokens",
+        make,
+        ours,
+        {"SGLang": sglang},
+        moved_bytes=2 * tokens * TOKEN_BYTES,
+        decode_write=tokens == 64,
+        host_time=tokens == 64,
+        speedups={"SGLang": 2.5} if tokens == 16384 else {},
+    )
+
+
+def read(cache, requests, length):
+    total, lengths = requests * length, torch.full((requests,), length, device="cuda")
+    cu_seqlens = torch.arange(requests + 1, dtype=torch.int32, device="cuda") * length
+
+    def make():
+        table = torch.randperm(PAGES, dtype=torch.int32, device="cuda")[: total // 64].view(requests, -1)
+        return SimpleNamespace(cache=cache, table=table)
+
+    def ours(a, backend):
+        if requests == 1:
+            return nsa_index_cache.gather(a.cache, a.table[0], total, backend=backend)
+        return nsa_index_cache.gather(a.cache, a.table, total, cu_seqlens=cu_seqlens, backend=backend)
+
+    def sglang(a):
+        return peers.load("dsa_index_k_cache.py").GetKAndS.triton(POOL, a.cache, a.table, lengths, total, length)
+
+    name = f"index `gather` {requests:,} x {length:,}"
+    return Workload(name, make, ours, {"SGLang": sglang}, moved_bytes=2 * total * TOKEN_BYTES)
+
+
+def workloads():
+    cache = random_bytes(PAGES, 64 * TOKEN_BYTES)
+    yield write(cache, 64)
+    yield write(cache, 16384)
+    yield read(cache, 1, 8192)
+    yield read(cache, 1, 131072)
+    yield read(cache, 32, 32768)
+    yield read(cache, 256, 1024)

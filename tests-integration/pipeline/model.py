@@ -1,0 +1,73 @@
+"""The layer's sizes, inputs and arithmetic. Nothing here knows about pages.
+
+Each token's input goes through a short causal convolution, whose output is its latent and its index key. A query
+scores every earlier index key, and attends to the latents of the top k. Queries are random rather than projected.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+LATENT_DIM, VALUE_DIM, INDEX_DIM = 576, 512, 128
+CONV_DIM, STATE_LEN = LATENT_DIM + INDEX_DIM, 3
+FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
+
+
+@dataclass(frozen=True)
+class Sizes:
+    requests: int = field(metadata={"help": "requests served together"})
+    context: int = field(metadata={"help": "tokens in the longest request when it ends"})
+    steps: int = field(metadata={"help": "decode steps"})
+    top_k: int = field(metadata={"help": "positions that each query attends to"})
+    heads: int = field(metadata={"help": "attention heads"})
+    index_heads: int = field(metadata={"help": "index heads"})
+    page_size: int = field(metadata={"help": "tokens in a page"})
+    chunk: int = field(metadata={"help": "queries scored at a time, which bounds memory"})
+
+    def prompt_lengths(self) -> list[int]:
+        """The longest first, and each a little under half the one before."""
+        longest = self.context - self.steps
+        return [max(int(longest * 0.45 ** (request % 8)) - request // 8, 1) for request in range(self.requests)]
+
+
+# DeepSeek-V3.2, with the 16 attention heads that one of eight GPUs holds.
+GPU_SIZES = Sizes(requests=6, context=32768, steps=16, top_k=2048, heads=16, index_heads=64, page_size=64, chunk=256)
+CPU_SIZES = Sizes(requests=3, context=40, steps=3, top_k=16, heads=4, index_heads=8, page_size=8, chunk=32)
+
+
+class Queries(NamedTuple):
+    attention: torch.Tensor  # [queries, heads, LATENT_DIM]
+    indexer: torch.Tensor  # [queries, index_heads, INDEX_DIM]
+    index_weights: torch.Tensor  # [queries, index_heads]
+
+
+def random_queries(count: int, sizes: Sizes, device: torch.device) -> Queries:
+    return Queries(
+        # Large enough that a few keys dominate, so that a wrong one shows in the output.
+        4 * torch.randn(count, sizes.heads, LATENT_DIM, dtype=torch.bfloat16, device=device),
+        torch.randn(count, sizes.index_heads, INDEX_DIM, device=device).to(FP8),
+        torch.randn(count, sizes.index_heads, device=device),
+    )
+
+
+def convolve(earlier: torch.Tensor, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """The causal convolution of `x`, given the `STATE_LEN` tokens before it."""
+    window = torch.cat([earlier, x]).float()
+    total = torch.zeros_like(window[STATE_LEN:])
+    for tap in range(STATE_LEN + 1):
+        total += window[tap : tap + len(x)] * weight[tap]
+    return total.to(x.dtype)
+
+
+def latent_and_index_key(convolved: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Each token's latent, its fp8 index key and that key's scale."""
+    key = convolved[:, LATENT_DIM:].float()
+    scale = key.abs().amax(1).clamp(min=1e-4) / FP8_MAX
+    return convolved[:, :LATENT_DIM], (key / scale[:, None]).clamp(-FP8_MAX, FP8_MAX).to(FP8), scale
+
+
+def index_scores(queries: Queries, rows: slice, keys: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """DeepSeek's indexer, `scale * sum over heads of weight * relu(q . key)`, for some queries and all the keys."""
+    per_head = (queries.indexer[rows].float() @ keys.float().T).relu_()
+    return (queries.index_weights[rows, None] @ per_head)[:, 0] * scales

@@ -1,0 +1,70 @@
+"""Each stage's time and error, and the table that shows them."""
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+GLUE = "(glue)"
+# Each stage's package, and its greatest allowed error as a share of the largest expected value.
+STAGES = {
+    "convolve, quantise": (GLUE, None),  # checked through what the writes store
+    "save conv state": ("conv1d-varlen-states", 0.0),
+    "look up new slots": ("sparse-pagetable", 0.0),
+    "write latents": ("kv-copy", 0.0),
+    "write index keys": ("nsa-index-cache", 0.0),
+    "gather index keys": ("nsa-index-cache", 0.0),
+    "score": (GLUE, 1e-4),
+    "pick top k": (GLUE, 1e-4),
+    "look up chosen slots": ("sparse-pagetable", 0.0),
+    "gather latents": ("kv-copy", 0.0),
+    "attend": ("triton-attn-unfused", 1e-2),  # bfloat16 keeps 8 bits
+}
+
+
+def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    if actual.dtype == expected.dtype and actual.dtype.itemsize > 1 and torch.equal(actual, expected):
+        return 0.0
+    actual, expected = actual.double(), expected.double()
+    difference = torch.where(actual == expected, 0, actual - expected).abs().nan_to_num(torch.inf, torch.inf)
+    return (difference.max() / expected.nan_to_num(0, 0, 0).abs().max().clamp(min=1e-30)).item()
+
+
+class Record:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.steps: list[dict[str, float]] = []  # seconds by stage; the first step is the prefill
+        self.errors: dict[str, float] = {}
+
+    def start_step(self) -> None:
+        self.steps.append(defaultdict(float))
+
+    def _now(self) -> float:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        return time.perf_counter()
+
+    @contextmanager
+    def timed(self, stage: str) -> Iterator[None]:
+        start = self._now()
+        yield
+        self.steps[-1][stage] += self._now() - start
+
+    def compare(self, stage: str, actual: torch.Tensor, expected: torch.Tensor) -> None:
+        self.errors[stage] = max(self.errors.get(stage, 0.0), relative_error(actual, expected))
+
+    def mismatches(self) -> list[str]:
+        return [stage for stage, (_, limit) in STAGES.items() if limit is not None and self.errors[stage] > limit]
+
+    def table(self, backend: str) -> str:
+        line = "{:<22}{:<22}{:<9}{:>9}{:>12}{:>11}".format
+        lines = [line("stage", "package", "back end", "error", "prefill ms", "decode µs")]
+        for stage, (package, limit) in STAGES.items():
+            error = "-" if limit is None else f"{self.errors[stage]:.1e}" if self.errors[stage] else "0"
+            prefill, decode = self.steps[0][stage], statistics.median(step[stage] for step in self.steps[1:])
+            ran_on = "torch" if package == GLUE else backend
+            lines.append(line(stage, package, ran_on, error, f"{prefill * 1e3:.1f}", f"{decode * 1e6:.0f}"))
+        return "\n".join([*lines, "", "Wall times. Prefill includes compiling the kernels; decode is the median step."])
