@@ -2,14 +2,15 @@
 
 import statistics
 import time
-from functools import cache, partial
+from functools import partial
 
 import torch
 import triton
 import triton.language as tl
 
-REPLAYS = 15
-MAX_SETS = 512
+ROUNDS = 15
+SETTLE_SECONDS = 0.3
+MAX_SETS = 8192
 
 
 def sets_needed(moved_bytes):
@@ -17,28 +18,41 @@ def sets_needed(moved_bytes):
     return min(max(4 * torch.cuda.get_device_properties().L2_cache_size // moved_bytes + 1, 2), MAX_SETS)
 
 
-def device_time(calls):
-    """Median microseconds per call, from replays of a CUDA graph that makes each call in turn."""
+def capture(calls):
+    """A CUDA graph that makes each call in turn, and the results, which give each call memory of its own."""
     calls[0]()  # compiles
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        # Kept alive, so that each call writes to memory of its own.
         results = [call() for call in calls * max(8 // len(calls), 1)]
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
-    graph.replay()
-    graph.replay()
-    events[0].record()
-    for event in events[1:]:
-        graph.replay()
-        event.record()
-    torch.cuda.synchronize()
-    return 1e3 * statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) / len(results)
+    return graph, results
+
+
+def device_times(captured):
+    """Median microseconds per call for each named capture. They take turns, so that all meet the same conditions."""
+    # Memory that was just freed is cleared in the background, which would slow whichever graph came first.
+    settled = time.perf_counter() + SETTLE_SECONDS
+    while time.perf_counter() < settled:
+        for graph, _ in captured.values():
+            graph.replay()
+        torch.cuda.synchronize()
+
+    times = {name: [] for name in captured}
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    for _ in range(ROUNDS):
+        for name, (graph, results) in captured.items():
+            graph.replay()  # keeps the GPU busy while the timed replay is issued
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            times[name].append(1e3 * start.elapsed_time(end) / len(results))
+    return {name: statistics.median(rounds) for name, rounds in times.items()}
 
 
 def host_time(call):
     """Median microseconds of wall time to issue an eager call."""
     rounds = []
-    for _ in range(REPLAYS):
+    for _ in range(ROUNDS):
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(200):
@@ -58,21 +72,20 @@ def _empty_kernel():
     pass
 
 
-@cache
-def copy_time(moved_bytes):
-    """The faster of a torch and a Triton elementwise kernel that read and write this many bytes in all."""
+def copy_calls(moved_bytes, inputs_in_l2=False):
+    """Calls of a torch and of a Triton elementwise kernel that read and write this many bytes in all."""
     count = moved_bytes // 128 * 16
     pairs = [torch.rand(2, count, device="cuda").unbind() for _ in range(sets_needed(moved_bytes))]
+    pairs = pairs[:1] * len(pairs) if inputs_in_l2 else pairs
     with_triton = partial(_copy_kernel[(triton.cdiv(count, 1024),)], count=count, BLOCK=1024)
-    return min(
-        device_time([partial(torch.neg, source, out=target) for source, target in pairs]),
-        device_time([partial(with_triton, source, target) for source, target in pairs]),
-    )
+    return {
+        "torch copy": [partial(torch.neg, source, out=target) for source, target in pairs],
+        "triton copy": [partial(with_triton, source, target) for source, target in pairs],
+    }
 
 
-@cache
-def empty_kernel_time():
-    return device_time([_empty_kernel[(1,)]] * MAX_SETS)
+def empty_kernel_calls():
+    return {"empty kernel": [_empty_kernel[(1,)]] * 512}
 
 
 def add_host_time():

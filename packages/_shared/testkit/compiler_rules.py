@@ -1,6 +1,7 @@
 """What every operation's kernels must satisfy, shown by compiling them without a GPU."""
 
 import gc
+import re
 import weakref
 
 import pytest
@@ -19,6 +20,10 @@ class CompilerRules:
         driver = offline(target)
         example.function(**example.make(SIZE))
         assert len(driver.launches) == 1
+        if driver.bound[0].metadata.target.backend == "cuda" and driver.bound[0].metadata.launch_pdl:
+            # Such a kernel starts early, so it must wait before its first access to memory.
+            first = re.search(r"griddepcontrol\.wait|(ld|st|cp\.async)\S*\.global", driver.bound[0].asm["ptx"])
+            assert first[0] == "griddepcontrol.wait"
 
     def test_a_sweep_of_sizes_compiles_few_kernels(self, example, offline):
         driver = offline()

@@ -15,7 +15,7 @@ def random_rows(*shape):
     return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
 
 
-def write(tokens, heads, dim, with_values=True):
+def write(tokens, heads, dim, with_values=True, inputs_in_l2=False):
     k_cache, v_cache = (random_rows(SLOTS // PAGE_SIZE, PAGE_SIZE, heads, dim) for _ in range(2))
     one = torch.ones((), device="cuda")
 
@@ -43,13 +43,14 @@ def write(tokens, heads, dim, with_values=True):
         return a.k_cache, a.v_cache
 
     return Workload(
-        f"`{'scatter_kv' if with_values else 'scatter'}` {tokens:,} x {heads} x {dim}",
+        f"`{'scatter_kv' if with_values else 'scatter'}` {tokens:,} x {heads} x {dim}" + ", in L2" * inputs_in_l2,
         make,
         ours,
         {"vLLM": vllm, "torch": plain} if with_values else {"torch": plain},
         moved_bytes=(1 + with_values) * tokens * heads * dim * 4,
         decode_write=tokens == 64,
-        host_time=tokens == 64,
+        inputs_in_l2=inputs_in_l2,
+        host_time=inputs_in_l2,
     )
 
 
@@ -70,11 +71,13 @@ def read(queries, k, dim):
 
 def workloads():
     yield write(64, 8, 128)
+    yield write(64, 8, 128, inputs_in_l2=True)
     yield write(1024, 8, 128)
     yield write(16384, 8, 128)
     yield write(16384, 1, 576)
     yield write(16384, 1, 128)
     yield write(64, 1, 576, with_values=False)
+    yield write(64, 1, 576, with_values=False, inputs_in_l2=True)
     yield write(16384, 1, 576, with_values=False)
     yield read(1, 2048, 576)
     yield read(32, 2048, 576)

@@ -16,7 +16,7 @@ def random_bytes(*shape):
     return torch.randint(127, shape, dtype=torch.uint8, device="cuda")
 
 
-def write(cache, tokens):
+def write(cache, tokens, inputs_in_l2=False):
     def make():
         return SimpleNamespace(
             cache=cache,
@@ -34,13 +34,14 @@ def write(cache, tokens):
         return a.cache
 
     return Workload(
-        f"`store` {tokens:,} tokens",
+        f"`store` {tokens:,} tokens" + ", in L2" * inputs_in_l2,
         make,
         ours,
         {"SGLang": sglang},
         moved_bytes=2 * tokens * TOKEN_BYTES,
         decode_write=tokens == 64,
-        host_time=tokens == 64,
+        inputs_in_l2=inputs_in_l2,
+        host_time=inputs_in_l2,
         speedups={"SGLang": 2.5} if tokens == 16384 else {},
     )
 
@@ -68,6 +69,7 @@ def read(cache, requests, length):
 def workloads():
     cache = random_bytes(PAGES, 64 * TOKEN_BYTES)
     yield write(cache, 64)
+    yield write(cache, 64, inputs_in_l2=True)
     yield write(cache, 16384)
     yield read(cache, 1, 8192)
     yield read(cache, 1, 131072)

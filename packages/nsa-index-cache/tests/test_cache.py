@@ -87,6 +87,19 @@ def test_requests_outside_the_result_are_skipped(cu_seqlens, owned, backend, pla
     assert scales.nonzero().flatten().tolist() == owned
 
 
+@pytest.mark.parametrize("requests", [31, 32, 33, 100])
+def test_many_requests_some_empty_some_longer_than_a_tile(requests, backend, place):
+    lengths = torch.tensor([0, 0, 1, 5, 200])[torch.randint(5, (requests,))]
+    cache, table = place(random_bits((requests, 256 * 132), torch.uint8)), torch.randperm(requests)[:, None]
+    arguments = cache, place(table), lengths.sum().item()
+    cu_seqlens = place(torch.tensor([0, *lengths.cumsum(0)]))
+    _, scales = nsa_index_cache.gather(*arguments, cu_seqlens=cu_seqlens, backend=backend)
+    stored = cache[:, 256 * 128 :].view(torch.float32)
+    assert_same_bits(
+        scales, torch.cat([stored[page, :length] for page, length in zip(table[:, 0], lengths, strict=True)])
+    )
+
+
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
 def test_padding_is_neither_written_nor_read(dtype, backend, place):
     cache, bad = place(torch.full((2, 132), 9, dtype=torch.uint8)), place(torch.tensor(hostile_indices(2, dtype)))

@@ -66,6 +66,13 @@ def test_an_empty_table(shape, backend, place):
     assert lookup(table, zeros, rows=zeros[0], backend=backend).tolist() == [[-1]]
 
 
+@pytest.mark.parametrize("width", [2047, 2048, 2049])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_every_entry_of_rows_around_the_width_that_is_read_whole(width, dtype, backend, place):
+    table, indices = torch.randint(9000, (2, width), dtype=dtype), torch.arange(width + 1, dtype=dtype).repeat(2, 1)
+    assert lookup(place(table), place(indices), backend=backend).tolist() == [[*row, -1] for row in table.tolist()]
+
+
 def test_in_place(backend, place):
     table, indices = torch.randint(9000, (3, 500), dtype=torch.int32), torch.randint(500, (3, 2051))
     placed = place(indices.int())

@@ -19,7 +19,11 @@ def table_and_indices(requests, queries, width, k):
 
 
 def decode(size):
-    return table_and_indices(5, 4, size, size)
+    return table_and_indices(5, 4, size, 144)
+
+
+def any_k(size):
+    return table_and_indices(5, 4, 2100, size)
 
 
 def prefill(size):
@@ -36,7 +40,8 @@ def by_rows(size):
 
 
 EXAMPLES = [
-    Example("decode", sparse_pagetable.lookup, decode, takes_out=True, max_kernels=5),  # k is swept too
+    Example("decode", sparse_pagetable.lookup, decode, takes_out=True),
+    Example("any_k", sparse_pagetable.lookup, any_k, takes_out=True, max_kernels=5),
     Example("prefill", sparse_pagetable.lookup, prefill, takes_out=True),
     Example("by_rows", sparse_pagetable.lookup, by_rows, takes_out=True),
 ]

@@ -4,11 +4,11 @@ import torch
 import triton
 import triton.language as tl
 
-from .._runtime.device_functions import request_span
+from .._runtime.device_functions import request_span, wait_for_earlier_kernels
 from .._runtime.launch import WORD_OF_SIZE, Launch, ceil_div, power_of_two_above, strides_of
 
 TILE_BYTES = 4096
-NUM_WARPS = 4
+NUM_WARPS = 2  # on an H100, 4 take up to 4% longer for states of 20 MB
 MIN_CHANNELS = 64
 
 
@@ -16,7 +16,9 @@ MIN_CHANNELS = 64
 def last_states_kernel(
     x_ptr, cu_seqlens_ptr, initial_ptr, out_ptr, tokens, sequences, state_len, x_strides, cu_seqlens_stride,
     initial_strides, out_strides, DIM: tl.constexpr, COLUMNS: tl.constexpr, CHANNELS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    wait_for_earlier_kernels(OVERLAP)
     # A tile is CHANNELS channels of COLUMNS consecutive state columns, which may belong to several sequences.
     CHANNEL_TILES: tl.constexpr = (DIM + CHANNELS - 1) // CHANNELS
     column = (tl.program_id(0) // CHANNEL_TILES).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[:, None]

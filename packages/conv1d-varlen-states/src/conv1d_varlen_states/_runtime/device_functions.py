@@ -6,6 +6,14 @@ import triton.language as tl
 
 
 @triton.jit
+def wait_for_earlier_kernels(OVERLAP: tl.constexpr):
+    """Every kernel calls this before it touches memory. `Launch` supplies OVERLAP."""
+    # No kernel signals that it is done early: a later one from another library may not wait as these do.
+    if OVERLAP:
+        tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
 def request_span(cu_seqlens_ptr, stride, request, exists, total):
     """A request's first packed row, the one past its last, and whether they lie in order within `total`."""
     entry_ptr = cu_seqlens_ptr + request.to(tl.int64) * stride

@@ -1,7 +1,7 @@
 # Generated from packages/_shared/_runtime by `nox -s sync`. Edit it there.
 """A kernel launch that skips Triton's argument binding after the first call. Importing this needs Triton."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import cache
 from typing import Any
@@ -44,6 +44,14 @@ def shared_memory(device: torch.device) -> int:
     return int(triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"])
 
 
+def _can_overlap() -> bool:
+    """Whether the current GPU has programmatic dependent launch, which starts a kernel while the last one drains."""
+    if interpreting():
+        return False
+    target = triton.runtime.driver.active.get_current_target()
+    return bool(target.backend == "cuda" and target.arch >= 90)
+
+
 def _hooked() -> bool:
     """Whether a profiler watches launches. A hook is a function in Triton 3.4 and a chain of them since."""
     enter, leave = _settings.launch_enter_hook, _settings.launch_exit_hook
@@ -54,7 +62,8 @@ class Launch:
     """A kernel with its one-dimensional grid and every argument fixed, except the leading pointers.
 
     All calls must pass tensors of the same device, dtypes and 16-byte alignment, as `Operation` does.
-    `view_as` gives pointer parameters an element type other than their tensor's.
+    `view_as` gives pointer parameters an element type other than their tensor's. The kernel's last parameter
+    is `OVERLAP`, which it passes to `wait_for_earlier_kernels`.
     """
 
     def __init__(
@@ -63,19 +72,20 @@ class Launch:
         if programs > INT32_MAX:
             raise ValueError(f"a call must need at most {INT32_MAX} GPU blocks, got one that needs {programs}")
         self._kernel, self._programs = kernel, programs
-        self._element_types = [(view_as or {}).get(name) for name in kernel.arg_names if name not in arguments]
-        self._fixed = [arguments.pop(name) for name in kernel.arg_names[len(self._element_types) :]]
+        names = kernel.arg_names[:-1]
+        self._element_types = [(view_as or {}).get(name) for name in names if name not in arguments]
+        self._fixed = [arguments.pop(name) for name in names[len(self._element_types) :]]
         self._compiler_options = arguments
-        self._direct: tuple[Callable[..., None], Any, Any, int, Callable[[], int], Callable[[int], int]] | None = None
+        self._direct: tuple[Any, ...] | None = None
 
     def __call__(self, *tensors: Any) -> None:
         if self._direct is not None:
-            run, function, metadata, device, current_device, current_stream = self._direct
+            run, function, metadata, fixed, device, current_device, current_stream = self._direct
             if current_device() == device and not _hooked():
                 # Given an address instead of a tensor, the launcher does not ask the driver about it.
                 pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
                 stream = current_stream(device)
-                run(self._programs, 1, 1, stream, function, metadata, None, None, None, *pointers, *self._fixed)
+                run(self._programs, 1, 1, stream, function, metadata, None, None, None, *pointers, *fixed)
                 return
         if self._programs:
             self._launch_through_triton(tensors)
@@ -86,7 +96,9 @@ class Launch:
             for tensor, element_type in zip(tensors, self._element_types, strict=True)
         ]
         with torch.cuda.device(tensors[0].device) if tensors[0].is_cuda else nullcontext():
-            compiled = self._kernel[(self._programs,)](*pointers, *self._fixed, **self._compiler_options)
+            overlap = _can_overlap()
+            fixed, options = (*self._fixed, overlap), self._compiler_options | ({"launch_pdl": True} if overlap else {})
+            compiled = self._kernel[(self._programs,)](*pointers, *fixed, **options)
             if hasattr(compiled, "result"):  # a future, under Triton's asynchronous compilation
                 return
             # ROCm also specialises on the size of each tensor's storage, which callers do not hold fixed.
@@ -94,4 +106,4 @@ class Launch:
                 driver = triton.runtime.driver.active
                 run = compiled.run  # loads the binary, which sets `function`
                 device, stream = driver.get_current_device, driver.get_current_stream
-                self._direct = (run, compiled.function, compiled.packed_metadata, device(), device, stream)
+                self._direct = (run, compiled.function, compiled.packed_metadata, fixed, device(), device, stream)

@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from .._runtime.device_functions import wait_for_earlier_kernels
 from .._runtime.launch import Launch
 from . import pieces
 from .pieces import cache_offsets, cut_rows, tile_pieces, word_offsets
@@ -13,8 +14,9 @@ from .pieces import cache_offsets, cut_rows, tile_pieces, word_offsets
 def gather_kernel(
     cache_ptr, slots_ptr, out_ptr, tokens, num_slots, axis_sizes, slots_strides, token_strides, cache_strides,
     out_strides, AXES: tl.constexpr, PAGE_SIZE: tl.constexpr,
-    HEADS: tl.constexpr, HEAD_PIECES: tl.constexpr, PIECE: tl.constexpr, TILE: tl.constexpr,
+    HEADS: tl.constexpr, HEAD_PIECES: tl.constexpr, PIECE: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    wait_for_earlier_kernels(OVERLAP)
     token, head, piece = tile_pieces(tl.program_id(0), HEADS, HEAD_PIECES, TILE)
 
     # Unravel the token along the axes of `slots`, innermost first.

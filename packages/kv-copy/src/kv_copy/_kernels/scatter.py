@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from .._runtime.device_functions import wait_for_earlier_kernels
 from .._runtime.launch import Launch
 from . import pieces
 from .pieces import Cut, cache_offsets, cut_rows, tile_pieces, word_offsets
@@ -31,7 +32,9 @@ def _scatter_tile(
 def scatter_kernel(
     cache_ptr, slots_ptr, src_ptr, tokens, num_slots, skip_slot, slots_stride, cache_strides, src_strides,
     PAGE_SIZE: tl.constexpr, HEADS: tl.constexpr, HEAD_PIECES: tl.constexpr, PIECE: tl.constexpr, TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    wait_for_earlier_kernels(OVERLAP)
     _scatter_tile(
         tl.program_id(0), cache_ptr, slots_ptr, src_ptr, tokens, num_slots, skip_slot, slots_stride,
         cache_strides, src_strides, PAGE_SIZE, HEADS, HEAD_PIECES, PIECE, TILE,
@@ -44,7 +47,9 @@ def scatter_kv_kernel(
     k_cache_strides, k_src_strides, v_cache_strides, v_src_strides, PAGE_SIZE: tl.constexpr,
     K_HEADS: tl.constexpr, K_HEAD_PIECES: tl.constexpr, K_PIECE: tl.constexpr, K_TILE: tl.constexpr,
     V_HEADS: tl.constexpr, V_HEAD_PIECES: tl.constexpr, V_PIECE: tl.constexpr, V_TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    wait_for_earlier_kernels(OVERLAP)
     program = tl.program_id(0)
     if program < k_programs:
         _scatter_tile(

@@ -6,12 +6,24 @@ import torch
 import triton
 import triton.language as tl
 
-from .._runtime.device_functions import find_owner
+from .._runtime.device_functions import find_owner, wait_for_earlier_kernels
 from .._runtime.launch import Launch, ceil_div, strides_of
 from .pages import locate, page_arguments
 
-TILE_BYTES = 8192
+TILE_BYTES = 16384  # on an H100, 8,192 take 7% longer for 131,072 tokens
 NUM_WARPS = 4
+
+
+@triton.jit
+def _nearby_requests(cu_seqlens_ptr, stride, num_requests, first_token, last_token):
+    """A range of requests that holds the owners of these tokens. One wide read saves five dependent ones."""
+    step = tl.cdiv(num_requests, 32).to(tl.int64)
+    probe = tl.arange(0, 32) * step
+    exists = probe < num_requests
+    start = tl.load(cu_seqlens_ptr + probe * stride, mask=exists)
+    low = tl.maximum(tl.sum((exists & (start <= first_token)).to(tl.int32)) - 1, 0) * step
+    high = tl.minimum(tl.sum((exists & (start <= last_token)).to(tl.int32)) * step, num_requests)
+    return low, (high - low).to(tl.int32)
 
 
 @triton.jit(do_not_specialize=["tokens", "num_pages", "num_requests", "table_width", "table_row_stride"])
@@ -19,18 +31,23 @@ def gather_kernel(
     cache_ptr, table_ptr, cu_seqlens_ptr, keys_ptr, scales_ptr, tokens, num_pages, num_requests, table_width,
     table_row_stride, table_column_stride, cu_seqlens_stride, keys_strides, scales_stride,
     PAGE_STRIDE: tl.constexpr, PAGE_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr,
-    TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
+    TOKENS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
+    wait_for_earlier_kernels(OVERLAP)
+    first_token = tl.program_id(0).to(tl.int64) * TOKENS
+    token = first_token + tl.arange(0, TOKENS)
     exists = token < tokens
     if cu_seqlens_ptr is None:
         position, listed = token, exists
         entry = position // PAGE_SIZE * table_column_stride
     else:
-        request, start, owned = find_owner(cu_seqlens_ptr, cu_seqlens_stride, num_requests, token, tokens)
+        last_token = first_token + TOKENS - 1
+        low, count = _nearby_requests(cu_seqlens_ptr, cu_seqlens_stride, num_requests, first_token, last_token)
+        nearby_ptr = cu_seqlens_ptr + low * cu_seqlens_stride
+        request, start, owned = find_owner(nearby_ptr, cu_seqlens_stride, count, token, tokens)
         position = token - start
         listed = owned & (position // PAGE_SIZE < table_width)
-        entry = request.to(tl.int64) * table_row_stride + position // PAGE_SIZE * table_column_stride
+        entry = (low + request) * table_row_stride + position // PAGE_SIZE * table_column_stride
     page = tl.load(table_ptr + entry, mask=listed, other=-1)
     real = (page >= 0) & (page < num_pages)
     key_ptr, scale_ptr = locate(cache_ptr, page, position % PAGE_SIZE, PAGE_STRIDE, PAGE_SIZE, HEAD_DIM)

@@ -4,10 +4,11 @@ import torch
 import triton
 import triton.language as tl
 
+from .._runtime.device_functions import wait_for_earlier_kernels
 from .._runtime.launch import Launch, ceil_div, strides_of
 from .pages import locate, page_arguments
 
-TILE_BYTES = 2048
+TILE_BYTES = 2048  # on an H100, 4,096 take 13% longer for 64 tokens and no less for many
 NUM_WARPS = 4
 
 
@@ -15,8 +16,9 @@ NUM_WARPS = 4
 def store_kernel(
     cache_ptr, slots_ptr, keys_ptr, scales_ptr, tokens, num_pages, skip_slot, slots_stride, keys_strides, scales_stride,
     PAGE_STRIDE: tl.constexpr, PAGE_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr,
-    TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
+    TOKENS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    wait_for_earlier_kernels(OVERLAP)
     token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
     exists = token < tokens
     # The sources are read whatever the slot holds, and before any store, so that the loads overlap.

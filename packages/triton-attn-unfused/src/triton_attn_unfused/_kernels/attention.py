@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from .._checks import scale_or_default
+from .._runtime.device_functions import wait_for_earlier_kernels
 from .._runtime.launch import Launch, ceil_div, strides_of
 from .blocks import (
     aligned,
@@ -32,7 +33,7 @@ from .tiles import (
     matrix_strides,
 )
 
-TILES = (Tile(128, 64, 8, 3), Tile(64, 64, 4, 2), Tile(64, 32, 4, 2), Tile(32, 32, 4, 1))
+TILES = (Tile(64, 64, 4, 3), Tile(64, 64, 4, 2), Tile(64, 32, 4, 2), Tile(32, 32, 4, 1))
 FEW_ROWS_TILES = (Tile(MIN_DOT, 64, 4, 3), Tile(MIN_DOT, 32, 4, 2), Tile(MIN_DOT, 32, 4, 1))
 FLOAT32_TILES = (Tile(32, 32, 4, 2), Tile(32, 32, 4, 1))
 # Queries up to this wide stay on the chip; wider ones are read again for each tile of keys, a piece at a time.
@@ -47,8 +48,9 @@ def attention_kernel(
     mask_batch_stride, mask_head_stride, mask_query_stride, mask_key_stride, alibi_stride, out_strides,
     CAUSAL: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr,
     V_DIM: tl.constexpr, V_BLOCK: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-    ALIGN: tl.constexpr, PRECISION: tl.constexpr,
+    ALIGN: tl.constexpr, PRECISION: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    wait_for_earlier_kernels(OVERLAP)
     V_TILES: tl.constexpr = (V_DIM + V_BLOCK - 1) // V_BLOCK
     k_len = aligned(k_len, ALIGN)
     batch, kv_head, head, query = tile_rows(tl.program_id(0) // V_TILES, q_len, kv_heads, GROUP, ROWS)

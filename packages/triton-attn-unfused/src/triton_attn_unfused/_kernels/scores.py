@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from .._checks import scale_or_default
+from .._runtime.device_functions import wait_for_earlier_kernels
 from .._runtime.launch import Launch, ceil_div
 from .blocks import aligned, dot_queries_with_keys, matrix_rows, tile_rows
 from .tiles import MIN_DOT, Tile, dim_block, follow_matmul_precision, group_size, matrix_arguments, matrix_strides
@@ -22,8 +23,9 @@ def scores_kernel(
     q_ptr, k_ptr, out_ptr, scale, q_len, k_len, kv_heads, q_strides, k_strides,
     out_batch_stride, out_head_stride, out_query_stride, out_key_stride,
     GROUP: tl.constexpr, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-    ALIGN: tl.constexpr, PRECISION: tl.constexpr,
+    ALIGN: tl.constexpr, PRECISION: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    wait_for_earlier_kernels(OVERLAP)
     key_tiles = tl.cdiv(k_len, KEYS)
     batch, kv_head, head, query = tile_rows(tl.program_id(0) // key_tiles, q_len, kv_heads, GROUP, ROWS)
     key = (tl.program_id(0) % key_tiles * KEYS + tl.arange(0, KEYS)).to(tl.int64)

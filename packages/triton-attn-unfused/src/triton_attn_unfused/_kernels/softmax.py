@@ -4,12 +4,13 @@ import torch
 import triton
 import triton.language as tl
 
+from .._runtime.device_functions import wait_for_earlier_kernels
 from .._runtime.launch import Launch, ceil_div
 from .blocks import aligned, finite_or_zero, key_range, mask_logits, matrix_rows, reciprocal_or_one, tile_rows
 from .tiles import Tile, matrix_arguments, matrix_strides
 
 # A row that fits one of these is read once. Few sizes, so that a growing context compiles few kernels.
-ONE_PASS_TILES = (Tile(4, 512, 4, 1), Tile(1, 2048, 4, 1), Tile(1, 8192, 16, 1))
+ONE_PASS_TILES = (Tile(8, 512, 4, 1), Tile(1, 2048, 4, 1), Tile(1, 8192, 16, 1))
 LONG_ROW_TILE = Tile(1, 4096, 8, 1)
 
 
@@ -36,7 +37,9 @@ def softmax_kernel(
     mask_batch_stride, mask_head_stride, mask_query_stride, mask_key_stride,
     out_batch_stride, out_head_stride, out_query_stride, out_key_stride,
     CAUSAL: tl.constexpr, ONE_PASS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, ALIGN: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    wait_for_earlier_kernels(OVERLAP)
     k_len = aligned(k_len, ALIGN)
     batch, _, head, query = tile_rows(tl.program_id(0), q_len, heads, 1, ROWS)
     row_exists, position = query < q_len, query.to(tl.int32) + (k_len - q_len)

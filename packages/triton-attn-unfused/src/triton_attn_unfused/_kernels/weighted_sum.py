@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from .._runtime.device_functions import wait_for_earlier_kernels
 from .._runtime.launch import Launch, ceil_div
 from .blocks import aligned, dot, key_range, load_vectors, matrix_rows, store_vectors, tile_rows
 from .tiles import (
@@ -19,7 +20,7 @@ from .tiles import (
     matrix_strides,
 )
 
-TILES = (Tile(128, 64, 8, 3), Tile(64, 32, 4, 2))
+TILES = (Tile(128, 64, 4, 3), Tile(64, 32, 4, 2))
 FEW_ROWS_TILES = (Tile(MIN_DOT, 128, 4, 3), Tile(MIN_DOT, 64, 4, 2))
 FLOAT32_TILES = (Tile(32, 32, 4, 2),)
 MAX_V_BLOCK = 128
@@ -37,8 +38,9 @@ def weighted_sum_kernel(
     probs_ptr, v_ptr, out_ptr, q_len, k_len, kv_heads,
     probs_batch_stride, probs_head_stride, probs_query_stride, probs_key_stride, v_strides, out_strides,
     GROUP: tl.constexpr, V_DIM: tl.constexpr, V_BLOCK: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-    ALIGN: tl.constexpr, PRECISION: tl.constexpr,
+    ALIGN: tl.constexpr, PRECISION: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    wait_for_earlier_kernels(OVERLAP)
     V_TILES: tl.constexpr = (V_DIM + V_BLOCK - 1) // V_BLOCK
     k_len = aligned(k_len, ALIGN)
     batch, kv_head, head, query = tile_rows(tl.program_id(0) // V_TILES, q_len, kv_heads, GROUP, ROWS)
