@@ -108,7 +108,7 @@ def git_install(session: nox.Session, package: str) -> None:
     session.run("python", str(SHARED / "testkit" / "readme.py"), f"packages/{package}/README.md")
 
 
-@nox.session(venv_backend="none")
+@nox.session
 def build(session: nox.Session) -> None:
     """Put the sdist and wheel of each package, or of those named after `--`, in dist/."""
     for package in session.posargs or PACKAGES:

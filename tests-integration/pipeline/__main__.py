@@ -54,7 +54,7 @@ def main(arguments: list[str] | None = None) -> int:
         os.environ["TRITON_INTERPRET"] = "1"
         place += ", in Triton's interpreter"
     print(f"Running on {place}: " + ", ".join(f"{name} {value}" for name, value in vars(sizes).items()), flush=True)
-    torch.manual_seed(options.seed)
+    torch.manual_seed(options.seed % 2**64)
     record = serve(sizes, device, backend)
     print(f"\n{record.table(backend)}")
     if mismatches := record.mismatches():

@@ -50,7 +50,7 @@ def check_tensor(
         raise ValueError(f"{name} must be on {device} with the other arguments, got {tensor.device}")
     if shapes and not any(_has_shape(tensor, shape) for shape in shapes):
         raise ValueError(f"{name} must have shape {' or '.join(map(_listed, shapes))}, got {_listed(tensor.shape)}")
-    if tensor.is_conj() or tensor.is_neg():
+    if not torch.compiler.is_compiling() and (tensor.is_conj() or tensor.is_neg()):  # neither can be traced
         raise ValueError(f"{name} must hold its values in memory, got a lazily conjugated or negated view")
 
 
@@ -91,7 +91,7 @@ def check_out(out: Any, results: Sequence[Result], device: torch.device) -> None
 
 
 def check_int(name: str, value: Any, low: int = -(2**63), high: int = 2**63 - 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral | torch.SymInt):
+    if isinstance(value, bool) or not isinstance(value, (Integral, torch.SymInt)):
         raise TypeError(f"{name} must be an int, got {type(value).__name__}")
     # Comparing a traced size would tie the compiled graph to it. The call checks again when it runs.
     if isinstance(value, Integral) and not low <= int(value) <= high:
@@ -101,7 +101,7 @@ def check_int(name: str, value: Any, low: int = -(2**63), high: int = 2**63 - 1)
 
 def check_bool(name: str, value: object) -> None:
     if not isinstance(value, bool):
-        raise TypeError(f"{name} must be a bool, got {type(value).__name__}")
+        raise TypeError(f"{name} must be True or False, got {value!r} of {type(value)}")
 
 
 def check_cu_seqlens(cu_seqlens: torch.Tensor, device: torch.device, table_rows: int | None = None) -> None:

@@ -60,6 +60,16 @@ class CompilerRules:
                 launch.arguments.remove(result.data_ptr())
         assert remembered == driver.launches
 
+    def test_remembered_launches_outlive_tritons_own_cache(self, example, offline):
+        driver, arguments = offline(), example.make(SIZE)
+        example.function(**arguments)
+        compiled = weakref.ref(driver.bound.pop())
+        compiled().src.fn.device_caches.clear()
+        gc.collect()
+        example.function(**arguments)
+        assert compiled() is not None
+        assert driver.kernel_count() == 1
+
     def test_remembered_launches_keep_no_tensor_alive(self, example, offline):
         offline()
         arguments = example.with_out(example.make(SIZE))

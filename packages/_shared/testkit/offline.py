@@ -17,7 +17,7 @@ TARGETS = {
     "sm_120": (GPUTarget("cuda", 120, 32), 101376),
     "gfx942": (GPUTarget("hip", "gfx942", 64), 65536),
 }
-_handles = itertools.count(1)
+_handles, _unloaded = itertools.count(1), set()
 
 
 class Recorder:
@@ -31,13 +31,14 @@ class Recorder:
         self.get_current_stream = lambda device=None: self.stream
         self.utils = SimpleNamespace(
             get_device_properties=lambda device: {"max_shared_mem": shared_memory},
-            load_binary=lambda *arguments: (object(), next(_handles), 0, 0, 1024),
-            unload_module=lambda module: None,
+            load_binary=lambda *arguments: (handle := next(_handles), handle, 0, 0, 1024),
+            unload_module=_unloaded.add,
         )
 
     @staticmethod
     def launcher_cls(source, metadata):
         def record(x, y, z, stream, function, packed_metadata, launch_metadata, enter_hook, exit_hook, *arguments):
+            assert function not in _unloaded
             values = [value.data_ptr() if hasattr(value, "data_ptr") else value for value in arguments]
             launch = SimpleNamespace(grid=(x, y, z), stream=stream, function=function, arguments=values)
             triton.runtime.driver.active.launches.append(launch)

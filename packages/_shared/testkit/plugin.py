@@ -46,7 +46,7 @@ def pytest_collection_modifyitems(config, items):
 def _hostile_memory(request, monkeypatch):
     """Seed the generators, and fill new results with poison so that an unwritten element shows."""
     torch.manual_seed(0)
-    if not request.node.get_closest_marker("large") and not request.node.get_closest_marker("traced"):
+    if not request.node.get_closest_marker("large") and "trace" not in request.fixturenames:
         for name in ("empty", "empty_strided"):
             allocate = getattr(torch, name)
             monkeypatch.setattr(torch, name, lambda *args, _allocate=allocate, **kw: poison(_allocate(*args, **kw)))
@@ -72,6 +72,14 @@ def place(device):
     arena = Arena(device)
     yield arena.place
     arena.check_guards()
+
+
+@pytest.fixture
+def trace(device):
+    """`torch.compile` with no graph breaks. Inductor would need a C++ compiler on a CPU, so it runs on GPUs only."""
+    torch.compiler.reset()
+    backend = "inductor" if device.type == "cuda" else "aot_eager"
+    return lambda function: torch.compile(function, fullgraph=True, dynamic=True, backend=backend)
 
 
 @pytest.fixture

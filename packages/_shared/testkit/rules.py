@@ -60,7 +60,7 @@ class ResultRules:
 
 
 class IndexRules:
-    """For packages whose operations take indices and record no gradient."""
+    """For packages whose operations take indices."""
 
     @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
     def test_hostile_indices_stay_inside_the_tensors(self, example, dtype, backend, place):
@@ -74,6 +74,10 @@ class IndexRules:
             outcome = example.outcome(_placed(example, arguments, place, "contiguous"), backend=backend)
             if name != "cu_seqlens":  # decreasing totals give unspecified results, and only the guards can tell
                 example.assert_matches(outcome, example.expected(arguments))
+
+
+class InferenceRules:
+    """For packages that move floats and record no gradient."""
 
     def test_no_gradient_is_recorded(self, example, backend, device):
         arguments = to_device(example.make(SIZE), device)
@@ -135,11 +139,8 @@ class ArgumentRules:
 
 
 class ServingRules:
-    @pytest.mark.traced
-    def test_torch_compile(self, example, device):
-        torch.compiler.reset()
-        compiler = "inductor" if device.type == "cuda" else "aot_eager"
-        compiled = torch.compile(example.function, fullgraph=True, dynamic=True, backend=compiler)
+    def test_torch_compile(self, example, device, trace):
+        compiled = trace(example.function)
         for size, give_out in [(SIZE, False), (SIZE + 8, False), (SIZE, True)]:
             arguments = example.make(size)
             given = to_device(example.with_out(arguments) if give_out else arguments, device)

@@ -71,15 +71,14 @@ def test_sparse_tensors_are_refused():
 
 
 @pytest.mark.gpu
-@pytest.mark.traced
 @pytest.mark.parametrize("name", ["kv_copy", "nsa_index_cache"])
-def test_a_compiled_write_does_not_copy_the_cache(name, device):
+def test_a_compiled_write_does_not_copy_the_cache(name, device, trace):
     cache, slots = nsa_index_cache.allocate(8192, device=device), torch.tensor([1], device=device)
     write, arguments = {
         "kv_copy": (kv_copy.scatter, [cache[:1] + 1]),
         "nsa_index_cache": (nsa_index_cache.store, [None, torch.ones(1, device=device)]),
     }[name]
-    compiled = torch.compile(write, fullgraph=True, dynamic=True)
+    compiled = trace(write)
     compiled(cache.clone(), slots, *arguments)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

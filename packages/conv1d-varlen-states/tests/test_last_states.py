@@ -69,7 +69,7 @@ def test_refusals(backend, place):
         ((x, totals, -1), {}, "state_len must be at least 0"),
         ((x, totals[:0], 4), {}, "cu_seqlens must have requests"),
         ((x, totals, 3), {"initial_states": states}, r"initial_states must have shape \[1, 2, 3\]"),
-        ((x, totals, 4), {"initial_states": states, "out": states}, "out must not overlap initial_states"),
+        ((x, totals, 4), {"initial_states": states, "out": states[:]}, "out must not overlap initial_states"),
     ]:
         with pytest.raises(ValueError, match=message):
             last_states(*arguments, **options, backend=backend)

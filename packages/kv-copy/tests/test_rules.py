@@ -8,7 +8,7 @@ from testkit.buffers import random_bits
 from testkit.compiler_rules import CompilerRules
 from testkit.examples import Example, random_slots
 from testkit.package_rules import PackageRules
-from testkit.rules import ArgumentRules, IndexRules, ResultRules, ServingRules
+from testkit.rules import ArgumentRules, IndexRules, InferenceRules, ResultRules, ServingRules
 
 
 def scatter(size):
@@ -54,7 +54,7 @@ def example(request):
     return request.param
 
 
-class TestOperations(ResultRules, IndexRules, ArgumentRules, ServingRules):
+class TestOperations(ResultRules, IndexRules, InferenceRules, ArgumentRules, ServingRules):
     pass
 
 

@@ -72,15 +72,13 @@ def test_head_major_caches_that_share_a_buffer(backend, place):
     assert_same_bits(buffer, expected)
 
 
-@pytest.mark.traced
-def test_compiled_write_to_two_views_of_one_buffer(device):
+def test_compiled_write_to_two_views_of_one_buffer(device, trace):
     def step(buffer, slots, k, v):
         kv_copy.scatter_kv(buffer[:, 0], buffer[:, 1], slots, k, v)
         return buffer.sum()
 
     buffer, k = torch.zeros(4, 2, 8, device=device), torch.ones(1, 8, device=device)
-    compiled = torch.compile(step, fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager")
-    assert compiled(buffer, torch.tensor([2], device=device), k, 2 * k) == 24
+    assert trace(step)(buffer, torch.tensor([2], device=device), k, 2 * k) == 24
     assert buffer.sum(2).tolist() == [[0, 0], [0, 0], [8, 16], [0, 0]]
 
 
@@ -108,7 +106,7 @@ def test_more_than_65535_tokens(backend, device):
         ({"v": (1, 8)}, ValueError, "v must have a row for each of the 2 slots, got 1"),
         ({"v": (2, 9)}, ValueError, r"v must have shape \[tokens, 8\], got \[2, 9\]"),
         ({"v_cache": (5, 8)}, ValueError, "v_cache must have k_cache's slots"),
-        ({"k_cache": (2, 2, 1, 8)}, ValueError, "a paged cache needs paged=True"),
+        ({"k_cache": (2, 2, 1, 8)}, ValueError, "a paged cache with paged=True"),
     ],
 )
 def test_bad_shapes_write_to_neither_cache(change, error, message, backend, device):
@@ -120,9 +118,10 @@ def test_bad_shapes_write_to_neither_cache(change, error, message, backend, devi
     assert not tensors["v_cache"].any()
 
 
-def test_a_lazily_conjugated_source_is_refused_after_a_plain_one(backend, device):
+@pytest.mark.parametrize("part", [lambda z: z, torch.imag], ids=["conjugated", "negated"])
+def test_a_lazy_view_is_refused_after_a_plain_one(part, backend, device):
     cache, src = torch.zeros(2, 1, 2, dtype=torch.complex64, device=device)
     slots = torch.tensor([0], device=device)
-    kv_copy.scatter(cache, slots, src, backend=backend)
+    kv_copy.scatter(part(cache), slots, part(src), backend=backend)
     with pytest.raises(ValueError, match="src must hold its values in memory"):
-        kv_copy.scatter(cache, slots, src.conj(), backend=backend)
+        kv_copy.scatter(part(cache), slots, part(src.conj()), backend=backend)

@@ -64,3 +64,22 @@ def test_a_pool_that_does_not_describe_the_buffer_is_refused(buf, place):
         GetK.execute(SimpleNamespace(page_size=16, index_head_dim=128), buf, 1, pages)
     with pytest.raises(TypeError, match="pool must have page_size and index_head_dim"):
         GetK.execute(object(), buf, 1, pages)
+
+
+def test_refusals_use_sglangs_names(buf, place):
+    with pytest.raises(TypeError, match="index_k must be a torch"):
+        SetK.execute(POOL, buf, place(torch.tensor([0])), None)
+    with pytest.raises(TypeError, match="loc must be"):
+        SetS.execute(POOL, buf, place(torch.ones(1)), place(torch.ones(1)))
+
+
+def test_traces(device, trace):
+    def round_trip(buf, loc, keys, scales, lengths):
+        SetKAndS.execute(POOL, buf, loc, keys, scales)
+        return *GetKAndS.execute(POOL, buf, loc[None], lengths, 2, 2), GetK.execute(POOL, buf, 2, loc)
+
+    keys, scales = (random_bits((2, width), torch.uint8).to(device) for width in (128, 4))
+    buf, loc = nsa_index_cache.allocate(2, device=device), torch.arange(2, device=device)
+    results = trace(round_trip)(buf, loc, keys, scales, torch.tensor([2], device=device))
+    for result, expected in zip(results, (keys, scales, keys), strict=True):
+        assert_same_bits(result, expected)

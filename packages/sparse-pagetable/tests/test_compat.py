@@ -60,3 +60,26 @@ def test_prefill_replays_in_a_graph_with_new_totals(table, place):
     totals[1] = 1
     graph.replay()
     assert slots.flatten().tolist() == [11, 21, 21, -1]
+
+
+def test_an_expanded_table_follows_the_totals_on_the_device(prefill, table, place):
+    indices, totals = place(torch.ones(3, 1, dtype=torch.int32)), place(torch.tensor([0, 1, 2]))
+    assert prefill(table, indices, [2, 1], 1, None, True, totals).flatten().tolist() == [11, 21, -1]
+
+
+def test_refusals_use_sglangs_names(table):
+    with pytest.raises(TypeError, match="result must be"):
+        compat.transform_index_page_table_decode(table, table, table.long())
+    with pytest.raises(TypeError, match="extend_lens_cpu must be a list"):
+        compat.transform_index_page_table_prefill(table, table, iter([3]))
+    with pytest.raises(TypeError, match="cu_seqlens_q must be"):
+        compat.transform_index_page_table_prefill(table, table, [3], 1, None, True, [0, 3])
+
+
+def test_traces(table, trace):
+    def both(table, indices, totals):
+        prefilled = compat.transform_index_page_table_prefill(table, indices, [2, 1], 1, 4, cu_seqlens_q=totals)
+        return torch.cat([compat.transform_index_page_table_decode(table, indices), prefilled])
+
+    slots = trace(both)(table.clone(), table.new_ones(3, 1), table.new_tensor([0, 2, 3]))
+    assert slots.flatten().tolist() == [11, 21, 31, 11, 11, 21, -1]

@@ -45,3 +45,15 @@ def test_refusals(place):
         self_attention_compute_using_triton(qkv, place(torch.ones(2, 2, dtype=torch.bool)), None, None, 1.0, 4)
     with pytest.raises(ValueError, match=r"layer_past\[0\] must have shape"):
         self_attention_compute_using_triton(qkv, None, (qkv, qkv), None, 1.0, 4)
+    with pytest.raises(TypeError, match="layer_past must be None or a pair"):
+        self_attention_compute_using_triton(qkv, None, 3, None, 1.0, 4)
+    with pytest.raises(ValueError, match="input_mask must broadcast"):
+        self_attention_compute_using_triton(qkv, place(torch.ones(3, 3)), None, None, 1.0, 4)
+
+
+@pytest.mark.parametrize("use_flash", [False, True])
+def test_traces(use_flash, device, trace):
+    mask, alibi = torch.randn(5, 5, device=device), torch.rand(2, device=device)
+    arguments = torch.randn(2, 5, 96, device=device), mask, None, alibi, 0.3, 16, True, use_flash
+    function = self_attention_compute_using_triton
+    torch.testing.assert_close(trace(function)(*arguments), function(*arguments))

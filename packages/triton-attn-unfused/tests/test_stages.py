@@ -53,3 +53,9 @@ def test_weighted_sum_of_mixed_dtypes(probs_dtype, v_dtype, backend, place):
 def test_weights_outside_the_range_of_float16_values(weight, value, backend, place):
     probs, v = torch.full((1, 1, 1, 4), weight), torch.full((1, 4, 1, 1), value, dtype=torch.float16)
     assert attn.weighted_sum(place(probs), place(v), backend=backend).item() == 4 * weight * value
+
+
+@pytest.mark.parametrize("v_dtype", FLOATS, ids=str)
+def test_float32_weights_that_nearly_cancel(v_dtype, backend, place):
+    probs, v = torch.tensor([1 + 2**-20, -1]).view(1, 1, 1, 2), torch.full((1, 2, 1, 1), 1024, dtype=v_dtype)
+    assert attn.weighted_sum(place(probs), place(v), backend=backend).item() == 2**-10

@@ -18,6 +18,12 @@ _last_states: Operation[torch.Tensor] = Operation(
 )
 
 
+def _start_together(first: torch.Tensor, second: torch.Tensor | None) -> bool:
+    if torch.compiler.is_compiling() or type(first) is not torch.Tensor or type(second) is not torch.Tensor:
+        return first is second  # there may be no address to compare
+    return first.data_ptr() == second.data_ptr() != 0
+
+
 def last_states(
     x: torch.Tensor,
     cu_seqlens: torch.Tensor,
@@ -40,7 +46,7 @@ def last_states(
         out: where to put the result. It must not overlap `initial_states`.
         backend: `"auto"`, `"triton"` or `"torch"`.
     """
-    if out is not None and out is initial_states:
+    if out is not None and _start_together(out, initial_states):
         # Programs would overwrite columns that others have yet to read.
-        raise ValueError("out must not overlap initial_states, got the same tensor for both")
+        raise ValueError("out must not overlap initial_states, got two that start at one address")
     return _last_states((x, cu_seqlens, initial_states), (state_len,), backend, out)

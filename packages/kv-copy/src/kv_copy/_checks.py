@@ -17,7 +17,7 @@ def _check_cache(name: str, cache: torch.Tensor, paged: bool, device: torch.devi
         check_tensor(name, cache, [*leading, "dim"], [*leading, "heads", "dim"], device=device)
     except ValueError as error:
         if not paged and cache.ndim == 4:
-            raise ValueError(f"{error}; a paged cache needs paged=True") from None
+            raise ValueError(f"{error}; kv_copy's own functions take a paged cache with paged=True") from None
         raise
     row = tuple(cache.shape[len(leading) :])
     if math.prod(row) > MAX_ROW_ELEMENTS:

@@ -13,9 +13,14 @@ from ._gather import gather
 from ._layout import SCALE_BYTES, page_size_of
 from ._runtime.backend import Backend
 from ._runtime.checks import INDEX_DTYPES, check_int, check_tensor
+from ._runtime.compat import renaming
 from ._store import store
 
 __all__ = ["GetK", "GetKAndS", "GetS", "SetK", "SetKAndS", "SetS"]
+
+_with_their_names = renaming(
+    cache="buf", slots="loc", keys="index_k", scales="index_k_scale", page_table="page_indices", num_tokens="seq_len"
+)
 
 
 def _head_dim(pool: Any, buf: torch.Tensor) -> int:
@@ -41,6 +46,7 @@ def _scale_bytes(scales: torch.Tensor) -> torch.Tensor:
     return scales.view(torch.uint8).view(-1, SCALE_BYTES)
 
 
+@_with_their_names
 def _get_k(backend: Backend, pool: Any, buf: torch.Tensor, seq_len: int, page_indices: torch.Tensor) -> torch.Tensor:
     head_dim = _head_dim(pool, buf)
     check_int("seq_len", seq_len, 0)
@@ -49,6 +55,7 @@ def _get_k(backend: Backend, pool: Any, buf: torch.Tensor, seq_len: int, page_in
     return keys.view(torch.uint8)
 
 
+@_with_their_names
 def _get_s(backend: Backend, pool: Any, buf: torch.Tensor, seq_len: int, page_indices: torch.Tensor) -> torch.Tensor:
     head_dim = _head_dim(pool, buf)
     check_int("seq_len", seq_len, 0)
@@ -73,39 +80,52 @@ def _get_batch(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     head_dim = _head_dim(pool, buf)
     check_tensor("seq_len_tensor", seq_len_tensor, ["requests"], dtypes=INDEX_DTYPES, device=buf.device)
+    check_int("seq_len_sum", seq_len_sum, 0)
     check_int("max_seq_len", max_seq_len, 0)  # it only sizes SGLang's grid
     cu_seqlens = torch.nn.functional.pad(seq_len_tensor.cumsum(0), (1, 0))
     return gather(buf, page_indices, seq_len_sum, cu_seqlens=cu_seqlens, head_dim=head_dim)
 
 
+@_with_their_names
 def _get_k_and_s(*args: Any, **kwargs: Any) -> tuple[torch.Tensor, torch.Tensor]:
     keys, scales = _get_batch(*args, **kwargs) if len(args) + len(kwargs) > 4 else _get_sequence(*args, **kwargs)
     return keys.view(torch.uint8), _scale_bytes(scales)
 
 
+def _as_keys(index_k: torch.Tensor) -> torch.Tensor:
+    check_tensor("index_k", index_k)
+    return index_k.view(torch.float8_e4m3fn) if index_k.dtype == torch.uint8 else index_k
+
+
+def _as_scales(index_k_scale: torch.Tensor) -> torch.Tensor:
+    check_tensor("index_k_scale", index_k_scale)
+    if index_k_scale.dtype != torch.uint8:
+        return index_k_scale
+    check_tensor("index_k_scale", index_k_scale, ["tokens", SCALE_BYTES])
+    # Only contiguous, aligned bytes can be viewed as floats, and a copy is both.
+    return index_k_scale.clone(memory_format=torch.contiguous_format).view(torch.float32)
+
+
+@_with_their_names
+def _set_k(backend: Backend, pool: Any, buf: torch.Tensor, loc: torch.Tensor, index_k: torch.Tensor) -> None:
+    store(buf, loc, _as_keys(index_k), None, head_dim=_head_dim(pool, buf), backend=backend)
+
+
+@_with_their_names
+def _set_s(backend: Backend, pool: Any, buf: torch.Tensor, loc: torch.Tensor, index_k_scale: torch.Tensor) -> None:
+    store(buf, loc, None, _as_scales(index_k_scale), head_dim=_head_dim(pool, buf), backend=backend)
+
+
+@_with_their_names
 def _set_k_and_s(
     backend: Backend,
     pool: Any,
     buf: torch.Tensor,
     loc: torch.Tensor,
-    index_k: torch.Tensor | None,
-    index_k_scale: torch.Tensor | None,
+    index_k: torch.Tensor,
+    index_k_scale: torch.Tensor,
 ) -> None:
-    if isinstance(index_k, torch.Tensor) and index_k.dtype == torch.uint8:
-        index_k = index_k.view(torch.float8_e4m3fn)
-    if isinstance(index_k_scale, torch.Tensor) and index_k_scale.dtype == torch.uint8:
-        check_tensor("index_k_scale", index_k_scale, ["tokens", SCALE_BYTES])
-        # Only contiguous, aligned bytes can be viewed as floats, and a copy is both.
-        index_k_scale = index_k_scale.clone(memory_format=torch.contiguous_format).view(torch.float32)
-    store(buf, loc, index_k, index_k_scale, head_dim=_head_dim(pool, buf), backend=backend)
-
-
-def _set_k(backend: Backend, pool: Any, buf: torch.Tensor, loc: torch.Tensor, index_k: torch.Tensor) -> None:
-    _set_k_and_s(backend, pool, buf, loc, index_k, None)
-
-
-def _set_s(backend: Backend, pool: Any, buf: torch.Tensor, loc: torch.Tensor, index_k_scale: torch.Tensor) -> None:
-    _set_k_and_s(backend, pool, buf, loc, None, index_k_scale)
+    store(buf, loc, _as_keys(index_k), _as_scales(index_k_scale), head_dim=_head_dim(pool, buf), backend=backend)
 
 
 class GetK:

@@ -8,7 +8,8 @@ import torch
 
 from ._lookup import lookup
 from ._runtime.backend import Backend
-from ._runtime.checks import check_bool, check_int, check_tensor
+from ._runtime.checks import check_bool, check_cu_seqlens, check_int, check_tensor
+from ._runtime.compat import renaming
 
 __all__ = [
     "transform_index_page_table_decode",
@@ -20,6 +21,7 @@ __all__ = [
 ]
 
 
+@renaming(indices="topk_indices", out="result")
 def _decode(
     backend: Backend,
     page_table: torch.Tensor,
@@ -31,6 +33,7 @@ def _decode(
     return lookup(page_table, topk_indices, page_size=page_size, out=result, backend=backend)
 
 
+@renaming(indices="topk_indices", cu_seqlens="cu_seqlens_q")
 def _prefill(
     backend: Backend,
     page_table: torch.Tensor,
@@ -50,6 +53,8 @@ def _prefill(
     queries, k = topk_indices.shape
     if isinstance(extend_lens_cpu, torch.Tensor) and extend_lens_cpu.is_cpu:
         extend_lens_cpu = extend_lens_cpu.tolist()
+    if not isinstance(extend_lens_cpu, Sequence):
+        raise TypeError(f"extend_lens_cpu must be a list of ints, got {type(extend_lens_cpu).__name__}")
     for length in extend_lens_cpu:
         check_int("each of extend_lens_cpu", length, 0)
     totals = [0, *accumulate(extend_lens_cpu)]
@@ -59,13 +64,18 @@ def _prefill(
         output_num_tokens = queries
     check_int("output_num_tokens", output_num_tokens, queries)
 
-    if page_table_is_expanded:  # a table row per query
-        queries, cu_seqlens_q = totals[-1], None
+    rows = None
+    if not page_table_is_expanded:
+        cu_seqlens_q = torch.tensor(totals, device=topk_indices.device) if cu_seqlens_q is None else cu_seqlens_q
     elif cu_seqlens_q is None:
-        cu_seqlens_q = torch.tensor(totals, device=topk_indices.device)
+        queries = totals[-1]
+    else:  # a table row per query, for as many queries as the totals hold when a graph replays
+        check_cu_seqlens(cu_seqlens_q, topk_indices.device)
+        rows = torch.arange(queries, device=topk_indices.device)
+        rows, cu_seqlens_q = rows.masked_fill_(rows >= cu_seqlens_q[-1], -1), None
     result = topk_indices.new_empty((output_num_tokens, k), dtype=torch.int32)
     indices, out = topk_indices[:queries], result[:queries]
-    lookup(page_table, indices, page_size=page_size, cu_seqlens=cu_seqlens_q, out=out, backend=backend)
+    lookup(page_table, indices, page_size=page_size, cu_seqlens=cu_seqlens_q, rows=rows, out=out, backend=backend)
     if queries < output_num_tokens:
         result[queries:] = -1
     return result

@@ -45,7 +45,8 @@ def _check_mask(mask: torch.Tensor | None, shape: Sequence[int], device: torch.d
         return
     check_tensor("mask", mask, dtypes=(torch.bool, *FLOAT_DTYPES), device=device)
     sizes = zip(reversed(mask.shape), reversed(shape), strict=False)
-    if mask.ndim > 4 or any(size != wanted and size != 1 for size, wanted in sizes):
+    misfits = [size for size, wanted in sizes if size != wanted and size != 1]
+    if mask.ndim > 4 or misfits:
         raise ValueError(f"mask must broadcast to [batch, heads, q_len, k_len] = {list(shape)}, got {list(mask.shape)}")
 
 

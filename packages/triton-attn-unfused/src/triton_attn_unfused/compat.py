@@ -7,6 +7,7 @@ import torch
 from ._attention import attention
 from ._checks import FLOAT_DTYPES, check_attention, refuse_gradients
 from ._runtime.checks import check_bool, check_int, check_tensor
+from ._runtime.compat import renaming
 from ._stages import scores, softmax, weighted_sum
 
 __all__ = ["self_attention_compute_using_triton", "self_attention_forward_without_fusion"]
@@ -38,6 +39,7 @@ def _chain_stages(
     return weighted_sum(softmax(logits, mask=mask, causal=causal, dtype=v.dtype), v)
 
 
+@renaming(mask="input_mask")
 def self_attention_forward_without_fusion(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, input_mask: torch.Tensor | None, scale: float | None
 ) -> torch.Tensor:
@@ -46,6 +48,7 @@ def self_attention_forward_without_fusion(
     return _chain_stages(q, k, v, mask=input_mask, scale=scale).flatten(2)
 
 
+@renaming(mask="input_mask")
 def self_attention_compute_using_triton(
     qkv: torch.Tensor,
     input_mask: torch.Tensor | None,
@@ -72,6 +75,8 @@ def self_attention_compute_using_triton(
     q, k, v = qkv.unflatten(2, (3, heads, head_size)).unbind(2)
 
     if layer_past is not None:
+        if not isinstance(layer_past, (tuple, list, torch.Tensor)):
+            raise TypeError(f"layer_past must be None or a pair (k, v), got {type(layer_past).__name__}")
         if len(layer_past) != 2:
             raise ValueError(f"layer_past must be a pair (k, v), got {len(layer_past)} items")
         for i, past in enumerate(layer_past):

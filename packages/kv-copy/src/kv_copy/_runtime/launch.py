@@ -15,8 +15,12 @@ from .checks import INT32_MAX
 
 # The releases whose `CompiledKernel.run` is known to take the arguments given below.
 _DIRECT_RELEASES = ("3.4", "3.5", "3.6", "3.7", "3.8", "3.9")
-_CAN_LAUNCH_DIRECTLY = ".".join(triton.__version__.split(".")[:2]) in _DIRECT_RELEASES
+_RELEASE = ".".join(triton.__version__.split(".")[:2])
 _settings = triton.knobs.runtime
+
+# Triton 3.9 unloads a kernel when it drops it, as it does if two threads compile the same one. Remembered launches
+# and captured graphs would still hold its address.
+_kept_loaded: set[Any] = set()
 
 # Data moves as integers, which is bit-exact and needs no fp8 support in the GPU.
 WORD_OF_SIZE = {1: tl.int8, 2: tl.int16, 4: tl.int32, 8: tl.int64}
@@ -46,7 +50,7 @@ def shared_memory(device: torch.device) -> int:
 
 def _can_overlap() -> bool:
     """Whether the current GPU has programmatic dependent launch, which starts a kernel while the last one drains."""
-    if interpreting():
+    if interpreting() or _RELEASE == "3.4":  # whose `gdc_wait` does not compile
         return False
     target = triton.runtime.driver.active.get_current_target()
     return bool(target.backend == "cuda" and target.arch >= 90)
@@ -99,10 +103,11 @@ class Launch:
             overlap = _can_overlap()
             fixed, options = (*self._fixed, overlap), self._compiler_options | ({"launch_pdl": True} if overlap else {})
             compiled = self._kernel[(self._programs,)](*pointers, *fixed, **options)
-            if hasattr(compiled, "result"):  # a future, under Triton's asynchronous compilation
+            if compiled is None or hasattr(compiled, "result"):  # interpreted, or still compiling in the background
                 return
+            _kept_loaded.add(compiled)
             # ROCm also specialises on the size of each tensor's storage, which callers do not hold fixed.
-            if _CAN_LAUNCH_DIRECTLY and compiled is not None and compiled.metadata.target.backend == "cuda":
+            if _RELEASE in _DIRECT_RELEASES and compiled.metadata.target.backend == "cuda":
                 driver = triton.runtime.driver.active
                 run = compiled.run  # loads the binary, which sets `function`
                 device, stream = driver.get_current_device, driver.get_current_stream

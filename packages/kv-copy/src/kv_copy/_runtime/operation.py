@@ -42,7 +42,8 @@ def _signature(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> list[Any] 
         if tensor is None:
             signature.append(None)
         elif type(tensor) in _PLAIN_TENSORS:
-            signature += (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() & 15)
+            alignment = tensor.data_ptr() & 15
+            signature += (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, alignment, tensor.is_neg())
         else:
             return None
     return signature

@@ -27,12 +27,12 @@ def lookup_kernel(
     if WIDE:  # a tile lies within one query, whose row is then found once
         column_tiles = (k - 1) // TILE + 1
         query = (tl.program_id(0) // column_tiles).to(tl.int64)
-        first_column = (tl.program_id(0) % column_tiles).to(tl.int64) * TILE
-        column = first_column + tl.arange(0, TILE)
+        column = (tl.program_id(0) % column_tiles).to(tl.int64) * TILE + tl.arange(0, TILE)
+        exists = column < k
     else:
         element = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
         query, column = element // k, element % k
-    exists = (query < queries) & (column < k)
+        exists = query < queries
     source = query * indices_strides[0] + column * indices_strides[1]
     # Positions are read once, and the table many times, so they should not push it out of the caches.
     position = tl.load(indices_ptr + source, mask=exists, other=-1, eviction_policy="evict_first")
@@ -46,13 +46,14 @@ def lookup_kernel(
         row, has_row = query, query < queries
 
     row_ptr = table_ptr + row.to(tl.int64) * table_row_stride
-    listed = has_row & (position >= 0) & (position // PAGE_SIZE < table_width)
+    row_width = tl.where(has_row, table_width, 0)
+    listed = (position >= 0) & (position // PAGE_SIZE < row_width)
     if lengths_ptr is not None:
         listed &= position < tl.load(lengths_ptr + query * lengths_stride, mask=query < queries, other=0)
     if STAGED:
         # Reading the whole row need not wait for the positions, and shared memory serves scattered reads faster.
         entry = tl.arange(0, STAGED)
-        pages = tl.load(row_ptr + entry.to(tl.int64) * table_column_stride, mask=has_row & (entry < table_width))
+        pages = tl.load(row_ptr + entry.to(tl.int64) * table_column_stride, mask=entry < row_width)
         page = tl.where(listed, tl.gather(pages, tl.where(listed, position // PAGE_SIZE, 0).to(tl.int32), 0), -1)
     else:
         page = tl.load(row_ptr + (position // PAGE_SIZE).to(tl.int64) * table_column_stride, mask=listed, other=-1)

@@ -27,10 +27,11 @@ MAX_V_BLOCK = 128
 
 
 @triton.jit
-def _round_to_tf32(x):
-    """Tensor cores drop the low 13 bits of a float32, which would bias every sum downwards."""
-    rounded = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
-    return tl.where(x == x, rounded.to(tl.float32, bitcast=True), x)
+def _dot_in_two_halves(probs, values, total):
+    """float32 weights times 16-bit values on tensor cores. TF32 holds the values exactly, and 11 bits of a weight."""
+    high = (probs.to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)
+    low = tl.where(high == probs, 0.0, probs - high)  # not infinity minus infinity
+    return dot(high, values, dot(low, values, total, "tf32"), "tf32")
 
 
 @triton.jit(do_not_specialize=["q_len", "k_len", "kv_heads", *matrix_strides("probs")])
@@ -55,12 +56,12 @@ def weighted_sum_kernel(
         probs = tl.load(pointers, mask=row_exists[:, None] & (key < k_len)[None, :], other=0.0)
         value_ptr = v_ptr + key.to(tl.int64) * v_strides[1]
         values = load_vectors(value_ptr, key < k_len, first_column, v_strides[3], V_DIM, V_BLOCK)
-        if probs.dtype != values.dtype:
-            # TF32 has the range of either 16-bit type and the precision of both, so it serves a 16-bit result.
-            probs, values = probs.to(tl.float32), values.to(tl.float32)
-            if PRECISION == "tf32":
-                probs = _round_to_tf32(probs)
-        total = dot(probs, values, total, PRECISION)
+        if probs.dtype == values.dtype:
+            total = dot(probs, values, total, PRECISION)
+        elif probs.dtype == tl.float32:
+            total = _dot_in_two_halves(probs, values.to(tl.float32), total)
+        else:
+            total = dot(probs, values.to(tl.float32), total, PRECISION)
     out_ptr += batch * out_strides[0] + query * out_strides[1] + head * out_strides[2]
     store_vectors(out_ptr, total, row_exists, first_column, out_strides[3], V_DIM, V_BLOCK)
 
