@@ -44,8 +44,8 @@ def _check_mask(mask: torch.Tensor | None, shape: Sequence[int], device: torch.d
     if mask is None:
         return
     check_tensor("mask", mask, dtypes=(torch.bool, *FLOAT_DTYPES), device=device)
-    sizes = zip(reversed(mask.shape), reversed(shape), strict=False)
-    misfits = [size for size, wanted in sizes if size != wanted and size != 1]
+    axes = range(-min(mask.ndim, 4), 0)
+    misfits = [axis for axis in axes if mask.shape[axis] != shape[axis] and mask.shape[axis] != 1]
     if mask.ndim > 4 or misfits:
         raise ValueError(f"mask must broadcast to [batch, heads, q_len, k_len] = {list(shape)}, got {list(mask.shape)}")
 
