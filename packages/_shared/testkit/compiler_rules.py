@@ -9,8 +9,7 @@ import torch
 
 from testkit.buffers import LAYOUTS
 from testkit.examples import SIZE, map_tensors, tensors_of
-
-TARGETS = ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"]
+from testkit.offline import TARGETS, forget_plans
 
 
 @pytest.mark.compiler
@@ -34,8 +33,6 @@ class CompilerRules:
         assert driver.kernel_count() <= example.max_kernels
 
     def test_remembered_launches_are_the_ones_triton_makes(self, example, offline, place):
-        from testkit.offline import forget_plans
-
         driver, calls = offline(), []
         for layout, size in [(LAYOUTS[0], 16), (LAYOUTS[0], 1), ("misaligned", 16), ("stepped", 16)]:
             arguments = example.with_out(example.make(size))

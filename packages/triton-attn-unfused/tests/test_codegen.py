@@ -2,7 +2,8 @@ import pytest
 import torch
 
 import triton_attn_unfused as attn
-from testkit.compiler_rules import TARGETS, assert_wide_copies
+from testkit.compiler_rules import assert_wide_copies
+from testkit.offline import TARGETS
 
 pytestmark = pytest.mark.compiler
 
