@@ -11,7 +11,7 @@ import torch
 import triton
 
 from benchkit import peers, report
-from benchkit.measure import measure
+from benchkit.measure import measure, measure_host
 
 
 def main():
@@ -37,8 +37,11 @@ def main():
     peers.fetch()
     for package in options.packages or report.PACKAGES:
         torch.manual_seed(0)
-        workloads = runpy.run_path(str(report.ROOT / "packages" / package / "benchmarks" / "workloads.py"))["workloads"]
-        results = run | {"rows": [measure(workload) for workload in workloads() if options.k in workload.name]}
+        module = runpy.run_path(str(report.ROOT / "packages" / package / "benchmarks" / "workloads.py"))
+        results = run | {
+            "rows": [measure(workload) for workload in module["workloads"]() if options.k in workload.name],
+            "host_rows": [measure_host(call) for call in module["host_workloads"]() if options.k in call.name],
+        }
         print(f"{package}\n\n{report.table(results)}", flush=True)
         if options.output:
             options.output.mkdir(parents=True, exist_ok=True)

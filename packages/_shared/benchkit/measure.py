@@ -4,26 +4,36 @@ from functools import partial
 from types import SimpleNamespace
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from benchkit import timing
 
+FP8_STEP = 0.13  # from one e4m3 value to the next
+
 
 def _outcome(contender, inputs):
-    fresh = {name: value.clone() if torch.is_tensor(value) else value for name, value in vars(inputs).items()}
-    results = contender(SimpleNamespace(**fresh))
-    return results if isinstance(results, tuple) else (results,)
+    results = contender(SimpleNamespace(**tree_map_only(torch.Tensor, torch.clone, vars(inputs))))
+    return tuple(results) if isinstance(results, tuple | list) else (results,)
+
+
+def _agree(results, expected, tolerance):
+    if tolerance:
+        pairs = zip(results, expected, strict=True)
+        return all(torch.allclose(result.float(), wanted.float(), tolerance, tolerance) for result, wanted in pairs)
+    in_bytes = [[tensor.contiguous().view(-1).view(torch.uint8) for tensor in side] for side in (results, expected)]
+    return all(torch.equal(*pair) for pair in zip(*in_bytes, strict=True))
 
 
 def verify(workload, contenders, inputs):
     expected = _outcome(partial(workload.ours, backend="torch"), inputs)
     for name, contender in contenders.items():
-        for result, wanted in zip(_outcome(contender, inputs), expected, strict=True):
-            if workload.tolerance:
-                same = torch.allclose(result.float(), wanted.float(), workload.tolerance, workload.tolerance)
-            else:
-                same = torch.equal(*(tensor.contiguous().view(-1).view(torch.uint8) for tensor in (result, wanted)))
-            if not same:
-                raise RuntimeError(f"{name} gives a wrong result for {workload.name}")
+        results = _outcome(contender, inputs)
+        if workload.decode_fp8 and name != "ours":
+            same = _agree([workload.decode_fp8(*results)], [workload.decode_fp8(*expected)], FP8_STEP)
+        else:
+            same = _agree(results, expected, workload.tolerance)
+        if not same:
+            raise RuntimeError(f"{name} gives a wrong result for {workload.name}")
 
 
 def measure(workload):
@@ -46,10 +56,14 @@ def measure(workload):
     if workload.data_movement:
         row["copy"] = min(times["torch copy"], times["triton copy"])
         targets.setdefault(min(peers, key=peers.get), 1.03)
-        if workload.moved_bytes >= 16e6 and not workload.random_reads:
-            targets["copy"] = 1.12
+        if workload.moved_bytes >= 16e6 and workload.copy_limit:
+            targets["copy"] = workload.copy_limit
     if workload.decode_write:
         row["empty kernel"], targets["empty kernel"] = times["empty kernel"], 1.5
-    if workload.host_time:
-        row["host"] = {"ours": timing.host_time(lambda: workload.ours(sets[0], "auto")), "add": timing.add_host_time()}
     return row | {"targets": targets}
+
+
+def measure_host(workload):
+    times = timing.host_times({"ours": workload.ours, **workload.peers})
+    row = {"name": workload.name, "ours": times.pop("ours"), "add": times.pop("add"), "peers": times}
+    return row | {"targets": {"add": workload.limit} if workload.limit else {}}

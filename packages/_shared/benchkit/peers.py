@@ -19,11 +19,19 @@ FOLDER = Path(__file__).resolve().parents[3] / ".peers"
 FILES = {
     "sglang==1.0.1": [
         "sglang/kernels/ops/kvcache/dsa_index_k_cache.py",
+        "sglang/kernels/ops/kvcache/triton_store_cache.py",
+        "sglang/kernels/ops/kvcache/cache_move.py",
+        "sglang/kernels/ops/kvcache/mla_buffer.py",
+        "sglang/kernels/ops/kvcache/paged_rows.py",
+        "sglang/kernels/ops/quantization/act_quant_triton.py",
+        "sglang/kernels/ops/quantization/dsa_quant_k_cache.py",
+        "sglang/kernels/ops/attention/dsa/dequant_k_cache.py",
         "sglang/kernels/ops/attention/dsa/transform_index.py",
     ],
     "vllm==0.35.0": [
         "vllm/v1/attention/ops/triton_reshape_and_cache_flash.py",
         "vllm/v1/attention/backends/mla/sparse_utils.py",
+        "vllm/model_executor/layers/mamba/ops/causal_conv1d.py",
     ],
     "fla-core==0.6.0": ["fla/modules/causal_conv1d/ops.py"],
     "causal-conv1d==1.7.0": ["causal_conv1d/causal_conv1d_varlen.py"],
@@ -63,6 +71,10 @@ def _no(*arguments):
     return False
 
 
+def _has_pdl():
+    return torch.cuda.get_device_capability() >= (9, 0)
+
+
 # What these files take from their frameworks, as it is on an NVIDIA GPU. Any other import gets a mock.
 _IMPORTS = {
     "triton": triton,
@@ -70,11 +82,25 @@ _IMPORTS = {
     "is_hip": _no,
     "is_xpu": _no,
     "is_fp8_fnuz": _no,
-    "is_quantized_kv_cache": _no,
+    "is_cpu": _no,
+    "is_gfx95_supported": _no,
+    "can_use_set_mla_kv_buffer": _no,  # which is a CUDA kernel
+    "is_arch_support_pdl": _has_pdl,
+    "is_quantized_kv_cache": lambda name: name.startswith("fp8"),
+    "PAD_SLOT_ID": -1,
+    "NULL_BLOCK_ID": 0,
     "aiter_can_use_preshuffle_paged_mqa": _no,
     "FP8_DTYPE": torch.float8_e4m3fn,
     "get_fp8_min_max": lambda: (-448.0, 448.0),
-    "current_platform": SimpleNamespace(is_rocm=_no, is_xpu=_no),
+    "current_platform": SimpleNamespace(
+        is_rocm=_no,
+        is_xpu=_no,
+        is_cpu=_no,
+        is_arch_support_pdl=_has_pdl,
+        has_device_capability=lambda wanted: torch.cuda.get_device_capability() >= divmod(wanted, 10),
+        fp8_dtype=lambda: torch.float8_e4m3fn,
+        capabilities=SimpleNamespace(supports_triton=True),
+    ),
     "VllmTritonJitKernel": list,  # any base class that can be subscripted
     "kernel_launcher": _launch_declared,
     "dispatch": _unchanged,
@@ -86,10 +112,13 @@ _IMPORTS = {
 def load(name):
     """The fetched module whose path ends with `name`."""
     (path,) = (FOLDER / file for files in FILES.values() for file in files if file.endswith(name))
+    stub = MagicMock(**_IMPORTS)
 
     def import_or_stub(module, *arguments):
+        if module == "sglang.kernels.ops.kvcache.paged_rows":
+            return load("paged_rows.py")
         if module.partition(".")[0] in ("sglang", "vllm", "fla", "einops"):
-            return MagicMock(**_IMPORTS)
+            return stub
         return __import__(module, *arguments)
 
     spec = importlib.util.spec_from_file_location(f"peer_{path.stem}", path)

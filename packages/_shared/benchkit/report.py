@@ -49,12 +49,14 @@ def table(results):
             "ratio (target)": ["; ".join(_verdicts(row)) for row in rows],
         }
     )
-    if hosts := [row for row in rows if "host" in row]:
+    if hosts := results["host_rows"]:
         text += "\nHost time in µs to issue an eager call, with every check on.\n\n" + _markdown(
             {
-                "workload": [row["name"] for row in hosts],
-                "ours": [_time(row["host"]["ours"]) for row in hosts],
-                "`torch.add(out=)`": [_time(row["host"]["add"]) for row in hosts],
+                "call": [row["name"] for row in hosts],
+                "ours": [_time(row["ours"]) for row in hosts],
+                "peers": [_peers(row) for row in hosts],
+                "`torch.add(out=)`": [_time(row["add"]) for row in hosts],
+                "ratio (target)": ["; ".join(_verdicts(row)) for row in hosts],
             }
         )
     return text
@@ -69,7 +71,7 @@ def summary(all_results):
     for results in all_results.values():
         speedups = [_speedup(row) for row in results["rows"]]
         ranges.append(f"{min(speedups):.2f} to {max(speedups):.2f} x")
-        verdicts = [verdict for row in results["rows"] for verdict in _verdicts(row)]
+        verdicts = [verdict for row in results["rows"] + results["host_rows"] for verdict in _verdicts(row)]
         met.append(
             f"{sum('missed' not in verdict for verdict in verdicts)} of {len(verdicts)}" if verdicts else "none set"
         )

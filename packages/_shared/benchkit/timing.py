@@ -49,16 +49,20 @@ def device_times(captured):
     return {name: statistics.median(rounds) for name, rounds in times.items()}
 
 
-def host_time(call):
-    """Median microseconds of wall time to issue an eager call."""
-    rounds = []
-    for _ in range(ROUNDS):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(200):
-            call()
-        rounds.append((time.perf_counter() - start) / 200)
-    return 1e6 * statistics.median(rounds)
+def host_times(calls):
+    """Median microseconds of wall time to issue each named eager call, and `torch.add(out=)`. They take turns."""
+    x, y, out = torch.zeros(3, 64, device="cuda")
+    calls = calls | {"add": partial(torch.add, x, y, out=out)}
+    times = {name: [] for name in calls}
+    for _ in range(3 * ROUNDS):
+        for name, call in calls.items():
+            call()  # compiles
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(100):
+                call()
+            times[name].append(1e6 * (time.perf_counter() - start) / 100)
+    return {name: statistics.median(rounds) for name, rounds in times.items()}
 
 
 @triton.jit
@@ -86,8 +90,3 @@ def copy_calls(moved_bytes, inputs_in_l2=False):
 
 def empty_kernel_calls():
     return {"empty kernel": [_empty_kernel[(1,)]] * 512}
-
-
-def add_host_time():
-    x = torch.zeros(64, device="cuda")
-    return host_time(lambda: torch.add(x, x, out=x))

@@ -1,4 +1,4 @@
-"""What a package's `benchmarks/workloads.py` yields from its `workloads()`."""
+"""What a package's `benchmarks/workloads.py` yields from its `workloads()` and `host_workloads()`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,9 +15,19 @@ class Workload:
     peers: dict[str, Contender]
     moved_bytes: int  # read plus written
     data_movement: bool = True  # whether it is compared with a copy, and must keep up with every peer
-    random_reads: bool = False  # bound by them, so a copy sets no target
+    copy_limit: float | None = 1.12  # its target from 16 MB up; None if something else bounds it
     decode_write: bool = False  # its target is set by an empty kernel
     inputs_in_l2: bool = False  # reuse one set, as when the kernel before has just produced it
-    host_time: bool = False  # small enough for Python to be the cost
     speedups: dict[str, float] = field(default_factory=dict)  # targets against single peers
     tolerance: float = 0.0
+    decode_fp8: Callable[..., object] | None = None  # results to floats, for peers that round fp8 in their own way
+
+
+@dataclass
+class HostWorkload:
+    """A call small enough for Python to be its cost. Its inputs are bound already, so that nothing else is timed."""
+
+    name: str
+    ours: Callable[[], object]
+    peers: dict[str, Callable[[], object]] = field(default_factory=dict)
+    limit: float | None = 2.0  # as a multiple of `torch.add(out=)`

@@ -9,27 +9,33 @@ import torch
 
 from testkit.buffers import LAYOUTS
 from testkit.examples import SIZE, map_tensors, tensors_of
-from testkit.offline import TARGETS, forget_plans
+from testkit.offline import TARGETS
+from testkit.runtime import forget_plans
+
+
+def _is_address(value):
+    return isinstance(value, int) and value > 2**20
 
 
 @pytest.mark.compiler
 class CompilerRules:
     @pytest.mark.parametrize("target", TARGETS)
-    def test_compiles_to_one_launch(self, example, target, offline):
+    def test_compiles_to_its_launches(self, example, target, offline):
         driver = offline(target)
         example.function(**example.make(SIZE))
-        assert len(driver.launches) == 1
-        if driver.bound[0].metadata.target.backend == "cuda" and driver.bound[0].metadata.launch_pdl:
-            # Such a kernel starts early, so it must wait before its first access to memory.
-            first = re.search(r"griddepcontrol\.wait|(ld|st|cp\.async)\S*\.global", driver.bound[0].asm["ptx"])
-            assert first[0] == "griddepcontrol.wait"
+        assert len(driver.launches) == example.launches
+        for kernel in driver.bound:
+            if kernel.metadata.target.backend == "cuda" and kernel.metadata.launch_pdl:
+                # Such a kernel starts early, so it must wait before its first access to memory.
+                first = re.search(r"griddepcontrol\.wait|(ld|st|atom|cp\.async)\S*\.global", kernel.asm["ptx"])
+                assert first[0] == "griddepcontrol.wait"
 
     def test_a_sweep_of_sizes_compiles_few_kernels(self, example, offline):
         driver = offline()
         sizes = [*range(1, 101), 127, 128, 129, 256, 511, 512, 1000, 1024, 2047, 2048, 2049, 4096, 5000]
         for size in sizes:
             example.function(**example.make(size))
-        assert len(driver.launches) == len(sizes)
+        assert len(driver.launches) == len(sizes) * example.launches
         assert driver.kernel_count() <= example.max_kernels
 
     def test_remembered_launches_are_the_ones_triton_makes(self, example, offline, place):
@@ -37,24 +43,27 @@ class CompilerRules:
         for layout, size in [(LAYOUTS[0], 16), (LAYOUTS[0], 1), ("misaligned", 16), ("stepped", 16)]:
             arguments = example.with_out(example.make(size))
             calls.append(map_tensors(arguments, lambda n, t, how=layout: place(t, how, packed=n in example.packed)))
-        calls.append(map_tensors(calls[0], lambda n, t: t.long() if t.dtype == torch.int32 and n != "out" else t))
+        wide = map_tensors(
+            example.make(16), lambda name, tensor: tensor.long() if tensor.dtype == torch.int32 else tensor
+        )
+        calls.append(example.with_out(wide))
 
         for arguments in calls:
             example.function(**arguments)
         driver.launches.clear()
         driver.bound.clear()
-        driver.stream, results = 7, []  # a stream is never remembered
-        for arguments in calls:
-            results.append(example.function(**arguments))
+        driver.stream = 7  # a stream is never remembered
+        for arguments in reversed(calls):  # the newest are recognised by their shortcuts, the oldest by signature
+            example.function(**arguments)
         assert not driver.bound
         remembered, driver.launches = driver.launches, []
-        for arguments in calls:
+        for arguments in reversed(calls):
             forget_plans()
-            results.append(example.function(**arguments))
-        assert len(driver.bound) == len(calls)
-        if not example.takes_out and not example.writes:  # new results have new addresses
-            for launch, result in zip(remembered + driver.launches, results, strict=True):
-                launch.arguments.remove(result.data_ptr())
+            example.function(**arguments)
+        assert len(driver.bound) == len(calls) * example.launches
+        given = {tensor.data_ptr() for arguments in calls for tensor in tensors_of(arguments).values()}
+        for launch in remembered + driver.launches:  # results and scratch have new addresses
+            launch.arguments = ["new" if _is_address(each) and each not in given else each for each in launch.arguments]
         assert remembered == driver.launches
 
     def test_remembered_launches_outlive_tritons_own_cache(self, example, offline):
@@ -65,7 +74,7 @@ class CompilerRules:
         gc.collect()
         example.function(**arguments)
         assert compiled() is not None
-        assert driver.kernel_count() == 1
+        assert driver.kernel_count() == example.launches
 
     def test_remembered_launches_keep_no_tensor_alive(self, example, offline):
         offline()

@@ -22,6 +22,8 @@ class Example:
     any_shape: tuple[str, ...] = ()
     tolerance: float = 0.0
     max_kernels: int = 3  # over all sizes
+    launches: int = 1
+    scratch: int = 0  # allocations besides the results
 
     def __str__(self):
         return self.name
@@ -29,7 +31,7 @@ class Example:
     def outcome(self, arguments, function=None, **options):
         """Make the call, and list its results and the tensors it writes to."""
         returned = (function or self.function)(**arguments, **options)
-        return [*as_tuple(returned), *(arguments[name] for name in self.writes)]
+        return [*as_tuple(returned), *(tensors_of(arguments)[name] for name in self.writes)]
 
     def expected(self, arguments):
         return self.outcome(map_tensors(arguments, lambda name, tensor: tensor.cpu().clone()), backend="torch")
@@ -46,7 +48,8 @@ class Example:
         """The arguments plus an `out` full of other values, if the operation takes one."""
         if not self.takes_out:
             return arguments
-        outs = [torch.ones(result.shape).to(result.dtype) for result in self.expected(arguments)]
+        results = self.expected(arguments)[: -len(self.writes) or None]
+        outs = [torch.ones(result.shape).to(result.dtype) for result in results]
         return {**arguments, "out": outs[0] if len(outs) == 1 else tuple(outs)}
 
 
@@ -55,11 +58,11 @@ def as_tuple(value):
 
 
 def map_tensors(arguments, change):
-    """Replace each tensor by `change(name, tensor)`. The parts of a pair are named `out[0]` and `out[1]`."""
+    """Replace each tensor by `change(name, tensor)`. The items of a pair or list are named `out[0]`, and so on."""
 
     def changed(name, value):
-        if isinstance(value, tuple):
-            return tuple(changed(f"{name}[{i}]", part) for i, part in enumerate(value))
+        if isinstance(value, tuple | list):
+            return type(value)(changed(f"{name}[{i}]", part) for i, part in enumerate(value))
         return change(name, value) if isinstance(value, torch.Tensor) else value
 
     return {name: changed(name, value) for name, value in arguments.items()}

@@ -24,7 +24,8 @@ def install():
             raise IndexError(f"{access} outside every tensor of the launch")
 
     def checked_run(self, *args, **kwargs):
-        spans[:] = [_span(argument) for argument in (*args, *kwargs.values()) if hasattr(argument, "data_ptr")]
+        groups = [each if isinstance(each, tuple) else (each,) for each in (*args, *kwargs.values())]
+        spans[:] = [_span(argument) for group in groups for argument in group if hasattr(argument, "data_ptr")]
         with np.errstate(all="ignore"):  # NaN and overflow in masked lanes are as harmless as on a GPU
             return run(self, *args, **kwargs)
 

@@ -1,12 +1,13 @@
 """A stand-in for Triton's driver: kernels are specialised and compiled for a real GPU, and launches are recorded."""
 
 import itertools
-import sys
 from types import SimpleNamespace
 
 import pytest
 import triton
 from triton.backends.compiler import GPUTarget
+
+from testkit.runtime import forget_plans, runtime_modules
 
 # Each with the shared memory that one program may use. Triton refuses to load a kernel that needs more.
 TARGETS = {
@@ -18,6 +19,12 @@ TARGETS = {
     "gfx942": (GPUTarget("hip", "gfx942", 64), 65536),
 }
 _handles, _unloaded = itertools.count(1), set()
+
+
+def _flat(value):
+    if isinstance(value, tuple):
+        return [item for part in value for item in _flat(part)]
+    return [value.data_ptr() if hasattr(value, "data_ptr") else value]
 
 
 class Recorder:
@@ -39,23 +46,13 @@ class Recorder:
     def launcher_cls(source, metadata):
         def record(x, y, z, stream, function, packed_metadata, launch_metadata, enter_hook, exit_hook, *arguments):
             assert function not in _unloaded
-            values = [value.data_ptr() if hasattr(value, "data_ptr") else value for value in arguments]
-            launch = SimpleNamespace(grid=(x, y, z), stream=stream, function=function, arguments=values)
+            launch = SimpleNamespace(grid=(x, y, z), stream=stream, function=function, arguments=_flat(arguments))
             triton.runtime.driver.active.launches.append(launch)
 
         return record
 
     def kernel_count(self):
         return len({launch.function for launch in self.launches})
-
-
-def _modules(suffix):
-    return [module for name, module in list(sys.modules.items()) if name.endswith(suffix)]
-
-
-def forget_plans():
-    for module in _modules("._runtime.operation"):
-        module.plans.clear()
 
 
 def activate(name, monkeypatch):
@@ -69,9 +66,9 @@ def activate(name, monkeypatch):
         return recorder.bound[-1]
 
     monkeypatch.setattr(triton.JITFunction, "run", recording_run)
-    for module in _modules("._runtime.operation"):
+    for module in runtime_modules("operation"):
         monkeypatch.setattr(module, "uses_triton", lambda backend, device: backend != "torch")
-    for module in _modules("._runtime.launch"):
+    for module in runtime_modules("launch"):
         module.shared_memory.cache_clear()
     forget_plans()
     return recorder

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from testkit.readme import run_examples, run_python
+from testkit.runtime import forget_plans
 
 
 class PackageRules:
@@ -24,7 +25,7 @@ class PackageRules:
 
     def test_triton_says_how_to_enable_it_where_it_cannot_run(self, monkeypatch):
         monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-        self.package._runtime.operation.plans.clear()
+        forget_plans()
         with pytest.raises(RuntimeError, match="TRITON_INTERPRET=1"):
             exec(self.call, {"torch": torch, "package": self.package, "backend": "triton"})
 

@@ -11,7 +11,9 @@ import torch
 
 from testkit.buffers import Arena, poison
 
-pytest.register_assert_rewrite("testkit.rules", "testkit.compiler_rules", "testkit.package_rules")
+pytest.register_assert_rewrite(
+    "testkit.rules", "testkit.serving_rules", "testkit.compiler_rules", "testkit.package_rules"
+)
 
 
 def pytest_addoption(parser):

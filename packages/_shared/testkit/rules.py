@@ -1,13 +1,12 @@
 """The rules that every operation follows. Each package subclasses these and provides an `example` fixture."""
 
 import re
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from testkit.buffers import LAYOUTS, assert_same_bits, spread_past_int32
-from testkit.examples import SIZE, as_tuple, hostile_indices, map_tensors, replace, tensors_of, to_device
+from testkit.examples import SIZE, hostile_indices, map_tensors, replace, tensors_of, to_device
 
 
 def _placed(example, arguments, place, layout):
@@ -22,11 +21,11 @@ class ResultRules:
         example.assert_matches(example.outcome(placed, backend=backend), example.expected(arguments))
         for name, tensor in tensors_of(arguments).items():
             if name not in example.writes:
-                assert_same_bits(placed[name], tensor)
+                assert_same_bits(tensors_of(placed)[name], tensor)
 
     def test_stride_zero_inputs(self, example, backend, device):
         def broadcast(name, tensor):
-            if name in example.writes or name == "cu_seqlens" or (example.writes and name == "slots"):
+            if name in example.writes or name == "cu_seqlens" or (example.writes and name.endswith("slots")):
                 return tensor
             return tensor[-1:].expand(tensor.shape)
 
@@ -104,7 +103,9 @@ class ArgumentRules:
     def test_bad_tensors_are_refused(self, example, valid, backend):
         for name, tensor in tensors_of(valid).items():
             named = re.escape(name) + " must"
-            faults = [("a string", TypeError, named), (tensor.to("meta"), ValueError, "must be on")]
+            faults = [("a string", TypeError, named)]
+            if len(tensors_of(valid)) > 1:
+                faults.append((tensor.to("meta"), ValueError, "must be on"))
             if name not in example.any_dtype:
                 faults.append((tensor.double(), TypeError, named + " be .* got torch.float64"))
             if name not in example.any_shape:
@@ -137,54 +138,12 @@ class ArgumentRules:
         else:
             assert returned.is_contiguous()
 
-
-class ServingRules:
-    def test_torch_compile(self, example, device, trace):
-        compiled = trace(example.function)
-        for size, give_out in [(SIZE, False), (SIZE + 8, False), (SIZE, True)]:
-            arguments = example.make(size)
-            given = to_device(example.with_out(arguments) if give_out else arguments, device)
-            example.assert_matches(example.outcome(given, compiled, backend="triton"), example.expected(arguments))
-
-    @pytest.mark.gpu
-    def test_cuda_graph_of_an_unseen_shape_replays_with_new_values(self, example, device):
-        static, graph = to_device(example.make(83), device), torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):  # capture also fails on any synchronisation
-            outcome = example.outcome(static)
-        for _ in range(2):
-            arguments = example.make(83)
-            for name, tensor in tensors_of(arguments).items():
-                static[name].copy_(tensor)
-            graph.replay()
-            example.assert_matches(outcome, example.expected(arguments))
-
-    @pytest.mark.gpu
-    def test_threads_use_their_own_streams(self, example, device):
-        def call(arguments):
-            with torch.cuda.stream(torch.cuda.Stream()):
-                ready = to_device(arguments, device)
-                late = map_tensors(ready, lambda name, tensor: torch.zeros_like(tensor))
-                torch.cuda._sleep(10**7)  # a launch on any other stream would run before the copies
-                map_tensors(late, lambda name, tensor: tensor.copy_(ready[name]))
-                return [tensor.cpu() for tensor in example.outcome(late)]
-
-        calls = [example.make(SIZE) for _ in range(12)]
-        with ThreadPoolExecutor(4) as pool:
-            for arguments, outcome in zip(calls, pool.map(call, calls), strict=True):
-                example.assert_matches(outcome, example.expected(arguments))
-
-    @pytest.mark.gpu
-    @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs")
-    def test_gpu_that_is_not_the_current_one(self, example):
-        for index in (0, 1, 1):
-            arguments = example.make(SIZE)
-            outcome = example.outcome(to_device(arguments, torch.device("cuda", index)))
-            example.assert_matches(outcome, example.expected(arguments))
-            assert torch.cuda.current_device() == 0
-
-    @pytest.mark.gpu
-    def test_allocates_only_its_results(self, example, device):
-        arguments = to_device(example.make(SIZE), device)
-        before = torch.cuda.memory_stats()["allocation.all.allocated"]
-        results = as_tuple(example.function(**arguments))
-        assert torch.cuda.memory_stats()["allocation.all.allocated"] - before == len(results)
+    def test_out_that_starts_at_an_input_is_refused(self, example, valid, backend):
+        outs = {name: tensor for name, tensor in tensors_of(valid).items() if name.startswith("out")}
+        first, given = next(iter(tensors_of(valid).items()))
+        for name, out in outs.items():
+            buffer = given.new_zeros(given.nbytes + out.nbytes, dtype=torch.uint8)
+            views = [buffer[: each.nbytes].view(each.dtype).view(each.shape) for each in (given, out)]
+            bad = replace(replace(valid, first, views[0]), name, views[1])
+            self.assert_refused(example, (valid, bad), ValueError, f"out must not overlap {first}", backend)
+        assert bool(outs) == example.takes_out

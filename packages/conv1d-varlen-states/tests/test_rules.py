@@ -6,9 +6,10 @@ import torch
 import conv1d_varlen_states
 from testkit.buffers import random_bits
 from testkit.compiler_rules import CompilerRules
-from testkit.examples import Example, random_cu_seqlens
+from testkit.examples import Example, random_cu_seqlens, random_slots
 from testkit.package_rules import PackageRules
-from testkit.rules import ArgumentRules, IndexRules, InferenceRules, ResultRules, ServingRules
+from testkit.rules import ArgumentRules, IndexRules, InferenceRules, ResultRules
+from testkit.serving_rules import ServingRules
 
 
 def fresh(size):
@@ -26,7 +27,37 @@ def continued(size):
     }
 
 
+def pooled(size, dim, state_len, dtype, make):
+    sequences = size // 5 + 3
+    return {
+        "pool": make((sequences + 2, dim, state_len), dtype=dtype),
+        "slots": random_slots(sequences, sequences + 2),
+        "x": make((size, dim), dtype=dtype),
+        "cu_seqlens": random_cu_seqlens(sequences, max(size - 1, 0)),
+        "has_initial_state": torch.rand(sequences) < 0.7,
+        "skip_slot": 0,
+    }
+
+
+def update_states(size):
+    return pooled(size, 80, 5, torch.bfloat16, random_bits) | {"has_initial_state": True}
+
+
+def causal_conv1d(size):
+    filter_ = {"weight": torch.randn(48, 3) / 2, "bias": torch.randn(48), "activation": "silu"}
+    return pooled(size, 48, 3, torch.float16, torch.randn) | filter_
+
+
 EXAMPLES = [
+    Example("update_states", conv1d_varlen_states.update_states, update_states, writes=("pool",), any_dtype=("x",)),
+    Example(
+        "causal_conv1d",
+        conv1d_varlen_states.causal_conv1d,
+        causal_conv1d,
+        writes=("pool",),
+        takes_out=True,
+        tolerance=2e-3,
+    ),
     Example("fresh", conv1d_varlen_states.last_states, fresh, takes_out=True, any_dtype=("x",)),
     Example("continued", conv1d_varlen_states.last_states, continued, takes_out=True, any_dtype=("x",)),
 ]

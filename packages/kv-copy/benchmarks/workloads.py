@@ -1,18 +1,29 @@
 """bf16 rows, to and from random slots of a cache of 262,144."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import torch
 
 import kv_copy
 from benchkit import peers
-from benchkit.workload import Workload
+from benchkit.workload import HostWorkload, Workload
 
 SLOTS, PAGE_SIZE = 262144, 16
+FP8 = torch.float8_e4m3fn
 
 
 def random_rows(*shape):
     return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
+def random_slots(count, num_slots=SLOTS):
+    """Distinct, and never 0, which SGLang reserves."""
+    return torch.randperm(num_slots - 1, device="cuda")[:count] + 1
+
+
+def vllm_store():
+    return peers.load("triton_reshape_and_cache_flash.py").triton_reshape_and_cache_flash
 
 
 def write(tokens, heads, dim, with_values=True, inputs_in_l2=False):
@@ -21,8 +32,7 @@ def write(tokens, heads, dim, with_values=True, inputs_in_l2=False):
 
     def make():
         k, v = random_rows(2, tokens, heads, dim)
-        slots = torch.randperm(SLOTS, device="cuda")[:tokens].clone()
-        return SimpleNamespace(k_cache=k_cache, v_cache=v_cache, slots=slots, k=k, v=v)
+        return SimpleNamespace(k_cache=k_cache, v_cache=v_cache, slots=random_slots(tokens), k=k, v=v)
 
     def ours(a, backend):
         if with_values:
@@ -32,8 +42,7 @@ def write(tokens, heads, dim, with_values=True, inputs_in_l2=False):
         return a.k_cache, a.v_cache
 
     def vllm(a):
-        store = peers.load("triton_reshape_and_cache_flash.py").triton_reshape_and_cache_flash
-        store(a.k, a.v, a.k_cache, a.v_cache, a.slots, "auto", one, one)
+        vllm_store()(a.k, a.v, a.k_cache, a.v_cache, a.slots, "auto", one, one)
         return a.k_cache, a.v_cache
 
     def plain(a):
@@ -50,7 +59,6 @@ def write(tokens, heads, dim, with_values=True, inputs_in_l2=False):
         moved_bytes=(1 + with_values) * tokens * heads * dim * 4,
         decode_write=tokens == 64,
         inputs_in_l2=inputs_in_l2,
-        host_time=inputs_in_l2,
     )
 
 
@@ -58,7 +66,7 @@ def read(queries, k, dim):
     cache = random_rows(4 * SLOTS, dim)  # large enough that few rows are read twice
 
     def make():
-        return SimpleNamespace(cache=cache, slots=torch.randperm(len(cache), device="cuda")[: queries * k].view(-1, k))
+        return SimpleNamespace(cache=cache, slots=random_slots(queries * k, len(cache)).view(-1, k))
 
     return Workload(
         f"`gather` {queries} x {k:,} rows of {dim}",
@@ -66,6 +74,130 @@ def read(queries, k, dim):
         lambda a, backend: kv_copy.gather(a.cache, a.slots, backend=backend),
         {"torch": lambda a: a.cache[a.slots]},
         moved_bytes=queries * k * dim * 4,
+    )
+
+
+def write_fp8(tokens, heads, dim, per_head=False):
+    k_cache, v_cache = torch.zeros(2, SLOTS // PAGE_SIZE, PAGE_SIZE, heads, dim, dtype=FP8, device="cuda")
+    scale = torch.rand(heads if per_head else 1, device="cuda") / 100 + 0.02
+
+    def make():
+        k, v = random_rows(2, tokens, heads, dim)
+        return SimpleNamespace(k_cache=k_cache, v_cache=v_cache, slots=random_slots(tokens), k=k, v=v)
+
+    def ours(a, backend):
+        caches = a.k_cache, a.v_cache
+        kv_copy.scatter_kv(*caches, a.slots, a.k, a.v, paged=True, k_scale=scale, v_scale=scale, backend=backend)
+        return caches
+
+    def vllm(a):
+        vllm_store()(a.k, a.v, a.k_cache, a.v_cache, a.slots, "fp8", scale, scale)
+        return a.k_cache, a.v_cache
+
+    def plain(a):
+        for cache, rows in ((a.k_cache, a.k), (a.v_cache, a.v)):
+            cache.view(torch.uint8).flatten(0, 1)[a.slots] = (rows / scale[:, None]).to(FP8).view(torch.uint8)
+        return a.k_cache, a.v_cache
+
+    return Workload(
+        f"`scatter_kv` to fp8 {tokens:,} x {heads} x {dim}" + ", a scale per head" * per_head,
+        make,
+        ours,
+        {"torch": plain} if per_head else {"vLLM": vllm, "torch": plain},  # vLLM's Triton path takes one scale
+        moved_bytes=2 * tokens * heads * dim * 3,
+        copy_limit=1.25,
+        decode_fp8=lambda *caches: torch.stack([cache.half() for cache in caches]),
+    )
+
+
+def read_fp8(tokens, heads, dim):
+    cache, scale = random_rows(SLOTS, heads, dim).to(FP8), torch.rand(heads, device="cuda")
+    return Workload(
+        f"`gather` from fp8 {tokens:,} x {heads} x {dim}",
+        lambda: SimpleNamespace(slots=random_slots(tokens)),
+        lambda a, backend: kv_copy.gather(cache, a.slots, scale=scale, dtype=torch.bfloat16, backend=backend),
+        {"torch": lambda a: (cache.view(torch.uint8)[a.slots].view(FP8).bfloat16() * scale[:, None]).bfloat16()},
+        moved_bytes=tokens * heads * dim * 3,
+        copy_limit=1.25,
+    )
+
+
+def write_mla(tokens, fp8=False):
+    cache = torch.zeros(SLOTS, 1, 656, dtype=torch.uint8, device="cuda") if fp8 else random_rows(SLOTS, 1, 576)
+    scatter = kv_copy.scatter_mla_fp8 if fp8 else kv_copy.scatter_mla
+
+    def make():
+        latent, rope = random_rows(tokens, 1, 512), random_rows(tokens, 1, 64)
+        return SimpleNamespace(cache=cache, slots=random_slots(tokens), latent=latent, rope=rope)
+
+    def ours(a, backend):
+        scatter(a.cache, a.slots, a.latent, a.rope, backend=backend)
+        return a.cache
+
+    def sglang(a):
+        parts = a.latent, a.rope
+        if fp8:
+            parts = peers.load("dsa_quant_k_cache.py").quantize_k_cache_separate(*parts)
+        peers.load("mla_buffer.py").set_mla_kv_buffer_triton(a.cache, a.slots, *parts)
+        return a.cache
+
+    return Workload(
+        f"`{scatter.__name__}` {tokens:,} tokens",
+        make,
+        ours,
+        {"SGLang": sglang},
+        moved_bytes=tokens * (1152 + cache[0].nbytes),
+        copy_limit=1.25,
+        decode_fp8=partial(kv_copy.reference.gather_mla_fp8, slots=torch.arange(SLOTS, device="cuda")) if fp8 else None,
+    )
+
+
+def read_mla_fp8(queries, k):
+    cache = torch.zeros(4 * SLOTS, 1, 656, dtype=torch.uint8, device="cuda")
+    kv_copy.scatter_mla_fp8(cache, torch.arange(len(cache), device="cuda"), *random_rows(len(cache), 576).split(512, 1))
+
+    def sglang(a):
+        return peers.load("dequant_k_cache.py").dequantize_k_cache_paged_dsa(cache.view(FP8), a.slots)
+
+    return Workload(
+        f"`gather_mla_fp8` {queries} x {k:,} rows",
+        lambda: SimpleNamespace(slots=random_slots(queries * k, len(cache))),
+        lambda a, backend: kv_copy.gather_mla_fp8(cache, a.slots, backend=backend),
+        {"SGLang": sglang},
+        moved_bytes=queries * k * (656 + 1152),
+        copy_limit=1.25,
+    )
+
+
+def move(count, pairs, row, disjoint=True):
+    caches = [random_rows(SLOTS // 16, *row) for _ in range(count)]
+    row_bytes, tables = caches[0][0].nbytes, {}
+    tiling = {"bytes_per_tile": 128, "byte_tiles": row_bytes // 128, "num_warps": 4}  # SGLang's, for rows under 4 KB
+
+    def make():
+        src, dst = random_slots(2 * pairs, len(caches[0])).view(2, pairs)
+        return SimpleNamespace(caches=caches, src=src, dst=dst)
+
+    def ours(a, backend):
+        kv_copy.move(a.caches, a.src, a.dst, disjoint=disjoint, backend=backend)
+        return a.caches
+
+    def sglang(a):
+        addresses = tuple(cache.data_ptr() for cache in a.caches)
+        if addresses not in tables:
+            tables[addresses] = torch.tensor([addresses, [row_bytes] * count], device="cuda").unbind()
+        for src, dst in zip(a.src.split(256), a.dst.split(256), strict=True):
+            copy = peers.load("cache_move.py").copy_all_layer_kv_cache_func
+            copy(*tables[addresses], dst, src, len(src), 1 << (len(src) - 1).bit_length(), tiling)
+        return a.caches
+
+    return Workload(
+        f"`move` {pairs:,} slots in {count} caches of {' x '.join(map(str, row))}" + ", disjoint" * disjoint,
+        make,
+        ours,
+        {"SGLang": sglang},
+        moved_bytes=2 * count * pairs * row_bytes,
+        copy_limit=1.25 if disjoint else None,
     )
 
 
@@ -82,3 +214,49 @@ def workloads():
     yield read(1, 2048, 576)
     yield read(32, 2048, 576)
     yield read(32, 2048, 128)
+    yield write_fp8(64, 8, 128)
+    yield write_fp8(16384, 8, 128)
+    yield write_fp8(4096, 8, 128, per_head=True)
+    yield read_fp8(16384, 8, 128)
+    yield write_mla(64)
+    yield write_mla(16384)
+    yield write_mla(64, fp8=True)
+    yield write_mla(16384, fp8=True)
+    yield read_mla_fp8(1, 2048)
+    yield read_mla_fp8(32, 2048)
+    yield move(64, 16, (8, 128))
+    yield move(64, 256, (8, 128))
+    yield move(61, 1024, (1, 576))
+    yield move(64, 256, (8, 128), disjoint=False)
+
+
+def host_workloads():
+    slots, other_slots = random_slots(128, 1024).view(2, 64)
+    k, v, rows = random_rows(3, 64, 8, 128)
+    caches = random_rows(2, 64, PAGE_SIZE, 8, 128).unbind()
+    fp8_caches, (k_scale, v_scale) = [cache.to(FP8) for cache in caches], torch.ones(2, 4, device="cuda")[:, :1]
+    parts, joined, mla_cache = (random_rows(64, 512), random_rows(64, 64)), random_rows(64, 576), random_rows(1024, 576)
+    packed_cache = torch.zeros(1024, 656, dtype=torch.uint8, device="cuda")
+    as_vllm = k, v, *caches, slots, "auto", k_scale, v_scale
+    scales = {"k_scale": k_scale, "v_scale": v_scale}
+    layers = list(random_rows(64, 1024, 8, 128))
+
+    yield HostWorkload("`scatter`", partial(kv_copy.scatter, mla_cache, slots, joined))
+    yield HostWorkload("`scatter_kv`", partial(kv_copy.scatter_kv, *caches, slots, k, v, paged=True))
+    yield HostWorkload(
+        "`scatter_kv` to fp8", partial(kv_copy.scatter_kv, *fp8_caches, slots, k, v, paged=True, **scales)
+    )
+    yield HostWorkload(
+        "`compat.reshape_and_cache_flash`",
+        partial(kv_copy.compat.reshape_and_cache_flash, *as_vllm),
+        {"vLLM": partial(vllm_store(), *as_vllm)},
+    )
+    yield HostWorkload("`scatter_mla`", partial(kv_copy.scatter_mla, mla_cache, slots, *parts))
+    yield HostWorkload("`scatter_mla_fp8`", partial(kv_copy.scatter_mla_fp8, packed_cache, slots, *parts))
+    yield HostWorkload("`gather`", partial(kv_copy.gather, caches[0], slots, paged=True, out=rows))
+    yield HostWorkload("`gather_mla_fp8`", partial(kv_copy.gather_mla_fp8, packed_cache, slots, out=joined))
+    for count in (2, 64):
+        call = partial(kv_copy.move, layers[:count], slots, other_slots, disjoint=True)
+        yield HostWorkload(f"`move`, {count} caches, disjoint", call)
+    check = partial(kv_copy.check_slots, slots, 1024)
+    yield HostWorkload("`check_slots`, with its wait", check, {"torch": partial(check, backend="torch")}, limit=None)

@@ -4,11 +4,13 @@ import pytest
 import torch
 
 import kv_copy
+from kv_copy._check_slots import _first_bad_slot
 from testkit.buffers import random_bits
 from testkit.compiler_rules import CompilerRules
 from testkit.examples import Example, random_slots
 from testkit.package_rules import PackageRules
-from testkit.rules import ArgumentRules, IndexRules, InferenceRules, ResultRules, ServingRules
+from testkit.rules import ArgumentRules, IndexRules, InferenceRules, ResultRules
+from testkit.serving_rules import ServingRules
 
 
 def scatter(size):
@@ -40,12 +42,97 @@ def gather(size):
     }
 
 
+def scatter_kv_fp8(size):
+    return {
+        "k_cache": random_bits((size + 9, 3, 32), torch.float8_e4m3fn),
+        "v_cache": random_bits((size + 9, 3, 20), torch.float8_e5m2),
+        "slots": random_slots(size, size + 9),
+        "k": torch.randn(size, 3, 32, dtype=torch.bfloat16),
+        "v": torch.randn(size, 3, 20),
+        "k_scale": torch.rand(3) / 100,
+        "v_scale": 0.3,
+    }
+
+
+def scatter_mla(size):
+    return {
+        "cache": random_bits((size + 9, 80), torch.float16),
+        "slots": random_slots(size, size + 9),
+        "latent": random_bits((size, 64), torch.float16),
+        "rope": random_bits((size, 1, 16), torch.float16),
+    }
+
+
+def gather_fp8(size):
+    return {
+        "cache": torch.randn(45, 3, 16).to(torch.float8_e4m3fn).view(torch.uint8),
+        "slots": torch.randint(-2, 47, (size,), dtype=torch.int32),
+        "scale": torch.rand(3),
+        "dtype": torch.bfloat16,
+        "cache_dtype": torch.float8_e4m3fn,
+    }
+
+
+def mla_parts(size):
+    return {"latent": torch.randn(size, 512, dtype=torch.bfloat16), "rope": torch.randn(size, 64, dtype=torch.bfloat16)}
+
+
+def scatter_mla_fp8(size):
+    cache = random_bits((size + 9, 656), torch.uint8)
+    return {"cache": cache, "slots": random_slots(size, size + 9), **mla_parts(size), "ue8m0": False, "skip_slot": 0}
+
+
+def gather_mla_fp8(size):
+    cache = torch.zeros(12, 656, dtype=torch.uint8)
+    kv_copy.reference.scatter_mla_fp8(cache, torch.arange(12), **mla_parts(12))
+    return {"cache": cache.view(4, 3, 656), "slots": torch.randint(-2, 14, (size,), dtype=torch.int32), "paged": True}
+
+
+def move(size):
+    rows = [((3, 16), torch.bfloat16), ((20,), torch.float8_e4m3fn), ((3, 16), torch.bfloat16)]
+    return {
+        "caches": [random_bits((size + 9, *row), dtype) for row, dtype in rows],
+        "src_slots": torch.randint(-1, size + 10, (size,), dtype=torch.int32),
+        "dst_slots": random_slots(size, size + 9),
+    }
+
+
+def move_disjoint(size):
+    slots = random_slots(2 * size, 2 * size + 6)
+    caches = [random_bits((size + 3, 2, 48), torch.float16) for _ in range(2)]
+    pairs = {"src_slots": slots[:size].clone(), "dst_slots": slots[size:].clone()}
+    return {"caches": caches, **pairs, "paged": True, "disjoint": True}
+
+
+def first_bad_slot(slots, num_slots, backend="auto"):
+    """The device's part of `check_slots`."""
+    return _first_bad_slot((slots,), (num_slots, None), backend)
+
+
+def slots_to_check(size):
+    return {"slots": torch.randint(-3, 3 * size + 1, (size,), dtype=torch.int32), "num_slots": 3 * size}
+
+
+def writes(name, function, make, *caches, **options):
+    return Example(name, function, make, writes=caches, any_dtype=caches, **options)
+
+
+def reads(name, function, make, **options):
+    return Example(name, function, make, takes_out=True, any_shape=("slots",), **options)
+
+
 EXAMPLES = [
-    Example("scatter", kv_copy.scatter, scatter, writes=("cache",), any_dtype=("cache",)),
-    Example(
-        "scatter_kv", kv_copy.scatter_kv, scatter_kv, writes=("k_cache", "v_cache"), any_dtype=("k_cache", "v_cache")
-    ),
-    Example("gather", kv_copy.gather, gather, takes_out=True, any_dtype=("cache",), any_shape=("slots",)),
+    writes("scatter", kv_copy.scatter, scatter, "cache"),
+    writes("scatter_kv", kv_copy.scatter_kv, scatter_kv, "k_cache", "v_cache"),
+    writes("scatter_kv_fp8", kv_copy.scatter_kv, scatter_kv_fp8, "k_cache", "v_cache"),
+    writes("scatter_mla", kv_copy.scatter_mla, scatter_mla, "cache"),
+    Example("scatter_mla_fp8", kv_copy.scatter_mla_fp8, scatter_mla_fp8, writes=("cache",), packed=("cache",)),
+    reads("gather", kv_copy.gather, gather, any_dtype=("cache",)),
+    reads("gather_fp8", kv_copy.gather, gather_fp8),
+    reads("gather_mla_fp8", kv_copy.gather_mla_fp8, gather_mla_fp8, packed=("cache",)),
+    writes("move", kv_copy.move, move, "caches[0]", "caches[1]", "caches[2]", launches=2, scratch=1),
+    writes("move_disjoint", kv_copy.move, move_disjoint, "caches[0]", "caches[1]"),
+    Example("check_slots", first_bad_slot, slots_to_check, scratch=1),
 ]
 
 

@@ -1,12 +1,13 @@
 """Keys of 128 in pages of 64, to random slots and from shuffled pages of a cache of 2 million tokens."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import torch
 
 import nsa_index_cache
 from benchkit import peers
-from benchkit.workload import Workload
+from benchkit.workload import HostWorkload, Workload
 
 PAGES, TOKEN_BYTES = 32768, 132
 POOL = SimpleNamespace(index_page_size=64, index_key_bytes_per_token=128)
@@ -41,7 +42,6 @@ def write(cache, tokens, inputs_in_l2=False):
         moved_bytes=2 * tokens * TOKEN_BYTES,
         decode_write=tokens == 64,
         inputs_in_l2=inputs_in_l2,
-        host_time=inputs_in_l2,
         speedups={"SGLang": 2.5} if tokens == 16384 else {},
     )
 
@@ -66,6 +66,56 @@ def read(cache, requests, length):
     return Workload(name, make, ours, {"SGLang": sglang}, moved_bytes=2 * total * TOKEN_BYTES)
 
 
+def random_keys(*shape):
+    return torch.randn(*shape, 128, dtype=torch.bfloat16, device="cuda")
+
+
+def sglang_quantize_store(cache, slots, keys):
+    peers.load("triton_store_cache.py").triton_fused_store_indexer(keys, cache, slots, 64)
+
+
+def quantize_and_write(tokens):
+    cache = nsa_index_cache.allocate(PAGES, device="cuda")
+
+    def make():
+        slots = torch.randperm(PAGES * 64, dtype=torch.int32, device="cuda")[:tokens].clone()
+        return SimpleNamespace(cache=cache, slots=slots, keys=random_keys(tokens))
+
+    def ours(a, backend):
+        nsa_index_cache.quantize_store(a.cache, a.slots, a.keys, backend=backend)
+        return a.cache
+
+    def sglang(a):
+        sglang_quantize_store(a.cache, a.slots, a.keys)
+        return a.cache
+
+    def decode(written):
+        keys, scales = nsa_index_cache.reference.gather(written, torch.arange(PAGES, device="cuda"), PAGES * 64)
+        return keys.float() * scales[:, None]
+
+    return Workload(
+        f"`quantize_store` {tokens:,} tokens",
+        make,
+        ours,
+        {"SGLang": sglang},
+        moved_bytes=tokens * (256 + TOKEN_BYTES),
+        copy_limit=1.25,
+        speedups={"SGLang": 2.5} if tokens == 16384 else {},
+        decode_fp8=decode,
+    )
+
+
+def quantize(queries, heads):
+    return Workload(
+        f"`quantize` {queries:,} x {heads} x 128, `ue8m0`",
+        lambda: SimpleNamespace(x=random_keys(queries, heads)),
+        lambda a, backend: nsa_index_cache.quantize(a.x, ue8m0=True, backend=backend),
+        {"SGLang": lambda a: peers.load("act_quant_triton.py").act_quant(a.x, 128, "ue8m0")},
+        moved_bytes=queries * heads * (256 + TOKEN_BYTES),
+        copy_limit=1.25,
+    )
+
+
 def workloads():
     cache = random_bytes(PAGES, 64 * TOKEN_BYTES)
     yield write(cache, 64)
@@ -75,3 +125,22 @@ def workloads():
     yield read(cache, 1, 131072)
     yield read(cache, 32, 32768)
     yield read(cache, 256, 1024)
+    yield quantize_and_write(64)
+    yield quantize_and_write(16384)
+    yield quantize_and_write(65536)
+    yield quantize(64, 64)
+    yield quantize(4096, 64)
+
+
+def host_workloads():
+    cache, x = nsa_index_cache.allocate(64, device="cuda"), random_keys(64)
+    slots, out = torch.arange(64, dtype=torch.int32, device="cuda"), nsa_index_cache.quantize(x)
+    set_both = partial(peers.load("dsa_index_k_cache.py").SetKAndS.triton, POOL, cache, slots.long(), *out)
+    yield HostWorkload("`store`", partial(nsa_index_cache.store, cache, slots, *out), {"SGLang": set_both})
+    yield HostWorkload(
+        "`quantize_store`",
+        partial(nsa_index_cache.quantize_store, cache, slots, x),
+        {"SGLang": partial(sglang_quantize_store, cache, slots, x)},
+    )
+    yield HostWorkload("`quantize`", partial(nsa_index_cache.quantize, x, out=out))
+    yield HostWorkload("`gather`", partial(nsa_index_cache.gather, cache, slots, 64, out=out))

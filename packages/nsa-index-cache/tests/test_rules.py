@@ -8,7 +8,8 @@ from testkit.buffers import random_bits
 from testkit.compiler_rules import CompilerRules
 from testkit.examples import Example, random_cu_seqlens, random_slots
 from testkit.package_rules import PackageRules
-from testkit.rules import ArgumentRules, IndexRules, InferenceRules, ResultRules, ServingRules
+from testkit.rules import ArgumentRules, IndexRules, InferenceRules, ResultRules
+from testkit.serving_rules import ServingRules
 
 
 def store(size):
@@ -42,7 +43,18 @@ def gather_batch(size):
     }
 
 
+def quantize(size):
+    return {"x": torch.randn(size, 3, 48, dtype=torch.float16), "ue8m0": True, "dtype": torch.float8_e4m3fnuz}
+
+
+def quantize_store(size):
+    arguments = {name: value for name, value in store(size).items() if name != "scales"}
+    return arguments | {"keys": torch.randn(size, 128, dtype=torch.bfloat16)}
+
+
 EXAMPLES = [
+    Example("quantize", nsa_index_cache.quantize, quantize, takes_out=True, any_shape=("x",)),
+    Example("quantize_store", nsa_index_cache.quantize_store, quantize_store, writes=("cache",), packed=("cache",)),
     Example("store", nsa_index_cache.store, store, writes=("cache",), packed=("cache",)),
     Example("gather_sequence", nsa_index_cache.gather, gather_sequence, takes_out=True, packed=("cache",)),
     Example("gather_batch", nsa_index_cache.gather, gather_batch, takes_out=True, packed=("cache",)),

@@ -1,14 +1,19 @@
 """2,048 random, unsorted int32 positions for each query, through shuffled tables."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import torch
 
 import sparse_pagetable
 from benchkit import peers
-from benchkit.workload import Workload
+from benchkit.workload import HostWorkload, Workload
 
 K = 2048
+
+
+def vllm_convert():
+    return peers.load("sparse_utils.py").triton_convert_req_index_to_global_index
 
 
 def lookup(requests, queries_each, context, page_size, **targets):
@@ -28,8 +33,7 @@ def lookup(requests, queries_each, context, page_size, **targets):
         )
 
     def vllm(a):
-        convert = peers.load("sparse_utils.py").triton_convert_req_index_to_global_index
-        return convert(rows, a.table, a.indices, BLOCK_SIZE=page_size, out=a.out)
+        return vllm_convert()(rows, a.table, a.indices, BLOCK_SIZE=page_size, out=a.out)
 
     def sglang(a):
         module = peers.load("transform_index.py")
@@ -45,14 +49,75 @@ def lookup(requests, queries_each, context, page_size, **targets):
         ours,
         {"vLLM": vllm, "SGLang": sglang} if page_size == 1 else {"vLLM": vllm},  # SGLang takes only pages of 1
         moved_bytes=queries * K * 8,
-        random_reads=page_size == 1,
+        copy_limit=None if page_size == 1 else 1.12,
         **targets,
     )
 
 
+def with_padding(queries, limit):
+    """A quarter of them, anywhere, are -1."""
+    return torch.randint(-limit // 3, limit, (queries, K), dtype=torch.int32, device="cuda").clamp(min=-1)
+
+
+def compact(queries):
+    rows = torch.zeros(queries, dtype=torch.int32, device="cuda")
+
+    def vllm(a):  # it compacts only as part of a lookup, so it gets a table whose one page changes nothing
+        return vllm_convert()(rows, rows[:1, None], a.slots, BLOCK_SIZE=2**20, return_valid_counts=True)
+
+    return Workload(
+        f"`compact` {queries:,} x {K:,}",
+        lambda: SimpleNamespace(slots=with_padding(queries, 2**20)),
+        lambda a, backend: sparse_pagetable.compact(a.slots, backend=backend),
+        {"vLLM": vllm},
+        moved_bytes=queries * K * 8,
+        copy_limit=1.25,
+    )
+
+
+def lookup_and_compact(requests, context):
+    rows = torch.arange(requests, dtype=torch.int32, device="cuda")
+
+    def make():
+        table = torch.randperm(requests * context // 64, dtype=torch.int32, device="cuda").view(requests, -1)
+        return SimpleNamespace(table=table, indices=with_padding(requests, context))
+
+    def ours(a, backend):
+        if backend == "torch":
+            return sparse_pagetable.reference.compact(
+                sparse_pagetable.reference.lookup(a.table, a.indices, page_size=64)
+            )
+        convert = sparse_pagetable.compat.triton_convert_req_index_to_global_index
+        return convert(rows, a.table, a.indices, return_valid_counts=True)
+
+    return Workload(
+        f"vLLM's name with counts, {requests} x {K:,} of {context:,}",
+        make,
+        ours,
+        {"vLLM": lambda a: vllm_convert()(rows, a.table, a.indices, return_valid_counts=True)},
+        moved_bytes=requests * K * 8,
+    )
+
+
 def workloads():
-    yield lookup(16, 1, 131072, 64, host_time=True)
+    yield lookup(16, 1, 131072, 64)
     yield lookup(256, 1, 131072, 64, speedups={"vLLM": 1.5})
     yield lookup(64, 1, 32768, 1)
     yield lookup(16, 1024, 32768, 64)
     yield lookup(16, 1024, 32768, 1, speedups={"SGLang": 1.9})
+    yield compact(64)
+    yield compact(1024)
+    yield compact(16384)
+    yield lookup_and_compact(64, 32768)
+
+
+def host_workloads():
+    indices, table = with_padding(16, 4096), torch.zeros(16, 64, dtype=torch.int32, device="cuda")
+    out, rows = torch.empty_like(indices), torch.arange(16, dtype=torch.int32, device="cuda")
+    yield HostWorkload("`lookup`", partial(sparse_pagetable.lookup, table, indices, page_size=64, out=out))
+    yield HostWorkload("`compact`", partial(sparse_pagetable.compact, indices, out=(out, rows.clone())))
+    yield HostWorkload(
+        "`compat.triton_convert_req_index_to_global_index`",
+        partial(sparse_pagetable.compat.triton_convert_req_index_to_global_index, rows, table, indices, out=out),
+        {"vLLM": partial(vllm_convert(), rows, table, indices, out=out)},
+    )

@@ -7,7 +7,8 @@ import sparse_pagetable
 from testkit.compiler_rules import CompilerRules
 from testkit.examples import Example, random_cu_seqlens
 from testkit.package_rules import PackageRules
-from testkit.rules import ArgumentRules, IndexRules, ResultRules, ServingRules
+from testkit.rules import ArgumentRules, IndexRules, ResultRules
+from testkit.serving_rules import ServingRules
 
 
 def table_and_indices(requests, queries, width, k):
@@ -39,7 +40,12 @@ def by_rows(size):
     return table_and_indices(4, size, 6, 600) | {"rows": rows, "page_stride": 12}
 
 
+def compact(size):
+    return {"slots": torch.randint(-20, 50, (size % 19 + 1, size), dtype=torch.int32)}
+
+
 EXAMPLES = [
+    Example("compact", sparse_pagetable.compact, compact, takes_out=True, max_kernels=5),
     Example("decode", sparse_pagetable.lookup, decode, takes_out=True),
     Example("any_k", sparse_pagetable.lookup, any_k, takes_out=True, max_kernels=5),
     Example("prefill", sparse_pagetable.lookup, prefill, takes_out=True),

@@ -1,12 +1,13 @@
 """float16, as batch x heads x length x dim."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import triton_attn_unfused as attn
-from benchkit.workload import Workload
+from benchkit.workload import HostWorkload, Workload
 
 
 def half(*shape):
@@ -86,3 +87,9 @@ def workloads():
     yield from stages(medium)
     yield from map(attention, (short, medium, long))
     yield attention(medium, causal=True)
+
+
+def host_workloads():
+    q, out = torch.randn(2, 8, 1, 8, 64, dtype=torch.float16, device="cuda")
+    k, v = torch.randn(2, 8, 64, 8, 64, dtype=torch.float16, device="cuda")
+    yield HostWorkload("`attention`", partial(attn.attention, q, k, v, out=out))

@@ -7,7 +7,8 @@ import triton_attn_unfused
 from testkit.compiler_rules import CompilerRules
 from testkit.examples import Example
 from testkit.package_rules import PackageRules
-from testkit.rules import ArgumentRules, ResultRules, ServingRules
+from testkit.rules import ArgumentRules, ResultRules
+from testkit.serving_rules import ServingRules
 
 
 def half(*shape):

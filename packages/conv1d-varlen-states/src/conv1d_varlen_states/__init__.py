@@ -1,7 +1,8 @@
-"""The causal conv1d states of packed sequences."""
+"""Causal conv1d over packed sequences, and the states that carry it from one chunk to the next."""
 
 from . import compat, reference
 from ._last_states import last_states
+from ._pool import causal_conv1d, update_states
 
-__all__ = ["compat", "last_states", "reference"]
+__all__ = ["causal_conv1d", "compat", "last_states", "reference", "update_states"]
 __version__ = "0.1.0"

@@ -18,12 +18,6 @@ _last_states: Operation[torch.Tensor] = Operation(
 )
 
 
-def _start_together(first: torch.Tensor, second: torch.Tensor | None) -> bool:
-    if torch.compiler.is_compiling() or type(first) is not torch.Tensor or type(second) is not torch.Tensor:
-        return first is second  # there may be no address to compare
-    return first.data_ptr() == second.data_ptr() != 0
-
-
 def last_states(
     x: torch.Tensor,
     cu_seqlens: torch.Tensor,
@@ -46,7 +40,4 @@ def last_states(
         out: where to put the result. It must not overlap `initial_states`.
         backend: `"auto"`, `"triton"` or `"torch"`.
     """
-    if out is not None and _start_together(out, initial_states):
-        # Programs would overwrite columns that others have yet to read.
-        raise ValueError("out must not overlap initial_states, got two that start at one address")
     return _last_states((x, cu_seqlens, initial_states), (state_len,), backend, out)

@@ -2,11 +2,11 @@
 
 import torch
 
-from ._checks import check_last_states
+from ._checks import check_causal_conv1d, check_last_states, check_update_states
 from ._runtime.checks import check_out
-from ._runtime.torch_functions import bits, deliver, request_spans
+from ._runtime.torch_functions import bits, deliver, find_owners, real_slots, request_spans
 
-__all__ = ["last_states"]
+__all__ = ["causal_conv1d", "last_states", "update_states"]
 
 
 @torch.no_grad()
@@ -32,3 +32,67 @@ def last_states(
         sequence, step = (in_order & (token < start)).nonzero(as_tuple=True)
         columns[sequence, step] = bits(initial_states)[sequence, :, step + (end - start)[sequence, 0]]
     return deliver(states, out)
+
+
+def _old_states(
+    pool: torch.Tensor, slots: torch.Tensor, has_initial_state: bool | torch.Tensor, skip_slot: int | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The state before each sequence, and whether its slot is real."""
+    real = real_slots(slots.long(), len(pool), skip_slot)
+    states, continued = pool.new_empty(len(slots), *pool.shape[1:]), real & has_initial_state
+    bits(states).zero_()[continued] = bits(pool)[slots[continued].long()]
+    return states, real
+
+
+@torch.no_grad()
+def update_states(
+    pool: torch.Tensor,
+    slots: torch.Tensor,
+    x: torch.Tensor,
+    cu_seqlens: torch.Tensor,
+    *,
+    has_initial_state: bool | torch.Tensor,
+    skip_slot: int | None = None,
+) -> None:
+    """See `conv1d_varlen_states.update_states`."""
+    check_update_states(pool, slots, x, cu_seqlens, has_initial_state, skip_slot)
+    old, real = _old_states(pool, slots, has_initial_state, skip_slot)
+    start, end, in_order = request_spans(cu_seqlens, len(x))
+    updated = real & in_order & (start < end)
+    bits(pool)[slots[updated].long()] = bits(last_states(x, cu_seqlens, pool.shape[2], initial_states=old))[updated]
+
+
+@torch.no_grad()
+def causal_conv1d(
+    pool: torch.Tensor,
+    slots: torch.Tensor,
+    x: torch.Tensor,
+    cu_seqlens: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    has_initial_state: bool | torch.Tensor,
+    activation: str | None = None,
+    skip_slot: int | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """See `conv1d_varlen_states.causal_conv1d`."""
+    results = check_causal_conv1d(pool, slots, x, cu_seqlens, has_initial_state, weight, bias, activation, skip_slot)
+    check_out(out, results, x.device)
+    old, real = _old_states(pool, slots, has_initial_state, skip_slot)
+    sequence, position = find_owners(cu_seqlens, len(x))
+    (token,) = torch.cat([real, real.new_zeros(1)])[sequence].nonzero(as_tuple=True)  # sequence -1 is nobody's
+    sequence, position = sequence[token], position[token]
+
+    total = torch.zeros(len(token), x.shape[1], device=x.device) + (0 if bias is None else bias.float())
+    for back, tap in zip(range(weight.shape[1] - 1, -1, -1), weight.float().T, strict=True):
+        earlier, in_state = x[(token - back).clamp(min=0)], position < back
+        earlier[in_state] = old[sequence[in_state], :, position[in_state] - back]
+        total += tap * earlier.float()
+    if activation == "silu":  # written out, because torch's own rounds differently at the end of a tensor
+        total /= 1 + torch.exp(-total)
+
+    result = x.new_zeros(x.shape)
+    result[token] = total.to(x.dtype)
+    update_states(pool, slots, x, cu_seqlens, has_initial_state=has_initial_state, skip_slot=skip_slot)
+    return deliver(result, out)

@@ -7,7 +7,8 @@ scales, byte for byte as SGLang and vLLM lay it out on CUDA.
 from . import compat, reference
 from ._gather import gather
 from ._layout import allocate
+from ._quantize import quantize, quantize_store
 from ._store import store
 
-__all__ = ["allocate", "compat", "gather", "reference", "store"]
+__all__ = ["allocate", "compat", "gather", "quantize", "quantize_store", "reference", "store"]
 __version__ = "0.1.0"

@@ -4,14 +4,19 @@ import torch
 
 from ._layout import KEY_DTYPES, check_cache, page_size_of
 from ._runtime.checks import (
+    FLOAT_DTYPES,
     INDEX_DTYPES,
     Result,
+    check_bool,
     check_cu_seqlens,
     check_dtype,
     check_int,
+    check_slots_to_write,
     check_tensor,
     check_writable,
 )
+
+MAX_ROW_ELEMENTS = 2**30
 
 
 def check_store(
@@ -24,14 +29,36 @@ def check_store(
 ) -> None:
     check_cache(cache, head_dim)
     check_writable("cache", cache)
-    check_tensor("slots", slots, ["tokens"], dtypes=INDEX_DTYPES, device=cache.device)
+    check_slots_to_write(slots, skip_slot, cache.device)
     tokens = slots.shape[0]
     if keys is not None:
         check_tensor("keys", keys, [tokens, head_dim], dtypes=KEY_DTYPES, device=cache.device)
     if scales is not None:
         check_tensor("scales", scales, [tokens], [tokens, 1], dtypes=[torch.float32], device=cache.device)
-    if skip_slot is not None:
-        check_int("skip_slot", skip_slot)
+
+
+def _check_format(ue8m0: bool, dtype: torch.dtype) -> None:
+    check_bool("ue8m0", ue8m0)
+    check_dtype("dtype", dtype, KEY_DTYPES)
+
+
+def check_quantize(x: torch.Tensor, ue8m0: bool, dtype: torch.dtype) -> list[Result]:
+    check_tensor("x", x, dtypes=FLOAT_DTYPES)
+    if x.ndim == 0 or x.shape[-1] > MAX_ROW_ELEMENTS:
+        raise ValueError(f"x must have shape [..., dim] with dim at most {MAX_ROW_ELEMENTS}, got {list(x.shape)}")
+    _check_format(ue8m0, dtype)
+    return [Result(tuple(x.shape), dtype), Result(tuple(x.shape[:-1]), torch.float32)]
+
+
+def check_quantize_store(
+    cache: torch.Tensor, slots: torch.Tensor, keys: torch.Tensor, ue8m0: bool, dtype: torch.dtype, skip_slot: int | None
+) -> None:
+    check_tensor("cache", cache)
+    check_slots_to_write(slots, skip_slot, cache.device)
+    check_tensor("keys", keys, [slots.shape[0], "head_dim"], dtypes=FLOAT_DTYPES, device=cache.device)
+    check_cache(cache, keys.shape[1])
+    check_writable("cache", cache)
+    _check_format(ue8m0, dtype)
 
 
 def check_gather(

@@ -2,7 +2,7 @@
 
 import torch
 
-from ._runtime.checks import check_int, check_tensor
+from ._runtime.checks import check_int, check_tensor, check_word_aligned
 
 KEY_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 SCALE_BYTES = 4
@@ -48,6 +48,4 @@ def check_cache(cache: torch.Tensor, head_dim: int) -> None:
         raise ValueError(
             f"cache must have contiguous pages a multiple of 4 bytes apart, got strides {list(cache.stride())}"
         )
-    # A traced tensor has no address; the call checks again when it runs.
-    if cache.untyped_storage().device.type != "meta" and cache.data_ptr() % SCALE_BYTES:
-        raise ValueError(f"cache must start on a 4-byte boundary, got one {cache.data_ptr() % SCALE_BYTES} past it")
+    check_word_aligned("cache", cache)

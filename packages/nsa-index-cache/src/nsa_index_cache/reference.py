@@ -4,12 +4,13 @@ from typing import Any
 
 import torch
 
-from ._checks import check_gather, check_store
+from ._checks import check_gather, check_quantize, check_quantize_store, check_store
 from ._layout import SCALE_BYTES, allocate, page_size_of
 from ._runtime.checks import check_out
-from ._runtime.torch_functions import bits, deliver, find_owners, find_pages, real_slots
+from ._runtime.fp8 import quantize_rows
+from ._runtime.torch_functions import bits, deliver_pair, find_owners, find_pages, real_slots
 
-__all__ = ["allocate", "gather", "store"]
+__all__ = ["allocate", "gather", "quantize", "quantize_store", "store"]
 
 
 def _split_pages(cache: torch.Tensor, head_dim: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -66,9 +67,25 @@ def gather(
     keys, scales = cache.new_zeros(num_tokens, head_dim), cache.new_zeros(num_tokens * SCALE_BYTES)
     keys[real] = cached_keys[page[real], position[real] % page_size]
     scales.view(num_tokens, SCALE_BYTES)[real] = cached_scales[page[real], position[real] % page_size]
-    results = keys.view(dtype), scales.view(torch.float32)
-    if out is None:
-        return results
-    for result, part in zip(results, out, strict=True):
-        deliver(result, part)
-    return out
+    return deliver_pair((keys.view(dtype), scales.view(torch.float32)), out)
+
+
+@torch.no_grad()
+def quantize(x: torch.Tensor, *, ue8m0: bool = False, dtype: torch.dtype = torch.float8_e4m3fn, out: Any = None) -> Any:
+    """See `nsa_index_cache.quantize`."""
+    check_out(out, check_quantize(x, ue8m0, dtype), x.device)
+    return deliver_pair(quantize_rows(x.contiguous(), ue8m0, dtype), out)
+
+
+def quantize_store(
+    cache: torch.Tensor,
+    slots: torch.Tensor,
+    keys: torch.Tensor,
+    *,
+    ue8m0: bool = False,
+    dtype: torch.dtype = torch.float8_e4m3fn,
+    skip_slot: int | None = None,
+) -> None:
+    """See `nsa_index_cache.quantize_store`."""
+    check_quantize_store(cache, slots, keys, ue8m0, dtype, skip_slot)
+    store(cache, slots, *quantize(keys, ue8m0=ue8m0, dtype=dtype), head_dim=keys.shape[1], skip_slot=skip_slot)

@@ -4,6 +4,8 @@ import torch
 
 from ._runtime.checks import INDEX_DTYPES, INT32_MAX, Result, check_cu_seqlens, check_int, check_tensor
 
+MAX_K = 2**30
+
 
 def check_lookup(
     page_table: torch.Tensor,
@@ -35,3 +37,10 @@ def check_lookup(
             f"without rows or cu_seqlens, indices must have at most page_table's {table_rows} rows, got {queries}"
         )
     return [Result(tuple(indices.shape), torch.int32)]
+
+
+def check_compact(slots: torch.Tensor) -> list[Result]:
+    check_tensor("slots", slots, ["queries", "k"], dtypes=INDEX_DTYPES)
+    if slots.shape[1] > MAX_K:
+        raise ValueError(f"slots must have rows of at most {MAX_K}, got {slots.shape[1]}")
+    return [Result(tuple(slots.shape), slots.dtype), Result((slots.shape[0],), torch.int32)]

@@ -12,6 +12,7 @@ _lookup: Operation[torch.Tensor] = Operation(
     "Tensor page_table, Tensor indices, Tensor? cu_seqlens, Tensor? rows, Tensor? lengths",
     "int page_size, int? page_stride",
     results=1,
+    in_place="indices",
     check=check_lookup,
     plan="lookup.plan_lookup",
     reference=reference.lookup,

@@ -1,12 +1,14 @@
 """Each operation in plain PyTorch. This is the `torch` back end."""
 
+from typing import Any
+
 import torch
 
-from ._checks import check_lookup
+from ._checks import check_compact, check_lookup
 from ._runtime.checks import INT32_MAX, check_out
-from ._runtime.torch_functions import deliver, find_owners, find_pages
+from ._runtime.torch_functions import deliver, deliver_pair, find_owners, find_pages
 
-__all__ = ["lookup"]
+__all__ = ["compact", "lookup"]
 
 
 def lookup(
@@ -35,3 +37,11 @@ def lookup(
     if lengths is not None:
         real &= position < lengths[:, None]
     return deliver(torch.where(real, slot, -1).to(torch.int32).contiguous(), out)
+
+
+def compact(slots: torch.Tensor, *, out: Any = None) -> Any:
+    """See `sparse_pagetable.compact`."""
+    check_out(out, check_compact(slots), slots.device)
+    valid_first = (slots < 0).argsort(dim=1, stable=True)
+    compacted = slots.gather(1, valid_first).clamp(min=-1).contiguous()
+    return deliver_pair((compacted, (slots >= 0).sum(1, dtype=torch.int32)), out)

@@ -5,9 +5,8 @@ from numbers import Real
 
 import torch
 
-from ._runtime.checks import Result, check_bool, check_dtype, check_tensor
+from ._runtime.checks import FLOAT_DTYPES, Result, check_bool, check_dtype, check_tensor
 
-FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 MAX_DIM = 576
 MAX_LENGTH = 2**30  # positions are 32-bit in the kernels, and two of them are added
 

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from .._runtime.launch import WORD_OF_SIZE, ceil_div
+from .._scales import Scale
 
 PIECE_BYTES = 512
 TILE_BYTES = 4096  # on an H100, 8,192 take 23% longer for 64 tokens; large copies are within 2% from 1,024 up
@@ -22,7 +23,8 @@ NUM_WARPS = 4
 class Cut(NamedTuple):
     """One cache and the dense rows on the other side of the copy, measured in words."""
 
-    word: Any
+    cache_word: Any
+    rows_word: Any
     cache_strides: tuple[int, ...]  # page, offset in the page, head, piece, word
     rows_strides: tuple[int, ...]  # head, piece, word
     words_per_element: int
@@ -35,16 +37,25 @@ class Cut(NamedTuple):
         return ceil_div(tokens * self.heads * self.head_pieces, self.tile)
 
 
-def cut_rows(cache: torch.Tensor, rows: torch.Tensor, paged: bool) -> Cut:
+def slot_arguments(cache: torch.Tensor, paged: bool) -> dict[str, int]:
+    page_size = cache.shape[1] if paged else 1
+    return {"num_slots": len(cache) * page_size, "PAGE_SIZE": max(page_size, 1)}
+
+
+def cut_rows(
+    cache: torch.Tensor, rows: torch.Tensor, paged: bool, scale: Scale = None, tile_bytes: int | None = None
+) -> Cut:
+    """With a scale, a word is an element on both sides, though the two differ in size."""
     row_ndim = cache.ndim - 1 - paged
     heads, dim = (1, *cache.shape[-row_ndim:])[-2:]
     head_strides, dim_strides = zip(*[(0, *side.stride()[-row_ndim:])[-2:] for side in (cache, rows)], strict=True)
-    if heads <= 1 or head_strides == tuple(dim * stride for stride in dim_strides):
+    per_head = isinstance(scale, torch.Tensor) and scale.numel() > 1
+    if heads <= 1 or (head_strides == tuple(dim * stride for stride in dim_strides) and not per_head):
         heads, dim, head_strides = 1, heads * dim, (0, 0)
 
     # An element wider than any integer (complex128) is a piece by itself.
-    word_bytes = min(cache.element_size(), 8)
-    words = cache.element_size() // word_bytes
+    word_bytes = min(rows.element_size(), 8)
+    words = rows.element_size() // word_bytes
     elements = math.gcd(dim, PIECE_BYTES // word_bytes) if words == 1 else 1
     cache_strides, rows_strides = (
         (head * words, column * words * elements, column if words == 1 else 1)
@@ -52,9 +63,11 @@ def cut_rows(cache: torch.Tensor, rows: torch.Tensor, paged: bool) -> Cut:
     )
     slot_strides = (cache.stride(0) * words, cache.stride(1) * words if paged else 0)
     piece = elements * words
-    tile = min(TILE_BYTES // (piece * word_bytes), MAX_TILE_PIECES)
-    word = WORD_OF_SIZE[word_bytes]
-    return Cut(word, slot_strides + cache_strides, rows_strides, words, heads, dim // elements, piece, tile)
+    tile = min((tile_bytes or TILE_BYTES) // (piece * word_bytes), MAX_TILE_PIECES)
+    cache_word, rows_word = (WORD_OF_SIZE[word_bytes],) * 2 if scale is None else (tl.uint8, None)
+    return Cut(
+        cache_word, rows_word, slot_strides + cache_strides, rows_strides, words, heads, dim // elements, piece, tile
+    )
 
 
 @triton.jit
@@ -76,6 +89,10 @@ def word_offsets(row_offset, head, piece, head_stride, piece_stride, word_stride
 
 
 @triton.jit
+def slot_offsets(slot, strides, PAGE_SIZE: tl.constexpr):
+    return (slot // PAGE_SIZE).to(tl.int64) * strides[0] + (slot % PAGE_SIZE).to(tl.int64) * strides[1]
+
+
+@triton.jit
 def cache_offsets(slot, head, piece, strides, PAGE_SIZE: tl.constexpr, PIECE: tl.constexpr):
-    row_offset = (slot // PAGE_SIZE).to(tl.int64) * strides[0] + (slot % PAGE_SIZE).to(tl.int64) * strides[1]
-    return word_offsets(row_offset, head, piece, strides[2], strides[3], strides[4], PIECE)
+    return word_offsets(slot_offsets(slot, strides, PAGE_SIZE), head, piece, strides[2], strides[3], strides[4], PIECE)

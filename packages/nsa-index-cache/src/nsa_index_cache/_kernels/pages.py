@@ -13,17 +13,19 @@ MAX_COLUMNS = 512
 MAX_TOKENS = 512
 
 
-def page_arguments(cache: torch.Tensor, head_dim: int, tile_bytes: int) -> dict[str, Any]:
-    """The cache's layout, and a tile of `TOKENS` keys by `COLUMNS` bytes."""
+def tile_arguments(head_dim: int, tile_elements: int) -> dict[str, Any]:
+    """A tile of `TOKENS` keys by `COLUMNS` values."""
     columns = min(power_of_two_above(head_dim), MAX_COLUMNS)
-    return {
+    return {"HEAD_DIM": head_dim, "TOKENS": min(tile_elements // columns, MAX_TOKENS), "COLUMNS": columns}
+
+
+def page_arguments(cache: torch.Tensor, head_dim: int, tile_elements: int) -> dict[str, Any]:
+    """The cache's layout, and a tile."""
+    return tile_arguments(head_dim, tile_elements) | {
         "num_pages": len(cache),
         # A constant, because Triton would not see that a stride such as 132 is a multiple of 4.
         "PAGE_STRIDE": cache.stride(0) if len(cache) > 1 else 0,
         "PAGE_SIZE": page_size_of(cache, head_dim),
-        "HEAD_DIM": head_dim,
-        "TOKENS": min(tile_bytes // columns, MAX_TOKENS),
-        "COLUMNS": columns,
     }
 
 
@@ -34,3 +36,12 @@ def locate(cache_ptr, page, offset, PAGE_STRIDE: tl.constexpr, PAGE_SIZE: tl.con
     offset = offset.to(tl.int32)
     scale_ptr = (page_ptr + PAGE_SIZE * HEAD_DIM).to(tl.pointer_type(tl.float32)) + offset
     return page_ptr + offset * HEAD_DIM, scale_ptr
+
+
+@triton.jit
+def locate_slots(
+    cache_ptr, slot, num_pages, skip_slot, PAGE_STRIDE: tl.constexpr, PAGE_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr
+):
+    """`locate` each slot, and say which are not padding."""
+    key_ptr, scale_ptr = locate(cache_ptr, slot // PAGE_SIZE, slot % PAGE_SIZE, PAGE_STRIDE, PAGE_SIZE, HEAD_DIM)
+    return key_ptr, scale_ptr, (slot >= 0) & (slot // PAGE_SIZE < num_pages) & (slot != skip_slot)

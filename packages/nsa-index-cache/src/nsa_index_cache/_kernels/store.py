@@ -6,7 +6,7 @@ import triton.language as tl
 
 from .._runtime.device_functions import wait_for_earlier_kernels
 from .._runtime.launch import Launch, ceil_div, strides_of
-from .pages import locate, page_arguments
+from .pages import locate_slots, page_arguments
 
 TILE_BYTES = 2048  # on an H100, 4,096 take 13% longer for 64 tokens and no less for many
 NUM_WARPS = 4
@@ -25,8 +25,7 @@ def store_kernel(
     if scales_ptr is not None:
         scale = tl.load(scales_ptr + token * scales_stride, mask=exists)
     slot = tl.load(slots_ptr + token * slots_stride, mask=exists, other=-1)
-    real = (slot >= 0) & (slot // PAGE_SIZE < num_pages) & (slot != skip_slot)
-    key_ptr, scale_ptr = locate(cache_ptr, slot // PAGE_SIZE, slot % PAGE_SIZE, PAGE_STRIDE, PAGE_SIZE, HEAD_DIM)
+    key_ptr, scale_ptr, real = locate_slots(cache_ptr, slot, num_pages, skip_slot, PAGE_STRIDE, PAGE_SIZE, HEAD_DIM)
 
     if keys_ptr is not None:
         for first in range(0, HEAD_DIM, COLUMNS):

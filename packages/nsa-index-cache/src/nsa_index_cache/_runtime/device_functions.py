@@ -14,6 +14,22 @@ def wait_for_earlier_kernels(OVERLAP: tl.constexpr):
 
 
 @triton.jit
+def unravel(index, sizes, strides):
+    """The offset of each int64 `index` along the axes that `merged_axes` gives."""
+    offset = index * 0
+    for axis in tl.static_range(len(sizes) - 1):
+        offset += index % sizes[axis] * strides[axis]
+        index //= sizes[axis]
+    return offset + index * strides[len(sizes) - 1]
+
+
+@triton.jit
+def is_real(slot, num_slots, skip_slot):
+    """Which slots are not padding."""
+    return (slot >= 0) & (slot < num_slots) & (slot != skip_slot)
+
+
+@triton.jit
 def request_span(cu_seqlens_ptr, stride, request, exists, total):
     """A request's first packed row, the one past its last, and whether they lie in order within `total`."""
     entry_ptr = cu_seqlens_ptr + request.to(tl.int64) * stride

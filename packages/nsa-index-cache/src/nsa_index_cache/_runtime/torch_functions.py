@@ -1,6 +1,8 @@
 # Generated from packages/_shared/_runtime by `nox -s sync`. Edit it there.
 """PyTorch functions that the references of several packages call."""
 
+from typing import Any
+
 import torch
 
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -48,4 +50,13 @@ def deliver(result: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
     if out is None:
         return result
     bits(out).copy_(bits(result))
+    return out
+
+
+def deliver_pair(results: tuple[torch.Tensor, torch.Tensor], out: Any) -> Any:
+    """Return two results, in `out` if there is one. None in it stands for a result that is not wanted."""
+    if out is None:
+        return results
+    for result, part in zip(results, out, strict=True):
+        deliver(result, part)
     return out

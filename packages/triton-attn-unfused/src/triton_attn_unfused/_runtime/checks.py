@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 INDEX_DTYPES = (torch.int32, torch.int64)
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 INT32_MAX = 2**31 - 1
 
 
@@ -75,6 +76,12 @@ def check_writable(name: str, tensor: torch.Tensor) -> None:
         reach += stride * (size - 1)
 
 
+def check_word_aligned(name: str, tensor: torch.Tensor) -> None:
+    # A traced tensor has no address; the call checks again when it runs.
+    if tensor.untyped_storage().device.type != "meta" and tensor.data_ptr() % 4:
+        raise ValueError(f"{name} must start on a 4-byte boundary, got one {tensor.data_ptr() % 4} past it")
+
+
 def check_out(out: Any, results: Sequence[Result], device: torch.device) -> None:
     """Check `out=` against the results. In a pair, None stands for a result that is not wanted."""
     if out is None:
@@ -103,6 +110,14 @@ def check_int(name: str, value: Any, low: int = -(2**63), high: int = 2**63 - 1)
 def check_bool(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, got {value!r} of {type(value)}")
+
+
+def check_slots_to_write(
+    slots: torch.Tensor, skip_slot: int | None, device: torch.device | None, count: int | str = "tokens"
+) -> None:
+    check_tensor("slots", slots, [count], dtypes=INDEX_DTYPES, device=device)
+    if skip_slot is not None:
+        check_int("skip_slot", skip_slot)
 
 
 def check_cu_seqlens(cu_seqlens: torch.Tensor, device: torch.device, table_rows: int | None = None) -> None:

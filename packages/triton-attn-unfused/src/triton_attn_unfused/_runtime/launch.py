@@ -1,8 +1,8 @@
 # Generated from packages/_shared/_runtime by `nox -s sync`. Edit it there.
 """A kernel launch that skips Triton's argument binding after the first call. Importing this needs Triton."""
 
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -40,6 +40,24 @@ def strides_of(tensor: torch.Tensor | None, ndim: int) -> tuple[int, ...]:
     return (0,) * ndim if tensor is None else tensor.stride()
 
 
+def merged_axes(shape: Sequence[int], *strides: Sequence[int]) -> tuple[tuple[int, ...], ...]:
+    """The fewest axes that walk `shape` in tensors of these strides: their sizes, then each tensor's strides.
+
+    The innermost comes first. The outermost size is left as 0: `unravel` does not need it, and Triton would
+    specialise on it.
+    """
+    axes: list[list[int]] = []
+    for axis in reversed(range(len(shape))):
+        steps = [each[axis] for each in strides]
+        if axes and steps == [axes[-1][0] * step for step in axes[-1][1:]]:
+            axes[-1][0] *= shape[axis]
+        elif shape[axis] != 1:
+            axes.append([shape[axis], *steps])
+    axes = axes or [[1] + [0] * len(strides)]
+    axes[-1][0] = 0
+    return tuple(zip(*axes, strict=True))
+
+
 @cache
 def shared_memory(device: torch.device) -> int:
     """Bytes of shared memory that one program may use."""
@@ -48,12 +66,25 @@ def shared_memory(device: torch.device) -> int:
     return int(triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"])
 
 
-def _can_overlap() -> bool:
-    """Whether the current GPU has programmatic dependent launch, which starts a kernel while the last one drains."""
-    if interpreting() or _RELEASE == "3.4":  # whose `gdc_wait` does not compile
-        return False
-    target = triton.runtime.driver.active.get_current_target()
-    return bool(target.backend == "cuda" and target.arch >= 90)
+def _on(device: torch.device) -> AbstractContextManager[Any]:
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def cuda_arch(device: torch.device) -> int:
+    """90 for sm_90, and so on. It is 0 on ROCm and in the interpreter."""
+    if interpreting():
+        return 0
+    with _on(device):
+        target = triton.runtime.driver.active.get_current_target()
+    return int(target.arch) if target.backend == "cuda" else 0
+
+
+def _viewed(operand: Any, element_type: Any) -> Any:
+    if isinstance(operand, tuple):
+        return tuple(map(_viewed, operand, element_type))
+    if isinstance(operand, bool):  # Triton 3.6's interpreter cannot take one
+        return int(operand)
+    return operand if operand is None or element_type is None else triton.reinterpret(operand, element_type)
 
 
 def _hooked() -> bool:
@@ -63,10 +94,12 @@ def _hooked() -> bool:
 
 
 class Launch:
-    """A kernel with its one-dimensional grid and every argument fixed, except the leading pointers.
+    """A kernel with its one-dimensional grid and every argument fixed, except the leading operands.
 
-    All calls must pass tensors of the same device, dtypes and 16-byte alignment, as `Operation` does.
-    `view_as` gives pointer parameters an element type other than their tensor's. The kernel's last parameter
+    A call passes those operands, and them again with each tensor's address in its place. All calls must have the
+    same types, device, dtypes and 16-byte alignment, as `Operation` ensures.
+    `view_as` gives pointer parameters an element type other than their tensor's (a tuple of them for a tuple).
+     The kernel's last parameter
     is `OVERLAP`, which it passes to `wait_for_earlier_kernels`.
     """
 
@@ -79,28 +112,25 @@ class Launch:
         names = kernel.arg_names[:-1]
         self._element_types = [(view_as or {}).get(name) for name in names if name not in arguments]
         self._fixed = [arguments.pop(name) for name in names[len(self._element_types) :]]
-        self._compiler_options = arguments
+        self._compiler_options = {"enable_fp_fusion": True, **arguments}  # Triton 3.9 warns unless it is told
         self._direct: tuple[Any, ...] | None = None
 
-    def __call__(self, *tensors: Any) -> None:
+    def __call__(self, operands: tuple[Any, ...], addresses: tuple[Any, ...]) -> None:
         if self._direct is not None:
             run, function, metadata, fixed, device, current_device, current_stream = self._direct
             if current_device() == device and not _hooked():
                 # Given an address instead of a tensor, the launcher does not ask the driver about it.
-                pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
                 stream = current_stream(device)
-                run(self._programs, 1, 1, stream, function, metadata, None, None, None, *pointers, *fixed)
+                run(self._programs, 1, 1, stream, function, metadata, None, None, None, *addresses, *fixed)
                 return
         if self._programs:
-            self._launch_through_triton(tensors)
+            self._launch_through_triton(operands)
 
-    def _launch_through_triton(self, tensors: tuple[Any, ...]) -> None:
-        pointers = [
-            tensor if tensor is None or element_type is None else triton.reinterpret(tensor, element_type)
-            for tensor, element_type in zip(tensors, self._element_types, strict=True)
-        ]
-        with torch.cuda.device(tensors[0].device) if tensors[0].is_cuda else nullcontext():
-            overlap = _can_overlap()
+    def _launch_through_triton(self, operands: tuple[Any, ...]) -> None:
+        pointers = [_viewed(*pair) for pair in zip(operands, self._element_types, strict=True)]
+        with _on(operands[0].device):
+            # Programmatic dependent launch starts a kernel while the last one drains. Triton 3.4 cannot compile it.
+            overlap = cuda_arch(operands[0].device) >= 90 and _RELEASE != "3.4"
             fixed, options = (*self._fixed, overlap), self._compiler_options | ({"launch_pdl": True} if overlap else {})
             compiled = self._kernel[(self._programs,)](*pointers, *fixed, **options)
             if compiled is None or hasattr(compiled, "result"):  # interpreted, or still compiling in the background
@@ -111,4 +141,6 @@ class Launch:
                 driver = triton.runtime.driver.active
                 run = compiled.run  # loads the binary, which sets `function`
                 device, stream = driver.get_current_device, driver.get_current_stream
+                if device is torch.cuda.current_device:  # which first makes sure, slowly, that CUDA has started
+                    device = torch._C._cuda_getDevice
                 self._direct = (run, compiled.function, compiled.packed_metadata, fixed, device(), device, stream)

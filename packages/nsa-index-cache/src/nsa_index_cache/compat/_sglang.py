@@ -9,14 +9,12 @@ from typing import Any
 
 import torch
 
-from ._gather import gather
-from ._layout import SCALE_BYTES, page_size_of
-from ._runtime.backend import Backend
-from ._runtime.checks import INDEX_DTYPES, check_int, check_tensor
-from ._runtime.compat import renaming
-from ._store import store
-
-__all__ = ["GetK", "GetKAndS", "GetS", "SetK", "SetKAndS", "SetS"]
+from .._gather import gather
+from .._layout import SCALE_BYTES, page_size_of
+from .._runtime.backend import Backend
+from .._runtime.checks import INDEX_DTYPES, check_int, check_tensor
+from .._runtime.compat import renaming
+from .._store import store
 
 _with_their_names = renaming(
     cache="buf", slots="loc", keys="index_k", scales="index_k_scale", page_table="page_indices", num_tokens="seq_len"

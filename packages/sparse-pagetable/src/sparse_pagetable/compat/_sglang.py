@@ -6,19 +6,10 @@ from itertools import accumulate
 
 import torch
 
-from ._lookup import lookup
-from ._runtime.backend import Backend
-from ._runtime.checks import check_bool, check_cu_seqlens, check_int, check_tensor
-from ._runtime.compat import renaming
-
-__all__ = [
-    "transform_index_page_table_decode",
-    "transform_index_page_table_decode_fast",
-    "transform_index_page_table_decode_ref",
-    "transform_index_page_table_prefill",
-    "transform_index_page_table_prefill_fast",
-    "transform_index_page_table_prefill_ref",
-]
+from .._lookup import lookup
+from .._runtime.backend import Backend
+from .._runtime.checks import check_bool, check_cu_seqlens, check_int, check_tensor
+from .._runtime.compat import renaming
 
 
 @renaming(indices="topk_indices", out="result")

@@ -1,0 +1,133 @@
+"""What a serving engine needs of every operation: safely remembered plans, tracing, graphs and threads."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from testkit.buffers import as_bytes
+from testkit.examples import SIZE, as_tuple, map_tensors, tensors_of, to_device
+from testkit.runtime import forget_plans, runtime_modules
+
+
+class _OperatorCalls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        self.calls.append((operator, arguments))
+        return operator(*arguments, **(options or {}))
+
+
+@contextmanager
+def _recorded_steps(monkeypatch):
+    """Calls launch nothing, and list which slower ways they take: "signature", and then "plan"."""
+    steps, signature = [], runtime_modules("plans")[0].signature
+
+    def plan_nothing(*arguments):
+        steps.append("plan")
+        return lambda operands, addresses: None, (), None, lambda operands: ()
+
+    def recording_signature(*arguments):
+        steps.append("signature")
+        return signature(*arguments)
+
+    for operation in runtime_modules("operation"):
+        monkeypatch.setattr(operation.Operation, "_make_plan", plan_nothing)
+        monkeypatch.setattr(operation.plans, "signature", recording_signature)
+    forget_plans()
+    try:
+        yield steps
+    finally:
+        forget_plans()
+
+
+class ServingRules:
+    def test_a_plan_is_reused_only_for_arguments_that_it_fits(self, example, place, monkeypatch):
+        def steps_of_a_call(changed=None, change=None):
+            placed = map_tensors(arguments, lambda name, tensor: change if name == changed else place(tensor))
+            steps.clear()
+            example.function(**placed, backend="triton")
+            return steps
+
+        arguments = example.with_out(example.make(SIZE))
+        with _recorded_steps(monkeypatch) as steps:
+            for name, tensor in tensors_of(arguments).items():
+                valid = [place(tensor, layout, packed=name in example.packed) for layout in ("misaligned", "stepped")]
+                doubtful = [place(tensor.float().long()), place(tensor[:1] if len(tensor) > 1 else tensor[None])]
+                for change in valid + doubtful:
+                    steps_of_a_call()
+                    assert steps_of_a_call() == []
+                    with suppress(*(TypeError, ValueError) * any(change is each for each in doubtful)):
+                        assert steps_of_a_call(name, change) == ["signature", "plan"]
+
+    def test_opcheck(self, example, device, trace, monkeypatch):
+        # Its two comparisons must take the examples: they hold NaN, and fp8, which `allclose` lacks.
+        monkeypatch.setattr(torch.testing, "assert_close", partial(torch.testing.assert_close, equal_nan=True))
+        monkeypatch.setattr(torch, "allclose", lambda a, b, **options: torch.equal(as_bytes(a), as_bytes(b)))
+        arguments = example.make(5)
+        for given in [arguments, example.with_out(arguments)][: 1 + example.takes_out]:
+            given = to_device(given, device)
+            with monkeypatch.context() as patch, _OperatorCalls() as seen:
+                for operation in runtime_modules("operation"):
+                    patch.setattr(operation, "is_compiling", lambda: True)
+                example.function(**given, backend="triton")
+            ((operator, operator_arguments),) = seen.calls
+            assert set(torch.library.opcheck(operator, operator_arguments).values()) == {"SUCCESS"}
+
+    def test_torch_compile(self, example, device, trace):
+        compiled = trace(example.function)
+        for size, give_out in [(SIZE, False), (SIZE + 8, False), (SIZE, True)]:
+            arguments = example.make(size)
+            given = to_device(example.with_out(arguments) if give_out else arguments, device)
+            example.assert_matches(example.outcome(given, compiled, backend="triton"), example.expected(arguments))
+
+    @pytest.mark.gpu
+    def test_cuda_graph_of_an_unseen_shape_replays_with_new_values(self, example, device):
+        static, graph = to_device(example.make(83), device), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):  # capture also fails on any synchronisation
+            outcome = example.outcome(static)
+        for _ in range(2):
+            arguments = example.make(83)
+            for name, tensor in tensors_of(arguments).items():
+                tensors_of(static)[name].copy_(tensor)
+            graph.replay()
+            example.assert_matches(outcome, example.expected(arguments))
+
+    @pytest.mark.gpu
+    def test_threads_use_their_own_streams(self, example, device):
+        def call(arguments):
+            with torch.cuda.stream(torch.cuda.Stream()):
+                ready = to_device(arguments, device)
+                late = map_tensors(ready, lambda name, tensor: torch.zeros_like(tensor))
+                torch.cuda._sleep(10**7)  # a launch on any other stream would run before the copies
+                map_tensors(late, lambda name, tensor: tensor.copy_(tensors_of(ready)[name]))
+                return [tensor.cpu() for tensor in example.outcome(late)]
+
+        calls = [example.make(SIZE) for _ in range(12)]
+        with ThreadPoolExecutor(4) as pool:
+            for arguments, outcome in zip(calls, pool.map(call, calls), strict=True):
+                example.assert_matches(outcome, example.expected(arguments))
+
+    @pytest.mark.gpu
+    @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs")
+    def test_gpu_that_is_not_the_current_one(self, example):
+        for index in (0, 1, 1):
+            arguments = example.make(SIZE)
+            outcome = example.outcome(to_device(arguments, torch.device("cuda", index)))
+            example.assert_matches(outcome, example.expected(arguments))
+            assert torch.cuda.current_device() == 0
+
+    @pytest.mark.gpu
+    @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "inductor"])
+    def test_allocates_only_its_results_and_so_copies_no_cache(self, example, compiled, device, trace):
+        function = trace(example.function) if compiled else example.function
+        function(**to_device(example.make(SIZE), device))
+        arguments = to_device(example.make(SIZE), device)
+        before = torch.cuda.memory_stats()["allocation.all.allocated"]
+        results = as_tuple(function(**arguments))
+        assert torch.cuda.memory_stats()["allocation.all.allocated"] - before == len(results) + example.scratch

@@ -1,0 +1,105 @@
+# Generated from packages/_shared/_runtime by `nox -s sync`. Edit it there.
+"""An operation's parameters, and its operators in `torch.ops`, which are what torch.compile traces."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .checks import Result
+
+NAMESPACE = __name__.partition(".")[0]
+_library = torch.library.Library(NAMESPACE, "DEF")
+
+
+class Parameters:
+    """Operands and options in torch's schema syntax, where `Tensor(a!)` is written to.
+
+    Operands are what a kernel is given anew with each call. Besides tensors, one may be `Tensor|float` or
+    `Tensor|bool`, and the last may be a list, `Tensor[]`, whose items then count as operands.
+    """
+
+    def __init__(self, operands: str, options: str) -> None:
+        self.operands, self.options = ([tuple(p.split()) for p in part.split(",") if p] for part in (operands, options))
+        self.ends_in_list = self.operands[-1][0].endswith("[]")
+
+    def grouped(self, operands: tuple[Any, ...]) -> tuple[Any, ...]:
+        """One value for each operand parameter."""
+        last = len(self.operands) - 1
+        return (*operands[:last], list(operands[last:])) if self.ends_in_list else operands
+
+    def by_name(self, operands: tuple[Any, ...], options: tuple[Any, ...]) -> dict[str, Any]:
+        names = [name for _, name in self.operands + self.options]
+        return dict(zip(names, self.grouped(operands) + options, strict=True))
+
+    def declared(self, count: int) -> list[tuple[str, ...]]:
+        """The type and name of each of a call's `count` operands."""
+        return (self.operands + self.operands[-1:] * count)[:count]
+
+
+class Operators:
+    """`NAME`, and `NAME_out` if there are results. Both call `run(operands, options, backend, out)`."""
+
+    def __init__(
+        self,
+        name: str,
+        parameters: Parameters,
+        results: int,
+        run: Callable[..., Any],
+        check: Callable[..., Sequence[Result] | None],
+    ) -> None:
+        self._parameters, self._num_results, self._run, self._check = parameters, results, run, check
+        # A schema has no unions, so each becomes an optional tensor, and an optional number after the options.
+        self._unions = [i for i, (kind, _) in enumerate(parameters.operands) if "|" in kind]
+        schema = [f"{'Tensor?' if '|' in kind else kind} {each}" for kind, each in parameters.operands]
+        schema += [f"{kind} {each}" for kind, each in parameters.options]
+        schema += [f"{kind.partition('|')[2]}? {each}_number" for kind, each in parameters.operands if "|" in kind]
+        schema.append("str backend")
+        returns = "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
+        self._op = self._register(name, schema, returns, self._fake)
+        if results:
+            outs = [f"Tensor(out{i}!)? out{i}" for i in range(results)]
+            self._out_op = self._register(f"{name}_out", schema + outs, "()", lambda *arguments: None)
+
+    def __call__(self, operands: tuple[Any, ...], options: tuple[Any, ...], backend: str, out: Any) -> Any:
+        tensors, numbers = list(self._parameters.grouped(operands)), []
+        for i in self._unions:
+            is_tensor = isinstance(tensors[i], torch.Tensor)
+            numbers.append(None if is_tensor else tensors[i])
+            tensors[i] = tensors[i] if is_tensor else None
+        with torch.no_grad():
+            if out is None:
+                return self._op(*tensors, *options, *numbers, backend)
+            self._out_op(*tensors, *options, *numbers, backend, *(out if self._num_results > 1 else (out,)))
+        return out
+
+    def _register(self, name: str, schema: list[str], returns: str, fake: Callable[..., Any]) -> Any:
+        _library.define(f"{name}({', '.join(schema)}) -> {returns}")
+        _library.impl(name, self._implementation, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"{NAMESPACE}::{name}", fake, lib=_library)
+        return getattr(getattr(torch.ops, NAMESPACE), name).default
+
+    def _unpack(self, arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...], str, tuple[Any, ...]]:
+        first_option = len(self._parameters.operands)
+        first_number = first_option + len(self._parameters.options)
+        operands, rest = list(arguments[:first_option]), arguments[first_number + len(self._unions) :]
+        for i, number in zip(self._unions, arguments[first_number:], strict=False):
+            operands[i] = operands[i] if number is None else number
+        if self._parameters.ends_in_list:
+            operands += operands.pop()
+        return tuple(operands), arguments[first_option:first_number], rest[0], rest[1:]
+
+    def _implementation(self, *arguments: Any) -> Any:
+        operands, options, backend, outs = self._unpack(arguments)
+        if not outs:
+            return self._run(operands, options, backend, None, True)
+        self._run(operands, options, backend, outs[0] if len(outs) == 1 else outs, True)
+        return None
+
+    def _fake(self, *arguments: Any) -> Any:
+        if not self._num_results:
+            return None
+        operands, options, _, _ = self._unpack(arguments)
+        results = self._check(**self._parameters.by_name(operands, options)) or ()
+        outs = tuple(result.allocate(operands[0].device) for result in results)
+        return outs[0] if len(outs) == 1 else outs

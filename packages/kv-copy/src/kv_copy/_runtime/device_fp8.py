@@ -1,0 +1,106 @@
+# Generated from packages/_shared/_runtime by `nox -s sync`. Edit it there.
+"""fp8 arithmetic for kernels, with the values held as uint8. Importing this needs Triton.
+
+Without fp8 units, casts are done in integer arithmetic.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from .backend import interpreting
+from .fp8 import MIN_AMAX
+from .launch import cuda_arch
+
+_E5M2, _FNUZ, _IN_HARDWARE = tl.constexpr(1), tl.constexpr(2), tl.constexpr(4)  # the flags of a FORMAT
+_MIN_AMAX = tl.constexpr(MIN_AMAX)
+_FUSED_FMA = tl.constexpr(not interpreting())  # the interpreter rounds the product
+
+
+def has_fp8_units(device: torch.device) -> bool:
+    # sm_89 has them too, but Triton 3.4 casts through float16 there, which rounds twice.
+    return cuda_arch(device) >= 90
+
+
+def fp8_format(dtype: torch.dtype, device: torch.device) -> int:
+    """The `FORMAT` that kernels take for a dtype on a device."""
+    e5m2 = dtype in (torch.float8_e5m2, torch.float8_e5m2fnuz)
+    fnuz = dtype in (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+    return int(_E5M2.value * e5m2 + _FNUZ.value * fnuz + _IN_HARDWARE.value * (not fnuz and has_fp8_units(device)))
+
+
+@triton.jit
+def encode(x, FORMAT: tl.constexpr):
+    """float32 to fp8 bytes: round to nearest even and saturate. NaN stays NaN."""
+    if _IN_HARDWARE & FORMAT:
+        code = x.to(tl.float8e5 if _E5M2 & FORMAT else tl.float8e4nv).to(tl.uint8, bitcast=True)
+    else:
+        MANTISSA: tl.constexpr = 2 if _E5M2 & FORMAT else 3
+        BIAS: tl.constexpr = (15 if _E5M2 & FORMAT else 7) + (1 if _FNUZ & FORMAT else 0)
+        LARGEST: tl.constexpr = 0x7F if _FNUZ & FORMAT else 0x7B if _E5M2 & FORMAT else 0x7E
+        DROPPED: tl.constexpr = 23 - MANTISSA
+        bits = x.to(tl.int32, bitcast=True)
+        magnitude = tl.minimum(bits & 0x7FFFFFFF, 0x7F800000)
+        rounded = (magnitude + (2 ** (DROPPED - 1) - 1) + ((magnitude >> DROPPED) & 1)) >> DROPPED
+        normal = tl.minimum(rounded - (127 - BIAS) * 2**MANTISSA, LARGEST)
+        # Added to a float whose last bit is worth the least subnormal, a small value is rounded to a count of those.
+        anchor = tl.full(x.shape, 2.0 ** (1 - BIAS + DROPPED), tl.float32)
+        subnormal = (tl.abs(x) + anchor).to(tl.int32, bitcast=True) - anchor.to(tl.int32, bitcast=True)
+        code = tl.where(tl.abs(x) < 2.0 ** (1 - BIAS), subnormal, normal)
+        sign = (bits >> 24) & 0x80
+        if _FNUZ & FORMAT:  # it has no negative zero; those bits are its NaN
+            sign = tl.where(code == 0, 0, sign)
+        code = tl.where(x != x, 0x80 if _FNUZ & FORMAT else 0x7F, code | sign).to(tl.uint8)
+    return code
+
+
+@triton.jit
+def decode(code, FORMAT: tl.constexpr):
+    """fp8 bytes to float32, exactly."""
+    if _IN_HARDWARE & FORMAT:
+        x = code.to(tl.float8e5 if _E5M2 & FORMAT else tl.float8e4nv, bitcast=True).to(tl.float32)
+    else:
+        MANTISSA: tl.constexpr = 2 if _E5M2 & FORMAT else 3
+        BIAS: tl.constexpr = (15 if _E5M2 & FORMAT else 7) + (1 if _FNUZ & FORMAT else 0)
+        wide = code.to(tl.int32)
+        # In a float32's fields the bits are too small by the difference in bias, subnormals included.
+        bits = ((wide & 0x80) << 24) | ((wide & 0x7F) << (23 - MANTISSA))
+        if _FNUZ & FORMAT:
+            bits = tl.where(wide == 0x80, 0x7FC00000, bits)
+        else:
+            bits = tl.where((wide & 0x7F) >= (0x7C if _E5M2 & FORMAT else 0x7F), bits | 0x7F800000, bits)
+        x = bits.to(tl.float32, bitcast=True) * 2.0 ** (127 - BIAS)
+    return x
+
+
+@triton.jit
+def divide_rows(x, scale):
+    """`x / scale[:, None]`, correctly rounded wherever fp8 can tell, at the cost of one true division for a row."""
+    if _FUSED_FMA:
+        # An extreme scale is first brought into the range where its reciprocal and the residual are exact.
+        shift = tl.where(tl.abs(scale) < 2.0**-60, 2.0**64, tl.where(tl.abs(scale) > 2.0**60, 2.0**-64, 1.0))
+        x, scale = x * shift[:, None], scale * shift
+        reciprocal = tl.div_rn(tl.full(scale.shape, 1, tl.float32), scale)[:, None]
+        # One correction by the exact residual rounds correctly (Brisebarre, Muller and Raina, 2004).
+        estimate = x * reciprocal
+        excess = tl.fma(estimate, scale[:, None], x * -1.0)
+        quotient = tl.fma(excess, reciprocal * -1.0, estimate)
+        # Infinities spoil the residual, and a zero may lose its sign. The estimate is right for both.
+        quotient = tl.where(tl.abs(quotient) > 0, quotient, estimate)
+    else:
+        quotient = tl.div_rn(x, scale[:, None])
+    return quotient
+
+
+@triton.jit
+def row_amax(x):
+    """The largest magnitude in each row, NaN aside, and no less than the floor that keeps a scale from being zero."""
+    return tl.max(tl.where(tl.abs(x) > _MIN_AMAX, tl.abs(x), _MIN_AMAX), 1)
+
+
+@triton.jit
+def scale_for(amax, QUANTIZED_AMAX: tl.constexpr, UE8M0: tl.constexpr):
+    scale = tl.div_rn(amax, tl.full(amax.shape, QUANTIZED_AMAX, tl.float32))
+    if UE8M0:  # any bit of the mantissa carries into the exponent
+        scale = ((scale.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+    return scale

@@ -1,0 +1,44 @@
+"""The scale of an fp8 cache, which holds `x / scale`."""
+
+from numbers import Real
+from typing import Any
+
+import torch
+
+from ._runtime.checks import FLOAT_DTYPES, check_dtype, check_tensor
+from ._runtime.fp8 import FP8_DTYPES
+
+Scale = float | torch.Tensor | None
+
+_FLOAT32 = torch.finfo(torch.float32)
+_SMALLEST, _LARGEST = _FLOAT32.tiny, _FLOAT32.max
+
+
+def as_scale(name: str, scale: Any) -> Scale:
+    """A number as a float, once it is seen to be usable. Calls are remembered whatever its value, so each checks it."""
+    if scale is None or isinstance(scale, torch.Tensor):
+        return scale
+    if type(scale) is not float and (isinstance(scale, bool) or not isinstance(scale, Real)):
+        raise TypeError(f"{name} must be a float or a torch.Tensor, got {type(scale).__name__}")
+    if not _SMALLEST <= scale <= _LARGEST:
+        raise ValueError(f"{name} must be positive and within float32's normal range, got {scale}")
+    return float(scale)
+
+
+def held_dtype(name: str, cache: torch.Tensor, cache_dtype: torch.dtype | None) -> torch.dtype:
+    """The dtype of a cache's values."""
+    if cache_dtype is None:
+        return cache.dtype
+    check_dtype("cache_dtype", cache_dtype, FP8_DTYPES)
+    check_dtype(name, cache.dtype, [cache_dtype, torch.uint8])
+    return cache_dtype
+
+
+def check_scale(name: str, scale: Scale, cache: torch.Tensor, held: torch.dtype, row: tuple[int, ...]) -> None:
+    as_scale(name, scale)
+    if held not in FP8_DTYPES:
+        hint = "; pass cache_dtype to say which fp8 format its bytes hold" if held == torch.uint8 else ""
+        raise TypeError(f"{name} must be None unless the cache is fp8, got one for a cache of {held}{hint}")
+    if isinstance(scale, torch.Tensor):
+        per_head = [row[:-1]] if len(row) == 2 and row[0] != 1 else []
+        check_tensor(name, scale, [], [1], *per_head, dtypes=FLOAT_DTYPES, device=cache.device)
