@@ -1,6 +1,8 @@
 """The rules for a package as a whole. A subclass sets `package` and `call`, a small call of it as source text."""
 
 import inspect
+from importlib import import_module
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -36,6 +38,28 @@ class PackageRules:
                 for module in (self.package, self.package.reference)
             )
             assert [parameter for parameter in public if parameter[0] != "backend"] == reference
+
+    @pytest.mark.compiler
+    def test_the_bare_launcher_gets_what_this_tritons_wrapper_would_give_it(self, offline):
+        from triton.backends.nvidia.driver import CudaLauncher
+
+        offline()
+        bare_launcher, calls = import_module(f"{self.package.__name__}._runtime.launch").bare_launcher, []
+        wrapper = CudaLauncher.__new__(CudaLauncher)  # its constructor needs the GPU's driver
+        vars(wrapper).update(
+            dict.fromkeys(["global_scratch_size", "profile_scratch_size", "gsan_enabled"], 0),
+            **{name: name for name in ["launch_cooperative_grid", "launch_pdl", "arg_annotations", "kernel_signature"]},
+            global_scratch_align=1,
+            profile_scratch_align=1,
+            launch=lambda *arguments: calls.append(arguments),
+        )
+        compiled, arguments = SimpleNamespace(run=wrapper, function=5, packed_metadata=(4, 1)), (4096, None, (1, 2))
+        launcher, settings, nested = bare_launcher(compiled)
+        wrapper(3, 1, 1, 7, 5, (4, 1), None, None, None, *arguments)
+        assert launcher is wrapper.launch
+        assert calls == [(3, 1, 1, 7, *settings, *((arguments,) if nested else arguments))]
+        wrapper.global_scratch_size = 64
+        assert bare_launcher(compiled)[0] is wrapper
 
     def test_readme_examples_run(self, request):
         run_examples(request.path.parent.parent / "README.md")

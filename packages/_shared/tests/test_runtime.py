@@ -1,13 +1,15 @@
 """The shared run-time code, through one package's copy of it. The rule tests cover it in every package."""
 
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
 import kv_copy
-import nsa_index_cache
-from kv_copy._runtime import operation
+from kv_copy._runtime import operation, plans
 from testkit.readme import run_python
 
 CALL = "import torch, kv_copy; kv_copy.gather(torch.ones(2, 2), torch.tensor([0]), backend={!r})"
@@ -28,18 +30,19 @@ def test_a_failing_kernel_raises(monkeypatch, device):
     def fail(*arguments, **options):
         raise RuntimeError("launch failed")
 
-    operation.plans.clear()
+    plans.forget()
     monkeypatch.setattr("kv_copy._kernels.gather.gather_kernel.run", fail)
     with pytest.raises(RuntimeError, match="launch failed"):
         kv_copy.gather(torch.ones(2, 2, device=device), torch.tensor([0], device=device))
 
 
 def test_remembered_plans_are_bounded(monkeypatch, device):
-    monkeypatch.setattr(operation, "MAX_PLANS", 3)
-    for count in range(1, 9):
+    monkeypatch.setattr(plans, "MAX_PLANS", 6)
+    for count in range(1, 15):
         rows = kv_copy.gather(torch.ones(2, 2, device=device), torch.zeros(count, dtype=torch.int32, device=device))
         assert rows.sum() == 2 * count
-        assert 1 <= len(operation.plans) <= 3
+        assert 1 <= len(plans._known) <= 6
+        assert 1 <= len(plans.recent[kv_copy._gather._gather]) <= plans.MAX_SHORTCUTS
 
 
 def test_numpy_integers_and_tensor_subclasses(backend, device):
@@ -70,21 +73,64 @@ def test_sparse_tensors_are_refused():
         kv_copy.gather(torch.ones(2, 2).to_sparse(), torch.tensor([0]))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["kv_copy", "nsa_index_cache"])
-def test_a_compiled_write_does_not_copy_the_cache(name, device, trace):
-    cache, slots = nsa_index_cache.allocate(8192, device=device), torch.tensor([1], device=device)
-    write, arguments = {
-        "kv_copy": (kv_copy.scatter, [cache[:1] + 1]),
-        "nsa_index_cache": (nsa_index_cache.store, [None, torch.ones(1, device=device)]),
-    }[name]
-    compiled = trace(write)
-    compiled(cache.clone(), slots, *arguments)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    compiled(cache, slots, *arguments)
-    assert torch.cuda.max_memory_allocated() - before < cache.numel() // 10
-    assert cache.any()
+def test_a_tensor_given_twice_is_not_confused_with_two(device):
+    def write(k, v):
+        kv_copy.scatter_kv(*caches, slots, k, v, backend="triton")
+        return caches.flatten().tolist()
+
+    caches, slots = torch.zeros(2, 1, 4, device=device), torch.tensor([0], device=device)
+    ones, twos = (torch.full((1, 4), value, device=device) for value in (1.0, 2.0))
+    for k, v in [(ones, ones), (ones, ones), (ones, twos), (twos, twos), (twos, ones)]:
+        assert write(k, v) == k[0].tolist() + v[0].tolist()
+
+
+def test_a_remembered_out_is_still_refused_where_it_overlaps(device):
+    cache, slots = torch.ones(2, 4, device=device), torch.tensor([1, 0], device=device)
+    for _ in range(2):
+        kv_copy.gather(cache, slots, out=torch.zeros_like(cache))
+    for out in (cache, cache[:]):
+        with pytest.raises(ValueError, match="out must not overlap cache"):
+            kv_copy.gather(cache, slots, out=out)
+
+
+def test_a_shortcut_follows_the_callers_mode(monkeypatch, device):
+    arguments = torch.ones(2, 2, device=device), torch.tensor([0], device=device)
+    kv_copy.gather(*arguments)
+    with torch.inference_mode():
+        arguments = [tensor.clone() for tensor in arguments]
+        kv_copy.gather(*arguments)
+        monkeypatch.delattr(plans, "signature")
+        assert kv_copy.gather(*arguments).tolist() == [[1, 1]]
+
+
+def test_plans_are_remembered_without_torchs_guards(monkeypatch, device):
+    monkeypatch.setattr(plans, "_TensorGuards", None)
+    plans.forget()
+    cache, slots = torch.ones(2, 2, device=device), torch.tensor([0], device=device)
+    kv_copy.gather(cache, slots)
+    monkeypatch.delattr(operation.Operation, "_make_plan")
+    assert kv_copy.gather(2 * cache, slots).tolist() == [[2, 2]]
+
+
+@pytest.mark.compiler
+def test_threads_share_plans_while_they_are_evicted(offline, monkeypatch):
+    def call(tokens):
+        cache, slots = torch.ones(2, 4096), torch.zeros(tokens, dtype=torch.int32)
+        kv_copy.gather(cache, slots)
+        return cache, slots
+
+    driver, interval = offline(), sys.getswitchinterval()
+    call(2)
+    driver.launches.clear()
+    monkeypatch.setattr(plans, "MAX_PLANS", 6)
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(8) as pool:
+            calls = list(pool.map(call, torch.randint(2, 10, (1000,)).tolist()))
+    finally:
+        sys.setswitchinterval(interval)
+    launched = sorted((*launch.arguments[:2], launch.grid[0]) for launch in driver.launches)
+    assert launched == sorted((cache.data_ptr(), slots.data_ptr(), 4 * len(slots)) for cache, slots in calls)
 
 
 @pytest.mark.compiler

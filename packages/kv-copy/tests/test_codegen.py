@@ -15,3 +15,26 @@ def test_rows_move_16_bytes_at_a_time(row, dtype, offline):
     assert_wide_copies(driver)
     kv_copy.scatter_kv(cache, cache.clone(), slots, rows, rows, paged=True)
     assert_wide_copies(driver)
+
+
+def test_fp8_rows_move_16_bytes_at_a_time(offline):
+    driver, slots, rows = offline(), torch.arange(3), torch.zeros(3, 576, dtype=torch.bfloat16)
+    kv_copy.scatter(torch.zeros(4, 576).to(torch.float8_e4m3fn), slots, rows, scale=0.5)
+    assert_wide_copies(driver)
+    kv_copy.scatter_mla_fp8(torch.zeros(4, 656, dtype=torch.uint8), slots, *rows.split(512, 1))
+    assert_wide_copies(driver)
+
+
+def test_float_scales_share_one_plan(offline):
+    driver, cache = offline(), torch.zeros(4, 16).to(torch.float8_e4m3fn)
+    for scale in (0.5, 1, 16.0):
+        kv_copy.scatter(cache, torch.arange(3), torch.zeros(3, 16), scale=scale)
+    assert [launch.arguments[3] for launch in driver.launches] == [0.5, 1, 16]
+    assert len(driver.bound) == 1
+
+
+def test_the_most_caches_move_in_one_launch_of_wide_copies(offline):
+    driver, caches = offline(), torch.zeros(448, 4, 128, dtype=torch.bfloat16).unbind()
+    kv_copy.move(caches, torch.arange(2), torch.arange(2, 4), disjoint=True)
+    assert len(driver.launches) == 1
+    assert_wide_copies(driver)

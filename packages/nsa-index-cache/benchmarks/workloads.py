@@ -99,8 +99,8 @@ def quantize_and_write(tokens):
         ours,
         {"SGLang": sglang},
         moved_bytes=tokens * (256 + TOKEN_BYTES),
-        copy_limit=1.25,
-        speedups={"SGLang": 2.5} if tokens == 16384 else {},
+        copy_limit=None,  # a scale is 4 bytes of a random sector, which DRAM must read and write whole
+        speedups={"SGLang": 2.5} if tokens >= 16384 else {},
         decode_fp8=decode,
     )
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import sparse_pagetable
+from sparse_pagetable.compat._vllm import _lookup_compact
 from testkit.compiler_rules import CompilerRules
 from testkit.examples import Example, random_cu_seqlens
 from testkit.package_rules import PackageRules
@@ -44,7 +45,17 @@ def compact(size):
     return {"slots": torch.randint(-20, 50, (size % 19 + 1, size), dtype=torch.int32)}
 
 
+def lookup_compact(page_table, indices, rows, page_size, out=None, backend="auto"):
+    """What vLLM's name runs when it is asked for counts."""
+    return _lookup_compact((page_table, indices, rows), (page_size, None), backend, out)
+
+
+def for_counts(size):
+    return table_and_indices(4, size, 6, 48) | {"rows": torch.randint(-1, 5, (size,), dtype=torch.int32)}
+
+
 EXAMPLES = [
+    Example("lookup_compact", lookup_compact, for_counts, takes_out=True),
     Example("compact", sparse_pagetable.compact, compact, takes_out=True, max_kernels=5),
     Example("decode", sparse_pagetable.lookup, decode, takes_out=True),
     Example("any_k", sparse_pagetable.lookup, any_k, takes_out=True, max_kernels=5),

@@ -39,8 +39,19 @@ def check_lookup(
     return [Result(tuple(indices.shape), torch.int32)]
 
 
+def _counts_of(name: str, rows: torch.Tensor) -> Result:
+    if rows.shape[1] > MAX_K:
+        raise ValueError(f"{name} must have rows of at most {MAX_K}, got {rows.shape[1]}")
+    return Result((rows.shape[0],), torch.int32)
+
+
 def check_compact(slots: torch.Tensor) -> list[Result]:
     check_tensor("slots", slots, ["queries", "k"], dtypes=INDEX_DTYPES)
-    if slots.shape[1] > MAX_K:
-        raise ValueError(f"slots must have rows of at most {MAX_K}, got {slots.shape[1]}")
-    return [Result(tuple(slots.shape), slots.dtype), Result((slots.shape[0],), torch.int32)]
+    return [Result(tuple(slots.shape), slots.dtype), _counts_of("slots", slots)]
+
+
+def check_lookup_compact(
+    page_table: torch.Tensor, indices: torch.Tensor, rows: torch.Tensor, page_size: int, page_stride: int | None
+) -> list[Result]:
+    (slots,) = check_lookup(page_table, indices, None, rows, None, page_size, page_stride)
+    return [slots, _counts_of("indices", indices)]

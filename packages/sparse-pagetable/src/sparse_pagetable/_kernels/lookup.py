@@ -14,6 +14,16 @@ WIDE_K = 128
 STAGED_WIDTH = 2048  # decode rows up to this wide are read whole, which takes 8 to 16% less time on an H100
 
 
+@triton.jit
+def slot_in_page(page, position, PAGE_SIZE: tl.constexpr, PAGE_STRIDE: tl.constexpr):
+    """Each position's int32 slot, given its page. It is -1 for a negative page, and where int32 cannot hold it."""
+    INT32_MAX: tl.constexpr = 2**31 - 1
+    # Two comparisons keep the slot within int32 without 64-bit arithmetic.
+    first_slot, offset = page.to(tl.int32) * PAGE_STRIDE, (position % PAGE_SIZE).to(tl.int32)
+    real = (page >= 0) & (page <= INT32_MAX // PAGE_STRIDE) & (offset <= INT32_MAX - first_slot)
+    return tl.where(real, first_slot + offset, -1)
+
+
 @triton.jit(do_not_specialize=["queries", "num_requests", "table_rows", "table_width", "table_row_stride"])
 def lookup_kernel(
     table_ptr, indices_ptr, cu_seqlens_ptr, rows_ptr, lengths_ptr, out_ptr, queries, k, num_requests, table_rows,
@@ -22,7 +32,6 @@ def lookup_kernel(
     WIDE: tl.constexpr, STAGED: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     wait_for_earlier_kernels(OVERLAP)
-    INT32_MAX: tl.constexpr = 2**31 - 1
     # Tiles are one-dimensional: with two, Triton passes the positions through shared memory to reach the table.
     if WIDE:  # a tile lies within one query, whose row is then found once
         column_tiles = (k - 1) // TILE + 1
@@ -58,10 +67,7 @@ def lookup_kernel(
     else:
         page = tl.load(row_ptr + (position // PAGE_SIZE).to(tl.int64) * table_column_stride, mask=listed, other=-1)
 
-    # Two comparisons keep the slot within int32 without 64-bit arithmetic.
-    first_slot, offset = page.to(tl.int32) * PAGE_STRIDE, (position % PAGE_SIZE).to(tl.int32)
-    real = (page >= 0) & (page <= INT32_MAX // PAGE_STRIDE) & (offset <= INT32_MAX - first_slot)
-    slot = tl.where(real, first_slot + offset, -1)
+    slot = slot_in_page(page, position, PAGE_SIZE, PAGE_STRIDE)
     tl.store(out_ptr + query * out_strides[0] + column * out_strides[1], slot, mask=exists, cache_modifier=".cs")
 
 

@@ -2,6 +2,7 @@
 """What is remembered from a call, and the two ways in which a repeat of it is recognised."""
 
 from collections.abc import Callable, Hashable, Sequence
+from math import gcd
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -14,7 +15,6 @@ MAX_SHORTCUTS = 4  # for each operation; a step of an engine calls one with few 
 
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _address_of = torch.Tensor.data_ptr
-_misalignment = (15).__and__
 # The C++ check of types, sizes and strides behind torch.compile's guards. It is private, so it may be missing.
 _TensorGuards = getattr(getattr(torch._C._dynamo, "guards", None), "TensorGuards", None)
 
@@ -44,45 +44,52 @@ def signature(operands: tuple[Any, ...], outs: int) -> list[Any] | None:
             addresses.append(0)
         else:
             return None
+    # For each `out`, the first operand that starts where it does.
     return [*found, *map(addresses.index, addresses[len(addresses) - outs :])]
 
 
 class Shortcut:
     """Recognises operands with a known signature in a third of the time that `signature` takes."""
 
-    __slots__ = ("_distinct", "_first_out", "_guard", "_in_order", "_placement", "_twins")
+    __slots__ = ("_aligned", "_distinct", "_guard", "_in_order", "_misaligned", "_out_origins", "_twins")
 
     def __init__(self, operands: tuple[Any, ...], outs: int) -> None:
         assert _TensorGuards is not None
         # The guard refuses to see one tensor twice, so a repeat is instead checked to be the same object.
         first: dict[int, int] = {}
-        tensors = [i for i, operand in enumerate(operands) if isinstance(operand, torch.Tensor)]
-        origins = {i: first.setdefault(id(operands[i]), i) for i in tensors}
+        origins = {i: first.setdefault(id(each), i) for i, each in enumerate(operands) if torch.is_tensor(each)}
         rank = {i: position for position, i in enumerate(first.values())}
         self._twins = [(i, origin) for i, origin in origins.items() if origin != i]
         self._distinct = picker(list(rank))
-        self._first_out = sum(i < len(operands) - outs for i in rank)
         self._in_order = picker([rank[origins[i]] if i in origins else len(rank) + i for i in range(len(operands))])
 
         distinct = self._distinct(operands)
         sizes, strides = [list(tensor.shape) for tensor in distinct], [list(tensor.stride()) for tensor in distinct]
         self._guard = _TensorGuards(*distinct, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
-        self._placement = self._place(addresses_of(distinct))
-
-    def _place(self, addresses: tuple[int, ...]) -> list[int]:
-        """Each tensor's alignment, and for each `out`, the first tensor that starts where it does."""
-        return [*map(_misalignment, addresses), *map(addresses.index, addresses[self._first_out :])]
+        addresses = addresses_of(distinct)
+        self._aligned = picker([i for i, address in enumerate(addresses) if not address & 15])
+        self._misaligned = [(i, address & 15) for i, address in enumerate(addresses) if address & 15]
+        own_outs = [position for i, position in rank.items() if i >= len(operands) - outs]
+        self._out_origins = [(i, addresses.index(addresses[i])) for i in own_outs]
 
     def addresses_if_same(self, operands: tuple[Any, ...]) -> tuple[Any, ...] | None:
         """`addresses_of(operands)` if they have the signature. Their types must be known to be the same."""
         distinct = self._distinct(operands)
         if not self._guard(*distinct):
             return None
-        for twin, origin in self._twins:
-            if operands[twin] is not operands[origin]:
+        addresses = (*map(_address_of, distinct),)
+        if gcd(16, *self._aligned(addresses)) != 16:
+            return None
+        for i, misalignment in self._misaligned:
+            if addresses[i] & 15 != misalignment:
                 return None
-        addresses = tuple(map(_address_of, distinct))
-        return self._in_order(addresses + operands) if self._place(addresses) == self._placement else None
+        for i, origin in self._out_origins:
+            if addresses.index(addresses[i]) != origin:
+                return None
+        for i, origin in self._twins:
+            if operands[i] is not operands[origin]:
+                return None
+        return self._in_order(addresses + operands)
 
 
 class Plan(NamedTuple):

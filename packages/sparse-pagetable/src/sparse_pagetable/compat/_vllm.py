@@ -1,11 +1,16 @@
 """vLLM's name for `lookup` and `compact`, on the `auto` back end."""
 
+from functools import partial
+from typing import Any
+
 import torch
 
-from .._compact import compact
+from .. import reference
+from .._checks import check_lookup_compact
 from .._lookup import lookup
 from .._runtime.checks import INDEX_DTYPES, check_bool, check_tensor
 from .._runtime.compat import renaming
+from .._runtime.operation import Operation
 
 _UNSUPPORTED = {
     "HAS_PREFILL_WORKSPACE": False,
@@ -16,6 +21,32 @@ _UNSUPPORTED = {
     "dcp_rank": 0,
     "cp_kv_cache_interleave_size": 1,
 }
+_DEFAULTS = tuple(_UNSUPPORTED.values())
+
+
+def _in_two_steps(out: Any = None, **arguments: Any) -> Any:
+    return reference.compact(reference.lookup(**arguments), out=out)
+
+
+# As two launches, the pair would be slower than vLLM's one at decode sizes.
+_lookup_compact: Operation[tuple[torch.Tensor, torch.Tensor]] = Operation(
+    "lookup_compact",
+    "Tensor page_table, Tensor indices, Tensor rows",
+    "int page_size, int? page_stride",
+    results=2,
+    check=check_lookup_compact,
+    plan="compact.plan_lookup_compact",
+    reference=_in_two_steps,
+)
+
+
+def _refuse_unsupported(given: tuple[Any, ...]) -> None:
+    for (name, default), value in zip(_UNSUPPORTED.items(), given, strict=True):
+        if isinstance(value, torch.Tensor) or value != default:
+            got = "a tensor" if isinstance(value, torch.Tensor) else value
+            raise ValueError(
+                f"{name} must be {default}, as workspaces and context parallelism are not supported, got {got}"
+            )
 
 
 def _mapped_rows(req_id: torch.Tensor, idx_mapping: torch.Tensor) -> torch.Tensor:
@@ -68,18 +99,19 @@ def triton_convert_req_index_to_global_index(
         dcp_rank,
         cp_kv_cache_interleave_size,
     )
-    for (name, default), value in zip(_UNSUPPORTED.items(), given, strict=True):
-        if value is not default and (type(value) is not type(default) or value != default):
-            raise ValueError(f"{name} must be {default}: there is no prefill workspace or context parallelism here")
+    if given != _DEFAULTS:
+        _refuse_unsupported(given)
     check_bool("return_valid_counts", return_valid_counts)
     if req_id is None:
         raise TypeError("req_id must be a torch.Tensor, got NoneType")
     rows = req_id if idx_mapping is None else _mapped_rows(req_id, idx_mapping)
-    stride, slots_out = BLOCK_STRIDE_ROWS, None if return_valid_counts else out
-    slots = lookup(block_table, token_indices, page_size=BLOCK_SIZE, page_stride=stride, rows=rows, out=slots_out)
     if not return_valid_counts:
-        return slots
-    if out is None and valid_counts_out is None:
-        return compact(slots)
-    counts = slots.new_empty(len(slots)) if valid_counts_out is None else valid_counts_out
-    return compact(slots, out=(torch.empty_like(slots) if out is None else out, counts))
+        stride = BLOCK_STRIDE_ROWS
+        return lookup(block_table, token_indices, page_size=BLOCK_SIZE, page_stride=stride, rows=rows, out=out)
+    outs = None
+    if out is not None or valid_counts_out is not None:
+        check_tensor("token_indices", token_indices, ["queries", "k"])
+        new = partial(token_indices.new_empty, dtype=torch.int32)
+        slots = new(token_indices.shape) if out is None else out
+        outs = slots, new(len(token_indices)) if valid_counts_out is None else valid_counts_out
+    return _lookup_compact((block_table, token_indices, rows), (BLOCK_SIZE, BLOCK_STRIDE_ROWS), "auto", outs)

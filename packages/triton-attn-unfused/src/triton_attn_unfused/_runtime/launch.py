@@ -3,6 +3,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from copy import copy
 from functools import cache
 from typing import Any
 
@@ -16,7 +17,7 @@ from .checks import INT32_MAX
 # The releases whose `CompiledKernel.run` is known to take the arguments given below.
 _DIRECT_RELEASES = ("3.4", "3.5", "3.6", "3.7", "3.8", "3.9")
 _RELEASE = ".".join(triton.__version__.split(".")[:2])
-_settings = triton.knobs.runtime
+_knobs = triton.knobs.runtime
 
 # Triton 3.9 unloads a kernel when it drops it, as it does if two threads compile the same one. Remembered launches
 # and captured graphs would still hold its address.
@@ -87,10 +88,21 @@ def _viewed(operand: Any, element_type: Any) -> Any:
     return operand if operand is None or element_type is None else triton.reinterpret(operand, element_type)
 
 
-def _hooked() -> bool:
-    """Whether a profiler watches launches. A hook is a function in Triton 3.4 and a chain of them since."""
-    enter, leave = _settings.launch_enter_hook, _settings.launch_exit_hook
-    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
+def bare_launcher(compiled: Any) -> tuple[Any, tuple[Any, ...], bool]:
+    """A compiled kernel's launcher, what it takes after the grid and the stream, and whether a tuple then follows.
+
+    Triton's wrapper around its C launcher adds a fifth to a call's time. Unless it has scratch memory to allocate,
+    it passes on the same values every time, so it is run once on a stand-in to learn them.
+    """
+    wrapper = compiled.run  # loads the binary, which sets `function`
+    settings = (compiled.function, compiled.packed_metadata, None, None, None)
+    varies = any(getattr(wrapper, name, 0) for name in ("global_scratch_size", "profile_scratch_size", "gsan_enabled"))
+    if varies or not hasattr(wrapper, "launch"):
+        return wrapper, settings, False
+    stand_in, passed = copy(wrapper), []
+    stand_in.launch = lambda *arguments: passed.extend(arguments)
+    stand_in(1, 1, 1, 0, *settings, "argument")
+    return wrapper.launch, tuple(passed[4:-1]), passed[-1] == ("argument",)
 
 
 class Launch:
@@ -117,11 +129,13 @@ class Launch:
 
     def __call__(self, operands: tuple[Any, ...], addresses: tuple[Any, ...]) -> None:
         if self._direct is not None:
-            run, function, metadata, fixed, device, current_device, current_stream = self._direct
-            if current_device() == device and not _hooked():
+            launcher, settings, nested, fixed, device, current_device, current_stream = self._direct
+            # A profiler's hook is a function in Triton 3.4, and a chain of them since.
+            enter, leave = _knobs.launch_enter_hook, _knobs.launch_exit_hook
+            if current_device() == device and not (getattr(enter, "calls", enter) or getattr(leave, "calls", leave)):
                 # Given an address instead of a tensor, the launcher does not ask the driver about it.
-                stream = current_stream(device)
-                run(self._programs, 1, 1, stream, function, metadata, None, None, None, *addresses, *fixed)
+                arguments = (addresses + fixed,) if nested else addresses + fixed
+                launcher(*((self._programs, 1, 1, current_stream(device)) + settings + arguments))  # noqa: RUF005
                 return
         if self._programs:
             self._launch_through_triton(operands)
@@ -139,8 +153,7 @@ class Launch:
             # ROCm also specialises on the size of each tensor's storage, which callers do not hold fixed.
             if _RELEASE in _DIRECT_RELEASES and compiled.metadata.target.backend == "cuda":
                 driver = triton.runtime.driver.active
-                run = compiled.run  # loads the binary, which sets `function`
                 device, stream = driver.get_current_device, driver.get_current_stream
                 if device is torch.cuda.current_device:  # which first makes sure, slowly, that CUDA has started
                     device = torch._C._cuda_getDevice
-                self._direct = (run, compiled.function, compiled.packed_metadata, fixed, device(), device, stream)
+                self._direct = (*bare_launcher(compiled), fixed, device(), device, stream)
