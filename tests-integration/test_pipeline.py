@@ -11,26 +11,15 @@ import nsa_index_cache
 import sparse_pagetable
 import triton_attn_unfused
 from pipeline.__main__ import main
+from pipeline.batch import schedule
 from testkit.readme import run_python
 
-SMALL = [
-    "--requests",
-    "3",
-    "--context",
-    "24",
-    "--steps",
-    "2",
-    "--top-k",
-    "8",
-    "--heads",
-    "2",
-    "--index-heads",
-    "4",
-    "--page-size",
-    "4",
-    "--chunk",
-    "16",
-]
+SMALL = "--requests 3 --context 24 --steps 2 --top-k 8 --heads 2 --index-heads 4 --page-size 4 --chunk 10"
+
+
+def test_prompts_are_prefilled_in_chunks_while_others_decode():
+    steps = [([list(run) for run in batch.positions], prompt) for batch, prompt in schedule([3, 4], steps=1, chunk=2)]
+    assert steps == [([[0, 1], []], 2), ([[2], [0]], 2), ([[3], [1, 2]], 2), ([[], [3]], 1), ([[], [4]], 0)]
 
 
 def test_the_default_run_on_a_cpu_uses_the_kernels():
@@ -38,22 +27,23 @@ def test_the_default_run_on_a_cpu_uses_the_kernels():
     code = "import runpy; runpy.run_module('pipeline', run_name='__main__')"
     process = run_python(code, PYTHONPATH=path, CUDA_VISIBLE_DEVICES="")
     assert process.returncode == 0, process.stderr
-    assert process.stdout.count(" triton ") == 8
-    assert "decode: step 3 of 3" in process.stdout
+    assert process.stdout.count(" triton ") == 9
+    assert "69 of 69 in all" in process.stdout
 
 
 @pytest.mark.parametrize("sizes", ["", "--page-size 1 --top-k 33", "--requests 10 --context 5 --chunk 3"])
 def test_matches_the_dense_computation(sizes, backend, capsys):
-    assert main([*SMALL, *sizes.split(), "--backend", backend]) == 0
+    assert main([*SMALL.split(), *sizes.split(), "--backend", backend]) == 0
     assert "Every stage matches" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
     ("package", "name", "argument", "stage"),
     [
-        (conv1d_varlen_states, "last_states", 0, "save conv state"),
-        (kv_copy, "scatter", 1, "write latents"),
-        (nsa_index_cache, "store", 3, "write index keys"),
+        (conv1d_varlen_states, "causal_conv1d", 2, "convolve"),
+        (kv_copy, "scatter_mla", 3, "write latents"),
+        (nsa_index_cache, "quantize_store", 2, "write index keys"),
+        (nsa_index_cache, "quantize", 0, "quantise queries"),
         (nsa_index_cache, "gather", 1, "gather index keys"),
         (sparse_pagetable, "lookup", 1, "look up chosen slots"),
         (kv_copy, "gather", 1, "gather latents"),
@@ -70,7 +60,7 @@ def test_a_fault_in_any_stage_fails_the_run(package, name, argument, stage, monk
         return function(*arguments, **options)
 
     monkeypatch.setattr(package, name, faulty)
-    assert main([*SMALL, "--backend", "torch"]) == 1
+    assert main([*SMALL.split(), "--backend", "torch"]) == 1
     assert stage in capsys.readouterr().err
 
 

@@ -1,4 +1,4 @@
-"""Which tokens a step handles, and the pages that hold them."""
+"""Which tokens each step handles, and the pages that hold them."""
 
 from collections.abc import Iterator
 from itertools import accumulate
@@ -32,13 +32,25 @@ class Batch(NamedTuple):
 
     def contexts(self) -> "Batch":
         """Everything that these tokens can see, themselves included."""
-        return Batch([range(run.stop) for run in self.positions])
+        return Batch([range(run.stop if run else 0) for run in self.positions])
 
-    def chunks(self, size: int) -> Iterator["Batch"]:
-        starts = [0, *accumulate(map(len, self.positions))]
-        for first in range(0, self.size, size):
-            runs = zip(self.positions, starts, strict=False)
-            yield Batch([run[max(first - start, 0) : max(first + size - start, 0)] for run, start in runs])
+
+def schedule(prompts: list[int], steps: int, chunk: int) -> Iterator[tuple[Batch, int]]:
+    """Each step's batch, and how many of its tokens are prompt.
+
+    A step takes up to `chunk` prompt tokens, first come first served, and a token from every request that is decoding.
+    """
+    done = [0] * len(prompts)
+    while any(count < prompt + steps for count, prompt in zip(done, prompts, strict=True)):
+        runs, room = [], chunk
+        for count, prompt in zip(done, prompts, strict=True):
+            if count < prompt:
+                runs.append(range(count, min(count + room, prompt)))
+                room -= len(runs[-1])
+            else:
+                runs.append(range(count, min(count + 1, prompt + steps)))
+        yield Batch(runs), chunk - room
+        done = [run.stop for run in runs]
 
 
 def shuffled_page_table(lengths: list[int], page_size: int, device: torch.device) -> tuple[torch.Tensor, int]:

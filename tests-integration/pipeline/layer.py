@@ -12,8 +12,13 @@ import triton_attn_unfused
 
 from . import model
 from .batch import Batch, shuffled_page_table
-from .model import CONV_DIM, LATENT_DIM, STATE_LEN, VALUE_DIM, Queries, Sizes
+from .model import CONV_DIM, INDEX_DIM, LATENT_DIM, STATE_LEN, VALUE_DIM, Queries, Sizes
 from .record import Record
+
+
+class Written(NamedTuple):
+    convolved: torch.Tensor
+    slots: torch.Tensor
 
 
 class IndexKeys(NamedTuple):
@@ -25,6 +30,8 @@ class IndexKeys(NamedTuple):
 class Attended(NamedTuple):
     """The output, and what led to it."""
 
+    index_q: torch.Tensor
+    index_q_scales: torch.Tensor
     scores: torch.Tensor
     positions: torch.Tensor
     slots: torch.Tensor
@@ -47,32 +54,36 @@ class PagedLayer:
         # NaN marks the slots that nothing has written, so reading one cannot go unnoticed.
         self.latent_cache = torch.full((pages, sizes.page_size, LATENT_DIM), torch.nan, device=device).bfloat16()
         self.index_cache = nsa_index_cache.allocate(pages, page_size=sizes.page_size, device=device)
-        self.conv_states = self.latent_cache.new_zeros(len(lengths), CONV_DIM, STATE_LEN)
+        self.conv_pool = self.latent_cache.new_full((len(lengths), STATE_LEN, CONV_DIM), torch.nan).mT
+        self.conv_slots = torch.randperm(len(lengths), device=device)
 
     def lookup(self, positions: torch.Tensor, cu_seqlens: torch.Tensor) -> torch.Tensor:
         return sparse_pagetable.lookup(
             self.page_table, positions, page_size=self.sizes.page_size, cu_seqlens=cu_seqlens, backend=self.backend
         )
 
-    def write(self, batch: Batch, x: torch.Tensor) -> torch.Tensor:
-        """Add a batch's tokens to the conv states and both caches, and return their slots."""
+    def write(self, batch: Batch, x: torch.Tensor) -> Written:
+        """Add a batch's tokens to the conv states and both caches."""
         cu_seqlens, positions = batch.cu_seqlens(self.device), batch.packed_positions(self.device)
-        with self.timed("convolve, quantise"):
-            convolved = [
-                model.convolve(self.conv_states[r].T, x[rows], self.conv_weight) for r, _, rows in batch.spans()
-            ]
-            latents, keys, scales = model.latent_and_index_key(torch.cat(convolved))
-        with self.timed("save conv state"):
-            self.conv_states = conv1d_varlen_states.last_states(
-                x, cu_seqlens, STATE_LEN, initial_states=self.conv_states, backend=self.backend
+        continued = torch.tensor([run.start > 0 for run in batch.positions], device=self.device)
+        with self.timed("convolve"):
+            convolved = conv1d_varlen_states.causal_conv1d(
+                self.conv_pool,
+                self.conv_slots,
+                x,
+                cu_seqlens,
+                self.conv_weight,
+                has_initial_state=continued,
+                backend=self.backend,
             )
+        latents, rope, keys = convolved.split([VALUE_DIM, LATENT_DIM - VALUE_DIM, INDEX_DIM], 1)
         with self.timed("look up new slots"):
             slots = self.lookup(positions[:, None], cu_seqlens)[:, 0]
         with self.timed("write latents"):
-            kv_copy.scatter(self.latent_cache, slots, latents, paged=True, backend=self.backend)
+            kv_copy.scatter_mla(self.latent_cache, slots, latents, rope, paged=True, backend=self.backend)
         with self.timed("write index keys"):
-            nsa_index_cache.store(self.index_cache, slots, keys, scales, backend=self.backend)
-        return slots
+            nsa_index_cache.quantize_store(self.index_cache, slots, keys, backend=self.backend)
+        return Written(convolved, slots)
 
     def gather_index_keys(self, batch: Batch) -> IndexKeys:
         contexts = batch.contexts()
@@ -87,11 +98,14 @@ class PagedLayer:
         """Attend to the top k of each query's context."""
         cu_seqlens, own_position = batch.cu_seqlens(self.device), batch.packed_positions(self.device)[:, None]
         width = max(self.sizes.top_k, *(run.stop for _, run, _ in batch.spans()))
+        with self.timed("quantise queries"):
+            q, q_scales = nsa_index_cache.quantize(queries.indexer, backend=self.backend)
         with self.timed("score"):
+            weights = queries.index_weights * q_scales
             scores = torch.empty(batch.size, width, device=self.device)
             for request, run, rows in batch.spans():
-                keys, scales = (part[index.rows[request]][: run.stop] for part in (index.keys, index.scales))
-                scores[rows, : run.stop] = model.index_scores(queries, rows, keys, scales)
+                keys, scales = (part[index.rows[request]] for part in (index.keys, index.scales))
+                scores[rows, : run.stop] = model.index_scores(q[rows], weights[rows], keys, scales)
             scores.masked_fill_(torch.arange(width, device=self.device) > own_position, -torch.inf)
         with self.timed("pick top k"):
             best, positions = scores.topk(self.sizes.top_k, sorted=False)
@@ -106,4 +120,4 @@ class PagedLayer:
             output = triton_attn_unfused.attention(
                 queries.attention[:, None], k, k[..., :VALUE_DIM], mask=mask, backend=self.backend
             )
-        return Attended(scores, positions, slots, latents, output[:, 0])
+        return Attended(q, q_scales, scores, positions, slots, latents, output[:, 0])

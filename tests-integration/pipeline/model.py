@@ -18,12 +18,12 @@ FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
 class Sizes:
     requests: int = field(metadata={"help": "requests served together"})
     context: int = field(metadata={"help": "tokens in the longest request when it ends"})
-    steps: int = field(metadata={"help": "decode steps"})
+    steps: int = field(metadata={"help": "tokens that each request decodes"})
     top_k: int = field(metadata={"help": "positions that each query attends to"})
     heads: int = field(metadata={"help": "attention heads"})
     index_heads: int = field(metadata={"help": "index heads"})
     page_size: int = field(metadata={"help": "tokens in a page"})
-    chunk: int = field(metadata={"help": "queries scored at a time, which bounds memory"})
+    chunk: int = field(metadata={"help": "prompt tokens prefilled in a step"})
 
     def prompt_lengths(self) -> list[int]:
         """The longest first, and each a little under half the one before."""
@@ -33,7 +33,7 @@ class Sizes:
 
 # DeepSeek-V3.2, with the 16 attention heads that one of eight GPUs holds.
 GPU_SIZES = Sizes(requests=6, context=32768, steps=16, top_k=2048, heads=16, index_heads=64, page_size=64, chunk=256)
-CPU_SIZES = Sizes(requests=3, context=40, steps=3, top_k=16, heads=4, index_heads=8, page_size=8, chunk=32)
+CPU_SIZES = Sizes(requests=3, context=40, steps=3, top_k=16, heads=4, index_heads=8, page_size=8, chunk=14)
 
 
 class Queries(NamedTuple):
@@ -46,28 +46,26 @@ def random_queries(count: int, sizes: Sizes, device: torch.device) -> Queries:
     return Queries(
         # Large enough that a few keys dominate, so that a wrong one shows in the output.
         4 * torch.randn(count, sizes.heads, LATENT_DIM, dtype=torch.bfloat16, device=device),
-        torch.randn(count, sizes.index_heads, INDEX_DIM, device=device).to(FP8),
+        torch.randn(count, sizes.index_heads, INDEX_DIM, dtype=torch.bfloat16, device=device),
         torch.randn(count, sizes.index_heads, device=device),
     )
 
 
-def convolve(earlier: torch.Tensor, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """The causal convolution of `x`, given the `STATE_LEN` tokens before it."""
-    window = torch.cat([earlier, x]).float()
+def convolve(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """The causal convolution of a whole sequence. Its products are exact in float32, so a kernel can match it."""
+    window = torch.nn.functional.pad(x.float(), (0, 0, STATE_LEN, 0))
     total = torch.zeros_like(window[STATE_LEN:])
     for tap in range(STATE_LEN + 1):
-        total += window[tap : tap + len(x)] * weight[tap]
+        total += window[tap : tap + len(x)] * weight[:, tap]
     return total.to(x.dtype)
 
 
-def latent_and_index_key(convolved: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Each token's latent, its fp8 index key and that key's scale."""
-    key = convolved[:, LATENT_DIM:].float()
-    scale = key.abs().amax(1).clamp(min=1e-4) / FP8_MAX
-    return convolved[:, :LATENT_DIM], (key / scale[:, None]).clamp(-FP8_MAX, FP8_MAX).to(FP8), scale
+def quantize(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """fp8 values, and a scale for each row. The divisor is a tensor, or a GPU would multiply by its reciprocal."""
+    scale = x.float().abs().amax(-1).clamp(min=1e-4) / torch.tensor(FP8_MAX, device=x.device)
+    return (x / scale[..., None]).clamp(-FP8_MAX, FP8_MAX).to(FP8), scale
 
 
-def index_scores(queries: Queries, rows: slice, keys: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    """DeepSeek's indexer, `scale * sum over heads of weight * relu(q . key)`, for some queries and all the keys."""
-    per_head = (queries.indexer[rows].float() @ keys.float().T).relu_()
-    return (queries.index_weights[rows, None] @ per_head)[:, 0] * scales
+def index_scores(q: torch.Tensor, weights: torch.Tensor, keys: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """DeepSeek's indexer, `scale * sum over heads of weight * relu(q . key)`, for fp8 queries and keys."""
+    return (weights[:, None] @ (q.float() @ keys.float().T).relu_())[:, 0] * scales

@@ -2,7 +2,6 @@
 
 import statistics
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,12 +10,12 @@ import torch
 GLUE = "(glue)"
 # Each stage's package, and its greatest allowed error as a share of the largest expected value.
 STAGES = {
-    "convolve, quantise": (GLUE, None),  # checked through what the writes store
-    "save conv state": ("conv1d-varlen-states", 0.0),
+    "convolve": ("conv1d-varlen-states", 0.0),
     "look up new slots": ("sparse-pagetable", 0.0),
     "write latents": ("kv-copy", 0.0),
     "write index keys": ("nsa-index-cache", 0.0),
     "gather index keys": ("nsa-index-cache", 0.0),
+    "quantise queries": ("nsa-index-cache", 0.0),
     "score": (GLUE, 1e-4),
     "pick top k": (GLUE, 1e-4),
     "look up chosen slots": ("sparse-pagetable", 0.0),
@@ -36,11 +35,14 @@ def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
 class Record:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.steps: list[dict[str, float]] = []  # seconds by stage; the first step is the prefill
+        self.seconds: dict[str, float] = {}  # by stage, in the current step
+        self.prefill_steps: list[dict[str, float]] = []
+        self.decode_steps: list[dict[str, float]] = []
         self.errors: dict[str, float] = {}
 
-    def start_step(self) -> None:
-        self.steps.append(defaultdict(float))
+    def start_step(self, prefills: bool) -> None:
+        self.seconds = {}
+        (self.prefill_steps if prefills else self.decode_steps).append(self.seconds)
 
     def _now(self) -> float:
         if self.device.type == "cuda":
@@ -51,20 +53,22 @@ class Record:
     def timed(self, stage: str) -> Iterator[None]:
         start = self._now()
         yield
-        self.steps[-1][stage] += self._now() - start
+        self.seconds[stage] = self._now() - start
 
     def compare(self, stage: str, actual: torch.Tensor, expected: torch.Tensor) -> None:
         self.errors[stage] = max(self.errors.get(stage, 0.0), relative_error(actual, expected))
 
     def mismatches(self) -> list[str]:
-        return [stage for stage, (_, limit) in STAGES.items() if limit is not None and self.errors[stage] > limit]
+        return [stage for stage, (_, limit) in STAGES.items() if self.errors[stage] > limit]
 
     def table(self, backend: str) -> str:
         line = "{:<22}{:<22}{:<9}{:>9}{:>12}{:>11}".format
         lines = [line("stage", "package", "back end", "error", "prefill ms", "decode µs")]
-        for stage, (package, limit) in STAGES.items():
-            error = "-" if limit is None else f"{self.errors[stage]:.1e}" if self.errors[stage] else "0"
-            prefill, decode = self.steps[0][stage], statistics.median(step[stage] for step in self.steps[1:])
+        for stage, (package, _) in STAGES.items():
+            error = f"{self.errors[stage]:.1e}" if self.errors[stage] else "0"
+            prefill = sum(step[stage] for step in self.prefill_steps)
+            decode = statistics.median(step[stage] for step in self.decode_steps)
             ran_on = "torch" if package == GLUE else backend
             lines.append(line(stage, package, ran_on, error, f"{prefill * 1e3:.1f}", f"{decode * 1e6:.0f}"))
-        return "\n".join([*lines, "", "Wall times. Prefill includes compiling the kernels; decode is the median step."])
+        note = "Wall times. Prefill: all steps with prompt tokens, compiling included. Decode: the median other step."
+        return "\n".join([*lines, "", note])

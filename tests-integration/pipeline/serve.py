@@ -1,10 +1,10 @@
-"""The serving loop: prefill all requests, then decode them a token at a time, checking every step."""
+"""The serving loop: prefill requests in chunks while the earlier ones decode, checking every step."""
 
 from typing import Literal
 
 import torch
 
-from .batch import Batch
+from .batch import schedule
 from .dense import DenseCheck
 from .layer import PagedLayer
 from .model import CONV_DIM, STATE_LEN, Sizes, random_queries
@@ -20,25 +20,22 @@ def serve(sizes: Sizes, device: torch.device, backend: Literal["triton", "torch"
     lengths = [prompt + sizes.steps for prompt in prompts]
     inputs = [torch.randn(length, CONV_DIM, device=device).bfloat16() for length in lengths]
     record = Record(device)
-    layer = PagedLayer(sizes, lengths, torch.randn(STATE_LEN + 1, CONV_DIM, device=device) / 2, backend, record)
+    conv_weight = torch.randn(CONV_DIM, STATE_LEN + 1, device=device).bfloat16() / 2
+    layer = PagedLayer(sizes, lengths, conv_weight, backend, record)
     dense = DenseCheck(layer, inputs, record)
 
-    prefill = Batch([range(prompt) for prompt in prompts])
-    decodes = [Batch([range(prompt + step, prompt + step + 1) for prompt in prompts]) for step in range(sizes.steps)]
-    for step, batch in enumerate([prefill, *decodes]):
-        record.start_step()
-        slots = layer.write(batch, torch.cat([inputs[r][run.start : run.stop] for r, run, _ in batch.spans()]))
-        dense.check_write(batch, slots)
+    done, total = 0, sum(lengths)
+    for step, (batch, prompt_tokens) in enumerate(schedule(prompts, sizes.steps, sizes.chunk), 1):
+        record.start_step(prefills=prompt_tokens > 0)
+        written = layer.write(batch, torch.cat([inputs[r][run.start : run.stop] for r, run, _ in batch.spans()]))
+        dense.check_write(batch, written)
         index = layer.gather_index_keys(batch)
         dense.check_index_keys(batch, index)
+        queries = random_queries(batch.size, sizes, device)
+        dense.check_attention(batch, queries, layer.attend(batch, queries, index))
 
-        done = 0
-        for chunk in batch.chunks(sizes.chunk):
-            queries = random_queries(chunk.size, sizes, device)
-            dense.check_attention(chunk, queries, layer.attend(chunk, queries, index))
-            done += chunk.size
-            if batch is prefill and _crosses_a_quarter(done - chunk.size, done, batch.size):
-                print(f"prefill: {done:,} of {batch.size:,} tokens", flush=True)
-        if batch is not prefill and _crosses_a_quarter(step - 1, step, sizes.steps):
-            print(f"decode: step {step} of {sizes.steps}", flush=True)
+        done += batch.size
+        if _crosses_a_quarter(done - batch.size, done, total):
+            mix = f"{prompt_tokens} prompt and {batch.size - prompt_tokens} decode"
+            print(f"step {step}: {mix} tokens, {done:,} of {total:,} in all", flush=True)
     return record

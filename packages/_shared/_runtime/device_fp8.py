@@ -7,13 +7,12 @@ import torch
 import triton
 import triton.language as tl
 
-from .backend import interpreting
+from .device_functions import INTERPRETED
 from .fp8 import MIN_AMAX
 from .launch import cuda_arch
 
 _E5M2, _FNUZ, _IN_HARDWARE = tl.constexpr(1), tl.constexpr(2), tl.constexpr(4)  # the flags of a FORMAT
 _MIN_AMAX = tl.constexpr(MIN_AMAX)
-_FUSED_FMA = tl.constexpr(not interpreting())  # the interpreter rounds the product
 
 
 def has_fp8_units(device: torch.device) -> bool:
@@ -73,22 +72,42 @@ def decode(code, FORMAT: tl.constexpr):
 
 
 @triton.jit
-def divide_rows(x, scale):
-    """`x / scale[:, None]`, correctly rounded wherever fp8 can tell, at the cost of one true division for a row."""
-    if _FUSED_FMA:
-        # An extreme scale is first brought into the range where its reciprocal and the residual are exact.
-        shift = tl.where(tl.abs(scale) < 2.0**-60, 2.0**64, tl.where(tl.abs(scale) > 2.0**60, 2.0**-64, 1.0))
-        x, scale = x * shift[:, None], scale * shift
-        reciprocal = tl.div_rn(tl.full(scale.shape, 1, tl.float32), scale)[:, None]
-        # One correction by the exact residual rounds correctly (Brisebarre, Muller and Raina, 2004).
-        estimate = x * reciprocal
-        excess = tl.fma(estimate, scale[:, None], x * -1.0)
-        quotient = tl.fma(excess, reciprocal * -1.0, estimate)
-        # Infinities spoil the residual, and a zero may lose its sign. The estimate is right for both.
-        quotient = tl.where(tl.abs(quotient) > 0, quotient, estimate)
+def _reciprocal(scale):
+    return tl.div_rn(tl.full(scale.shape, 1, tl.float32), scale)[:, None]
+
+
+@triton.jit
+def _quotient(x, scale, reciprocal):
+    """`x / scale`, correctly rounded if nothing overflows or underflows (Brisebarre, Muller and Raina, 2004)."""
+    if INTERPRETED:  # where `fma` rounds the product
+        quotient = tl.where(reciprocal == 0, x * 0, tl.div_rn(x, scale))
     else:
-        quotient = tl.div_rn(x, scale[:, None])
+        estimate = x * reciprocal
+        excess = tl.fma(estimate, scale, x * -1.0)  # exact; the signs are chosen so that a zero keeps its own
+        quotient = tl.fma(excess, reciprocal * -1.0, estimate)
     return quotient
+
+
+@triton.jit
+def encode_scaled(x, scale, FORMAT: tl.constexpr):
+    """The fp8 bytes of `x / scale[:, None]`, for any scales, at the cost of one true division for a row."""
+    # An extreme scale is first brought into the range where its reciprocal and the correction are exact.
+    shift = tl.where(tl.abs(scale) < 2.0**-60, 2.0**64, tl.where(tl.abs(scale) > 2.0**60, 2.0**-64, 1.0))
+    x, scale = x * shift[:, None], scale * shift
+    reciprocal = _reciprocal(scale)
+    quotient = _quotient(x, scale[:, None], reciprocal)
+    # An infinity spoils the correction, and a negative scale the sign of a zero. Neither needs one.
+    return encode(tl.where(tl.abs(quotient) > 0, quotient, x * reciprocal), FORMAT)
+
+
+@triton.jit
+def encode_quantized(x, scale, FORMAT: tl.constexpr, UE8M0: tl.constexpr):
+    """`encode_scaled` in half the work, for the scales that `scale_for` gives these rows."""
+    if UE8M0:
+        quotient = x * _reciprocal(scale)
+    else:  # a row with an infinity has a reciprocal of zero, which must not meet that infinity
+        quotient = _quotient(x, tl.minimum(scale, 2.0**127)[:, None], _reciprocal(scale))
+    return encode(quotient, FORMAT)
 
 
 @triton.jit

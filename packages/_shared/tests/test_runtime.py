@@ -26,6 +26,20 @@ def test_switching_the_interpreter_on_too_late_is_explained():
     assert "RuntimeError: TRITON_INTERPRET=1 was set after Triton was imported" in process.stderr
 
 
+def test_the_unmended_interpreter_rounds_to_bfloat16_as_a_gpu_does():
+    code = """
+import torch, kv_copy
+cache, slots, parts = torch.zeros(2, 656, dtype=torch.uint8), torch.arange(2), torch.randn(2, 576).split(512, 1)
+def outcome(**backend):
+    kv_copy.scatter_mla_fp8(cache, slots, *parts, **backend)
+    fp8 = {"scale": 0.3, "dtype": torch.bfloat16, "cache_dtype": torch.float8_e4m3fn}
+    return kv_copy.gather_mla_fp8(cache, slots, **backend), kv_copy.gather(cache[:, :512], slots, **fp8, **backend)
+assert all(map(torch.equal, outcome(backend="triton"), outcome(backend="torch")))
+"""
+    process = run_python(code, TRITON_INTERPRET="1")
+    assert process.returncode == 0, process.stderr
+
+
 def test_a_failing_kernel_raises(monkeypatch, device):
     def fail(*arguments, **options):
         raise RuntimeError("launch failed")

@@ -25,7 +25,7 @@ MAX_ROW_ELEMENTS = 2**30
 MAX_CACHES = 448  # their addresses are a kernel's arguments, which must fit in 4 KB
 
 
-def _leading(paged: bool) -> list[str]:
+def _leading(paged: bool) -> list[int | str]:
     check_bool("paged", paged)
     return ["pages", "page_size"] if paged else ["slots"]
 

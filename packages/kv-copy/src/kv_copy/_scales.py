@@ -18,7 +18,8 @@ def as_scale(name: str, scale: Any) -> Scale:
     """A number as a float, once it is seen to be usable. Calls are remembered whatever its value, so each checks it."""
     if scale is None or isinstance(scale, torch.Tensor):
         return scale
-    if type(scale) is not float and (isinstance(scale, bool) or not isinstance(scale, Real)):
+    is_number = type(scale) is float or (isinstance(scale, Real) and not isinstance(scale, bool))
+    if not is_number:
         raise TypeError(f"{name} must be a float or a torch.Tensor, got {type(scale).__name__}")
     if not _SMALLEST <= scale <= _LARGEST:
         raise ValueError(f"{name} must be positive and within float32's normal range, got {scale}")

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from ._attention import attention
-from ._checks import FLOAT_DTYPES, check_attention, refuse_gradients
-from ._runtime.checks import check_bool, check_int, check_tensor
+from ._checks import check_attention, refuse_gradients
+from ._runtime.checks import FLOAT_DTYPES, check_bool, check_int, check_tensor
 from ._runtime.compat import renaming
 from ._stages import scores, softmax, weighted_sum
 

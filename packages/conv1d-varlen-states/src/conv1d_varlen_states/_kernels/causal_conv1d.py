@@ -9,15 +9,17 @@ import torch
 import triton
 import triton.language as tl
 
-from .._runtime.device_functions import find_owner, is_real, wait_for_earlier_kernels
+from .._runtime.device_functions import find_owner, is_real, rounded_to, wait_for_earlier_kernels
 from .._runtime.launch import Launch, ceil_div, power_of_two_above, strides_of
+from .packed import as_channels, load_packed, shift_packed
 from .pool import UNSPECIALIZED, find_sequence, pool_arguments, shift_state
 
-CHANNELS = 512
-NUM_WARPS = 4
-UNROLL = 8  # tokens whose loads are in flight together
-MAX_SPAN = 32  # a bit for each token of a span fits in one integer
-MIN_PROGRAMS = 2048  # spans are shortened until there are this many
+# Channels, warps, and tokens whose loads are in flight together, for a width of up to 4.
+PREFILL_TILE = 512, 4, 8
+DECODE_TILE = 512, 4, 2
+MAX_SPAN = 16  # on an H100, 32 take 4% longer for 16,384 tokens
+MIN_SPAN = 8
+MIN_PROGRAMS = 2048  # below which spans are shortened
 
 _MAX_SPAN = tl.constexpr(MAX_SPAN)
 
@@ -72,7 +74,7 @@ def _convolve(
                 root = tl.rsqrt(1 + tl.exp2(total * -1.4426950408889634))
                 total = total * root * root
             wanted = columns if stored is None else tl.where((stored >> (first + i)) & 1 != 0, columns, False)
-            tl.store(out_ptr + channel * out_strides[1], total, mask=wanted)
+            tl.store(out_ptr + channel * out_strides[1], rounded_to(total, out_ptr.dtype.element_ty), mask=wanted)
             out_ptr += out_strides[0]
             window = inputs[1:]
         first += UNROLL
@@ -121,7 +123,7 @@ def causal_conv1d_kernel(
         while zeroed != 0:
             tl.store(target_ptr + channel * out_strides[1], 0, mask=tl.where(zeroed & 1 != 0, columns, False))
             target_ptr += out_strides[0]
-            zeroed = (zeroed >> 1) & 0x7FFFFFFF
+            zeroed >>= 1
     else:
         slot, start, length, continued = find_sequence(
             item - spans, slots_ptr, cu_seqlens_ptr, has_initial_state, tokens, num_slots, skip_slot, slots_stride,
@@ -130,15 +132,21 @@ def causal_conv1d_kernel(
         taps, bias = _load_filter(weight_ptr, bias_ptr, channel, weight_strides, bias_stride, DIM, WIDTH, IN_WORDS)
         if length > 0:
             state_ptr, sequence_ptr = pool_ptr + slot * pool_strides[0], x_ptr + start * x_strides[0]
+            # The update comes before the arithmetic, so that its loads overlap those of the old state.
             old = ()
-            for step in tl.static_range(STATE_LEN - WIDTH + 1, STATE_LEN):
-                column_ptr = state_ptr + channel * pool_strides[1] + tl.full((), step, tl.int64) * pool_strides[2]
-                old += (tl.load(column_ptr, mask=tl.where(continued, columns, False), other=0),)
-            # The update comes before the arithmetic, so that its loads overlap those above.
-            shift_state(
-                state_ptr, sequence_ptr, length, continued, first_channel, pool_strides, x_strides,
-                DIM, STATE_LEN, STEPS, PACKED, CHANNELS,
-            )  # fmt: skip
+            if PACKED:
+                words = load_packed(state_ptr, continued, first_channel, DIM, STATE_LEN, CHANNELS)
+                shift_packed(words, state_ptr, sequence_ptr, length, first_channel, x_strides[0], DIM, CHANNELS)
+                for step in tl.static_range(STATE_LEN - WIDTH + 1, STATE_LEN):
+                    old += (as_channels(words[step], pool_ptr.dtype.element_ty),)
+            else:
+                for step in tl.static_range(STATE_LEN - WIDTH + 1, STATE_LEN):
+                    column_ptr = state_ptr + channel * pool_strides[1] + tl.full((), step, tl.int64) * pool_strides[2]
+                    old += (tl.load(column_ptr, mask=tl.where(continued, columns, False), other=0),)
+                shift_state(
+                    state_ptr, sequence_ptr, length, continued, first_channel, pool_strides, x_strides,
+                    DIM, STATE_LEN, STEPS, CHANNELS,
+                )  # fmt: skip
             _convolve(
                 old, sequence_ptr, out_ptr + start * out_strides[0], tl.minimum(length, WIDTH - 1).to(tl.int32), None,
                 channel, columns, taps, bias, x_strides, out_strides, SILU, 1,
@@ -158,10 +166,12 @@ def plan_causal_conv1d(
     out: torch.Tensor,
 ) -> Launch:
     (tokens, dim), width = x.shape, weight.shape[1]
-    # A thread keeps a weight and a token for each tap of each of its channels.
-    channels = max(CHANNELS * 4 // max(power_of_two_above(width), 4), 32 * NUM_WARPS)
+    channels, warps, unroll = DECODE_TILE if tokens <= 2 * len(slots) else PREFILL_TILE
+    # A thread keeps a weight and a token for each tap of each of its channels, and the code grows with the taps.
+    crowding = power_of_two_above(ceil_div(width, 4))
+    channels, unroll = max(channels // crowding, 32 * warps), max(unroll * 2 // max(crowding, 2), 1)
     channel_tiles = ceil_div(dim, channels)
-    span = min(max(tokens * channel_tiles // MIN_PROGRAMS // UNROLL, 1) * UNROLL, MAX_SPAN)
+    span = MAX_SPAN if tokens * channel_tiles >= MAX_SPAN * MIN_PROGRAMS else MIN_SPAN
     return Launch(
         causal_conv1d_kernel,
         (ceil_div(tokens, span) + len(slots)) * channel_tiles,
@@ -174,7 +184,7 @@ def plan_causal_conv1d(
         IN_WORDS=(width, *weight.stride(), weight.element_size(), weight.data_ptr() % 8) == (4, 4, 1, 2, 0),
         SILU=activation == "silu",
         CHANNELS=channels,
-        UNROLL=UNROLL,
-        num_warps=NUM_WARPS,
+        UNROLL=unroll,
+        num_warps=warps,
         **pool_arguments(pool, slots, x, cu_seqlens, has_initial_state, skip_slot),
     )

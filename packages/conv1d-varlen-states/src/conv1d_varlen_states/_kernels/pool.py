@@ -8,6 +8,7 @@ import triton.language as tl
 
 from .._runtime.device_functions import is_real, request_span
 from .._runtime.launch import power_of_two_above
+from .packed import is_packed
 
 MAX_STEPS = 8
 UNSPECIALIZED = ["has_initial_state", "tokens", "sequences", "num_slots", "skip_slot"]
@@ -35,7 +36,7 @@ def pool_arguments(
         "DIM": dim,
         "STATE_LEN": state_len,
         "STEPS": min(power_of_two_above(state_len), MAX_STEPS),
-        "PACKED": 1 < state_len <= MAX_STEPS and pool.stride()[1:] == (state_len, 1),
+        "PACKED": is_packed(pool, x),
     }
 
 
@@ -56,7 +57,7 @@ def find_sequence(
 @triton.jit
 def shift_state(
     state_ptr, x_ptr, length, continued, first_channel, pool_strides, x_strides, DIM: tl.constexpr,
-    STATE_LEN: tl.constexpr, STEPS: tl.constexpr, PACKED: tl.constexpr, CHANNELS: tl.constexpr,
+    STATE_LEN: tl.constexpr, STEPS: tl.constexpr, CHANNELS: tl.constexpr,
 ):  # fmt: skip
     """For some channels, keep the last `STATE_LEN` of the old state followed by the `length` tokens at `x_ptr`.
 
@@ -65,21 +66,10 @@ def shift_state(
     channel = first_channel + tl.arange(0, CHANNELS)[None, :]
     for first_step in range(0, STATE_LEN, STEPS):
         step = first_step + tl.arange(0, STEPS).to(tl.int64)[:, None]
-        in_state, token = (channel < DIM) & (step < STATE_LEN), length - STATE_LEN + step
-        rows = tl.load(x_ptr + token * x_strides[0] + channel * x_strides[1], mask=in_state & (token >= 0), other=0)
-        if PACKED:  # these states are one run of memory, which wide stores can fill whatever their length
-            element = tl.arange(0, STEPS * CHANNELS)
-            exists = element < (tl.minimum(DIM - first_channel, CHANNELS) * STATE_LEN).to(tl.int32)
-            target_ptr = state_ptr + first_channel * STATE_LEN + element
-            old = tl.load(target_ptr, mask=tl.where(continued & (length < STATE_LEN), exists, False), other=0)
-            transposed = element % STATE_LEN * CHANNELS + element // STATE_LEN % CHANNELS
-            state = tl.gather(tl.reshape(rows, (STEPS * CHANNELS,)), transposed, 0)
-            if length < STATE_LEN:
-                kept = tl.gather(old, (element + length.to(tl.int32)) % (STEPS * CHANNELS), 0)
-                state = tl.where(element % STATE_LEN + length.to(tl.int32) < STATE_LEN, kept, state)
-        else:
-            target_ptr, exists = state_ptr + channel * pool_strides[1] + step * pool_strides[2], in_state
-            is_kept = exists & tl.where(continued, token < 0, False)
-            state = tl.where(is_kept, tl.load(target_ptr + length * pool_strides[2], mask=is_kept), rows)
+        exists, token = (channel < DIM) & (step < STATE_LEN), length - STATE_LEN + step
+        state = tl.load(x_ptr + token * x_strides[0] + channel * x_strides[1], mask=exists & (token >= 0), other=0)
+        target_ptr = state_ptr + channel * pool_strides[1] + step * pool_strides[2]
+        is_kept = exists & tl.where(continued, token < 0, False)
+        state = tl.where(is_kept, tl.load(target_ptr + length * pool_strides[2], mask=is_kept), state)
         tl.debug_barrier()  # threads overwrite columns that other threads of this program read
         tl.store(target_ptr, state, mask=exists)

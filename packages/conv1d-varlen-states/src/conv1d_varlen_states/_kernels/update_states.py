@@ -6,10 +6,12 @@ import triton.language as tl
 
 from .._runtime.device_functions import wait_for_earlier_kernels
 from .._runtime.launch import WORD_OF_SIZE, Launch, ceil_div, power_of_two_above
+from .packed import load_packed, shift_packed
 from .pool import UNSPECIALIZED, find_sequence, pool_arguments, shift_state
 
 TILE_BYTES = 4096
 NUM_WARPS = 2
+PACKED_WARPS = 4
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
@@ -26,10 +28,15 @@ def update_states_kernel(
     )  # fmt: skip
     if length > 0:
         first_channel = (tl.program_id(0) % CHANNEL_TILES).to(tl.int64) * CHANNELS
-        shift_state(
-            pool_ptr + slot * pool_strides[0], x_ptr + start * x_strides[0], length, continued, first_channel,
-            pool_strides, x_strides, DIM, STATE_LEN, STEPS, PACKED, CHANNELS,
-        )  # fmt: skip
+        state_ptr, sequence_ptr = pool_ptr + slot * pool_strides[0], x_ptr + start * x_strides[0]
+        if PACKED:
+            old = load_packed(state_ptr, continued & (length < STATE_LEN), first_channel, DIM, STATE_LEN, CHANNELS)
+            shift_packed(old, state_ptr, sequence_ptr, length, first_channel, x_strides[0], DIM, CHANNELS)
+        else:
+            shift_state(
+                state_ptr, sequence_ptr, length, continued, first_channel, pool_strides, x_strides,
+                DIM, STATE_LEN, STEPS, CHANNELS,
+            )  # fmt: skip
 
 
 def plan_update_states(
@@ -41,13 +48,15 @@ def plan_update_states(
     skip_slot: int | None,
 ) -> Launch:
     arguments, dim = pool_arguments(pool, slots, x, cu_seqlens, has_initial_state, skip_slot), x.shape[1]
-    channels = min(TILE_BYTES // x.element_size() // arguments["STEPS"], power_of_two_above(dim))
+    channels, warps = min(TILE_BYTES // x.element_size() // arguments["STEPS"], power_of_two_above(dim)), NUM_WARPS
+    if arguments["PACKED"]:  # with more than one word of channels each, threads would trade them through shared memory
+        channels, warps = 4 * 32 * PACKED_WARPS, PACKED_WARPS
     word = WORD_OF_SIZE[x.element_size()]
     return Launch(
         update_states_kernel,
         len(slots) * ceil_div(dim, channels),
         view_as={"pool_ptr": word, "x_ptr": word},
         CHANNELS=channels,
-        num_warps=NUM_WARPS,
+        num_warps=warps,
         **arguments,
     )

@@ -4,6 +4,10 @@
 import triton
 import triton.language as tl
 
+from .backend import interpreting
+
+INTERPRETED = tl.constexpr(interpreting())
+
 
 @triton.jit
 def wait_for_earlier_kernels(OVERLAP: tl.constexpr):
@@ -11,6 +15,17 @@ def wait_for_earlier_kernels(OVERLAP: tl.constexpr):
     # No kernel signals that it is done early: a later one from another library may not wait as these do.
     if OVERLAP:
         tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def rounded_to(x, dtype: tl.constexpr):
+    """float32 to `dtype`, to nearest even. The interpreter's own cast to bfloat16 truncates."""
+    if INTERPRETED and dtype == tl.bfloat16:
+        bits = tl.where(x == x, x.to(tl.int32, bitcast=True), 0x7FC00000)
+        result = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.int16).to(dtype, bitcast=True)
+    else:
+        result = x.to(dtype)
+    return result
 
 
 @triton.jit

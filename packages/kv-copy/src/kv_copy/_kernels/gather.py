@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from .._runtime.device_fp8 import decode
-from .._runtime.device_functions import unravel, wait_for_earlier_kernels
+from .._runtime.device_functions import rounded_to, unravel, wait_for_earlier_kernels
 from .._runtime.launch import Launch, merged_axes
 from .._scales import Scale
 from . import pieces
@@ -29,7 +29,8 @@ def gather_kernel(
     else:
         # A thread reads as many values as it writes at once, or they would pass through shared memory.
         codes = tl.load(tl.max_contiguous(cache_ptr + source, (1, 8)), mask=real[:, None], other=0)
-        words = decode(codes, FORMAT) * tl.where(real, head_scales(scale, head, SCALE_STRIDE), 0)[:, None]
+        values = decode(codes, FORMAT) * tl.where(real, head_scales(scale, head, SCALE_STRIDE), 0)[:, None]
+        words = rounded_to(values, out_ptr.dtype.element_ty)
     row_offset = unravel(token, axis_sizes, token_strides)
     target = word_offsets(row_offset, head, piece, out_strides[0], out_strides[1], out_strides[2], PIECE)
     tl.store(out_ptr + target, words, mask=(token < tokens)[:, None])

@@ -7,14 +7,14 @@ import triton
 import triton.language as tl
 
 from .. import _mla_row
-from .._runtime.device_fp8 import decode, divide_rows, encode, fp8_format, row_amax, scale_for
-from .._runtime.device_functions import is_real, unravel, wait_for_earlier_kernels
+from .._runtime.device_fp8 import decode, encode_quantized, fp8_format, row_amax, scale_for
+from .._runtime.device_functions import is_real, rounded_to, unravel, wait_for_earlier_kernels
 from .._runtime.fp8 import QUANTIZED_AMAX
 from .._runtime.launch import Launch, ceil_div, merged_axes
 from .pieces import slot_arguments, slot_offsets
 
-SCATTER_TOKENS, SCATTER_WARPS = 4, 4
-GATHER_TOKENS, GATHER_WARPS = 4, 4
+TOKENS = 4  # on an H100, 8 take 14% longer for 64 tokens and no less for many
+NUM_WARPS = 4
 
 LATENT_DIM, ROPE_DIM = tl.constexpr(_mla_row.LATENT_DIM), tl.constexpr(_mla_row.ROPE_DIM)
 GROUPS, GROUP_DIM = tl.constexpr(_mla_row.GROUPS), tl.constexpr(_mla_row.GROUP_DIM)
@@ -62,10 +62,10 @@ def scatter_mla_fp8_kernel(
     real = is_real(slot, num_slots, skip_slot)
     values_ptr, scale_ptr = _group_pointers(cache_ptr + slot_offsets(slot, cache_strides, PAGE_SIZE), group)
     values_ptr = values_ptr[:, None] + tl.arange(0, GROUP_DIM)[None, :]
-    tl.store(values_ptr, encode(divide_rows(latent, scale), FORMAT), mask=real[:, None])
+    tl.store(values_ptr, encode_quantized(latent, scale, FORMAT, UE8M0), mask=real[:, None])
     tl.store(scale_ptr, scale, mask=real)
     if rope.dtype != tl.bfloat16:
-        rope = rope.to(tl.float32)
+        rope = rounded_to(rope.to(tl.float32), tl.bfloat16)
     rope_target_ptr = _rope_pointers(cache_ptr + slot_offsets(rope_slot, cache_strides, PAGE_SIZE))
     tl.store(rope_target_ptr, rope, mask=is_real(rope_slot, num_slots, skip_slot)[:, None])
 
@@ -91,17 +91,20 @@ def gather_mla_fp8_kernel(
 
     column = (group * GROUP_DIM)[:, None] + tl.arange(0, GROUP_DIM).to(tl.int64)[None, :]
     target = unravel(token, axis_sizes, token_strides)[:, None] + column * column_stride
-    tl.store(out_ptr + target, decode(codes, FORMAT) * scale[:, None], mask=(token < tokens)[:, None])
+    latent = rounded_to(decode(codes, FORMAT) * scale[:, None], tl.bfloat16)
+    tl.store(out_ptr + target, latent, mask=(token < tokens)[:, None])
     rope_column = LATENT_DIM + tl.arange(0, ROPE_DIM).to(tl.int64)[None, :]
     rope_target = unravel(rope_token, axis_sizes, token_strides)[:, None] + rope_column * column_stride
     tl.store(out_ptr + rope_target, rope, mask=(rope_token < tokens)[:, None])
 
 
-def _cache_arguments(cache: torch.Tensor, paged: bool) -> dict[str, Any]:
+def _common_arguments(cache: torch.Tensor, paged: bool) -> dict[str, Any]:
     return slot_arguments(cache, paged) | {
         "view_as": {"cache_ptr": tl.uint8},
         "cache_strides": (cache.stride(0), cache.stride(1) if paged else 0),
         "FORMAT": fp8_format(torch.float8_e4m3fn, cache.device),
+        "TOKENS": TOKENS,
+        "num_warps": NUM_WARPS,
     }
 
 
@@ -116,16 +119,14 @@ def plan_scatter_mla_fp8(
 ) -> Launch:
     return Launch(
         scatter_mla_fp8_kernel,
-        ceil_div(len(slots), SCATTER_TOKENS),
+        ceil_div(len(slots), TOKENS),
         tokens=len(slots),
         skip_slot=-1 if skip_slot is None else skip_slot,
         slots_stride=slots.stride(0),
         latent_strides=(latent.stride(0), latent.stride(-1)),
         rope_strides=(rope.stride(0), rope.stride(-1)),
         UE8M0=ue8m0,
-        TOKENS=SCATTER_TOKENS,
-        num_warps=SCATTER_WARPS,
-        **_cache_arguments(cache, paged),
+        **_common_arguments(cache, paged),
     )
 
 
@@ -133,13 +134,11 @@ def plan_gather_mla_fp8(cache: torch.Tensor, slots: torch.Tensor, paged: bool, o
     sizes, slots_strides, token_strides = merged_axes(slots.shape, slots.stride(), out.stride())
     return Launch(
         gather_mla_fp8_kernel,
-        ceil_div(slots.numel(), GATHER_TOKENS),
+        ceil_div(slots.numel(), TOKENS),
         tokens=slots.numel(),
         axis_sizes=sizes,
         slots_strides=slots_strides,
         token_strides=token_strides,
         column_stride=out.stride(-1),
-        TOKENS=GATHER_TOKENS,
-        num_warps=GATHER_WARPS,
-        **_cache_arguments(cache, paged),
+        **_common_arguments(cache, paged),
     )

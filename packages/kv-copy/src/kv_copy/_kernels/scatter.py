@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .._runtime.device_fp8 import divide_rows, encode
+from .._runtime.device_fp8 import encode_scaled
 from .._runtime.device_functions import is_real, wait_for_earlier_kernels
 from .._runtime.launch import Launch
 from .._scales import Scale
@@ -31,7 +31,7 @@ def _scatter_tile(
     words = tl.load(src_ptr + source, mask=(token < tokens)[:, None])
     slot = tl.load(slots_ptr + token * slots_stride, mask=token < tokens, other=-1)
     if scale is not None:
-        words = encode(divide_rows(words.to(tl.float32), head_scales(scale, head, SCALE_STRIDE)), FORMAT)
+        words = encode_scaled(words.to(tl.float32), head_scales(scale, head, SCALE_STRIDE), FORMAT)
     target = cache_offsets(slot, head, piece, cache_strides, PAGE_SIZE, PIECE)
     tl.store(cache_ptr + target, words, mask=is_real(slot, num_slots, skip_slot)[:, None])
 

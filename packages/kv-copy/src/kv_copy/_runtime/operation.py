@@ -53,7 +53,7 @@ class Operation(Generic[Returns]):
         reference: Callable[..., Any],
     ) -> None:
         self._check, self._plan, self._reference, self._in_place = check, plan, reference, in_place
-        self._parameters = Parameters(operands, options)
+        self._parameters, self._gives_pair = Parameters(operands, options), results > 1
         self._operators = Operators(name, self._parameters, results, self._run, check)
 
     def __call__(self, operands: tuple[Any, ...], options: tuple[Any, ...], backend: str, out: Any = None) -> Returns:
@@ -63,7 +63,10 @@ class Operation(Generic[Returns]):
     def _run(
         self, inputs: tuple[Any, ...], options: tuple[Any, ...], backend: str, out: Any, dispatched: bool = False
     ) -> Any:
-        operands = inputs if out is None else (*inputs, *out) if isinstance(out, (tuple, list)) else (*inputs, out)
+        if out is None:
+            operands = inputs
+        else:
+            operands = (*inputs, *out) if self._gives_pair and isinstance(out, (tuple, list)) else (*inputs, out)
         # The types come first. They keep 1, 1.0 and True apart, and an array from being compared with a number.
         settings = (*map(type, (*operands, *options, backend, out)), backend, options)
         for known_settings, shortcut, known_plan in recent.get(self, ()):

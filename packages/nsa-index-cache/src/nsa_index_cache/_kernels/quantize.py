@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .._runtime.device_fp8 import divide_rows, encode, fp8_format, row_amax, scale_for
+from .._runtime.device_fp8 import encode_quantized, fp8_format, row_amax, scale_for
 from .._runtime.device_functions import unravel, wait_for_earlier_kernels
 from .._runtime.fp8 import QUANTIZED_AMAX
 from .._runtime.launch import Launch, ceil_div, merged_axes, strides_of
@@ -41,7 +41,8 @@ def _quantize_rows(
                 x = _load_columns(row_ptr, stride, exists, first, HEAD_DIM, COLUMNS)
             column = (first + tl.arange(0, COLUMNS))[None, :]
             target_ptr = values_ptr[:, None] + column.to(tl.int64) * values_stride
-            tl.store(target_ptr, encode(divide_rows(x, scale), FORMAT), mask=writes[:, None] & (column < HEAD_DIM))
+            values = encode_quantized(x, scale, FORMAT, UE8M0)
+            tl.store(target_ptr, values, mask=writes[:, None] & (column < HEAD_DIM))
     return scale
 
 
