@@ -26,6 +26,7 @@ TRITON_OF_TORCH = {
 }
 OLDEST, MIDDLE, NEWEST = "2.8.0", "2.11.0", "2.16.0"
 CI_TAGS = {OLDEST: ["oldest"], MIDDLE: ["middle"], NEWEST: ["newest"]}
+PYTEST = ("pytest", "-q", "-n", "auto", "--maxprocesses=4")
 
 # Without bytecode, every import of torch takes twice as long. A PYTHONPATH could hide the installed wheel.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -88,15 +89,15 @@ def matrix(session: nox.Session, package: str, torch: str) -> None:
     versions = "(torch.__version__.partition('+')[0], triton.__version__)"
     session.run("python", "-c", f"import torch, triton; assert {versions} == {(torch, TRITON_OF_TORCH[torch])}")
     # Triton either interprets or compiles, for the life of a process.
-    session.run("pytest", "-q", f"packages/{package}", *session.posargs)
-    session.run("pytest", "-q", f"packages/{package}", "--compiler", "-n", "auto", "--maxprocesses=4")
+    session.run(*PYTEST, f"packages/{package}", *session.posargs)
+    session.run(*PYTEST, f"packages/{package}", "--compiler")
 
 
 @nox.session
 def integration(session: nox.Session) -> None:
     """Test the packages together: the pipeline, a pretrained model, and the shared code."""
     install_workspace(session, *group("integration"))
-    session.run("pytest", "-q", "tests-integration", "packages/_shared", *session.posargs)
+    session.run(*PYTEST, "tests-integration", "packages/_shared", *session.posargs)
     session.run("pytest", "-q", "packages/_shared", "--compiler")
 
 

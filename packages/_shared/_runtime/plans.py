@@ -31,9 +31,9 @@ def addresses_of(operands: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple([operand.data_ptr() if isinstance(operand, torch.Tensor) else operand for operand in operands])
 
 
-def signature(operands: tuple[Any, ...], outs: int) -> list[Any] | None:
-    """All that checks, tiles and Triton's specialisation take from the operands, or None for an unusual operand."""
-    found: list[Any] = []
+def signature(operands: tuple[Any, ...], outs: int, settings: tuple[Any, ...]) -> list[Any] | None:
+    """All that checks, tiles and Triton's specialisation depend on, or None for an unusual operand."""
+    found = [*map(type, operands + settings), settings]
     addresses = []
     for operand in operands:
         if type(operand) in _PLAIN_TENSORS:
@@ -47,13 +47,24 @@ def signature(operands: tuple[Any, ...], outs: int) -> list[Any] | None:
     return [*found, *map(addresses.index, addresses[len(addresses) - outs :])]
 
 
+class Plan(NamedTuple):
+    """All that follows from a call's signature. It refers to no tensor."""
+
+    launch: Callable[[tuple[Any, ...], tuple[Any, ...]], None]  # takes the operands and their addresses
+    results: Sequence[Result]  # to allocate; none if the call has `out`
+    device: torch.device
+    written: Picker  # the operands that the launch writes to
+
+
 class Shortcut:
-    """Recognises operands with a known signature in a third of the time that `signature` takes."""
+    """Recognises a call with a plan's signature, in a quarter of the time that `signature` takes."""
 
-    __slots__ = ("_aligned", "_distinct", "_guard", "_in_order", "_misaligned", "_out_origins", "_twins")
-
-    def __init__(self, operands: tuple[Any, ...], outs: int) -> None:
+    def __init__(self, plan: Plan, operands: tuple[Any, ...], outs: int, settings: tuple[Any, ...]) -> None:
         assert _TensorGuards is not None
+        self.plan, self._count, self._settings = plan, len(operands), settings
+        self._others = picker([i for i, each in enumerate(operands) if not torch.is_tensor(each)])
+        self._types = (*map(type, self._others(operands) + settings),)
+
         # The guard refuses to see one tensor twice, so a repeat is instead checked to be the same object.
         first: dict[int, int] = {}
         origins = {i: first.setdefault(id(each), i) for i, each in enumerate(operands) if torch.is_tensor(each)}
@@ -71,10 +82,13 @@ class Shortcut:
         own_outs = [position for i, position in rank.items() if i >= len(operands) - outs]
         self._out_origins = [(i, addresses.index(addresses[i])) for i in own_outs]
 
-    def addresses_if_same(self, operands: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        """`addresses_of(operands)` if they have the signature. Their types must be known to be the same."""
+    def addresses_if_same(self, operands: tuple[Any, ...], settings: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        """`addresses_of(operands)`, or None for a call with another signature."""
+        # The types come first. They keep 1, 1.0 and True apart, and an array from being compared with a number.
+        if len(operands) != self._count or (*map(type, self._others(operands) + settings),) != self._types:
+            return None
         distinct = self._distinct(operands)
-        if not self._guard(*distinct):
+        if settings != self._settings or not self._guard(*distinct):
             return None
         addresses = (*map(_address_of, distinct),)
         if gcd(16, *self._aligned(addresses)) != 16:
@@ -91,47 +105,28 @@ class Shortcut:
         return self._in_order(addresses + operands)
 
 
-class Plan(NamedTuple):
-    """All that follows from a call's signature. It refers to no tensor."""
-
-    launch: Callable[[tuple[Any, ...], tuple[Any, ...]], None]  # takes the operands and their addresses
-    results: Sequence[Result]  # to allocate; none if the call has `out`
-    device: torch.device
-    written: Picker  # the operands that the launch writes to
+# Threads need no lock: each step on these dicts is atomic, and any entry is right for its key.
+_known: dict[Hashable, tuple[Plan, Shortcut | None]] = {}
+recent: dict[object, tuple[Shortcut, ...]] = {}  # for each operation, newest first
 
 
-class Known(NamedTuple):
-    settings: tuple[Any, ...]  # all of the signature that is not in the tensors
-    shortcut: Shortcut | None
-    plan: Plan
-
-
-# Threads need no lock: entries never change, and each step on these dicts is atomic.
-_known: dict[Hashable, Known] = {}
-recent: dict[object, tuple[Known, ...]] = {}  # for each operation, those whose shortcuts are tried, newest first
-
-
-def recall(key: Hashable, operation: object, operands: tuple[Any, ...], outs: int) -> Plan | None:
-    known = _known.get(key)
-    if known is None:
-        return None
-    others = recent.get(operation, ())
-    if any(other is known for other in others):
-        # Its shortcut, which also looks at modes and at `requires_grad`, missed. So make one for today's calls.
-        remember(key, operation, operands, outs, known.settings, known.plan)
-    elif known.shortcut:
-        recent[operation] = (known, *others[: MAX_SHORTCUTS - 1])
-    return known.plan
+def recall(key: Hashable) -> Plan | None:
+    return _known.get(key, (None, None))[0]
 
 
 def remember(
-    key: Hashable, operation: object, operands: tuple[Any, ...], outs: int, settings: tuple[Any, ...], plan: Plan
+    key: Hashable, operation: object, plan: Plan, operands: tuple[Any, ...], outs: int, settings: tuple[Any, ...]
 ) -> None:
-    if len(_known) >= MAX_PLANS:
+    """Keep the plan of a call that no shortcut recognised, and have its shortcut tried first."""
+    known, shortcut = _known.get(key, (None, None))
+    if known is None and len(_known) >= MAX_PLANS:
         forget()
-    known = _known[key] = Known(settings, Shortcut(operands, outs) if _TensorGuards else None, plan)
-    if known.shortcut:
-        recent[operation] = (known, *recent.get(operation, ())[: MAX_SHORTCUTS - 1])
+    # A shortcut also looks at modes and at `requires_grad`, so one that was tried has gone stale.
+    if _TensorGuards and (shortcut is None or shortcut in recent.get(operation, ())):
+        shortcut = Shortcut(plan, operands, outs, settings)
+    _known[key] = plan, shortcut
+    if shortcut:
+        recent[operation] = (shortcut, *recent.get(operation, ())[: MAX_SHORTCUTS - 1])
 
 
 def forget() -> None:

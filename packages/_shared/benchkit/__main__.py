@@ -40,7 +40,7 @@ def main():
         module = runpy.run_path(str(report.ROOT / "packages" / package / "benchmarks" / "workloads.py"))
         results = run | {
             "rows": [measure(workload) for workload in module["workloads"]() if options.k in workload.name],
-            "host_rows": [measure_host(call) for call in module["host_workloads"]() if options.k in call.name],
+            "host_rows": measure_host([call for call in module["host_workloads"]() if options.k in call.name]),
         }
         print(f"{package}\n\n{report.table(results)}", flush=True)
         if options.output:

@@ -63,7 +63,17 @@ def measure(workload):
     return row | {"targets": targets}
 
 
-def measure_host(workload):
-    times = timing.host_times({"ours": workload.ours, **workload.peers})
-    row = {"name": workload.name, "ours": times.pop("ours"), "add": times.pop("add"), "peers": times}
-    return row | {"targets": {"add": workload.limit} if workload.limit else {}}
+def measure_host(workloads):
+    """Their rows of the results file. All take turns, since a host's speed drifts."""
+    calls = {(each.name, who): call for each in workloads for who, call in {"ours": each.ours, **each.peers}.items()}
+    times = timing.host_times(calls)
+    return [
+        {
+            "name": workload.name,
+            "ours": times[workload.name, "ours"],
+            "add": times["add"],
+            "peers": {peer: times[workload.name, peer] for peer in workload.peers},
+            "targets": {"add": workload.limit} if workload.limit else {},
+        }
+        for workload in workloads
+    ]

@@ -50,12 +50,12 @@ def table(results):
         }
     )
     if hosts := results["host_rows"]:
-        text += "\nHost time in µs to issue an eager call, with every check on.\n\n" + _markdown(
+        add = f"`torch.add(out=)` takes {_time(hosts[0]['add'])}"
+        text += f"\nHost time in µs to issue an eager call at decode size, with every check on. {add}.\n\n" + _markdown(
             {
                 "call": [row["name"] for row in hosts],
                 "ours": [_time(row["ours"]) for row in hosts],
                 "peers": [_peers(row) for row in hosts],
-                "`torch.add(out=)`": [_time(row["add"]) for row in hosts],
                 "ratio (target)": ["; ".join(_verdicts(row)) for row in hosts],
             }
         )

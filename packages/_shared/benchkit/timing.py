@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 ROUNDS = 15
+HOST_ROUNDS = 151
 SETTLE_SECONDS = 0.3
 MAX_SETS = 8192
 
@@ -54,7 +55,7 @@ def host_times(calls):
     x, y, out = torch.zeros(3, 64, device="cuda")
     calls = calls | {"add": partial(torch.add, x, y, out=out)}
     times = {name: [] for name in calls}
-    for _ in range(3 * ROUNDS):
+    for _ in range(HOST_ROUNDS):
         for name, call in calls.items():
             call()  # compiles
             torch.cuda.synchronize()

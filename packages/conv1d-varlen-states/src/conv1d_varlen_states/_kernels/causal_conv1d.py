@@ -14,12 +14,9 @@ from .._runtime.launch import Launch, ceil_div, power_of_two_above, strides_of
 from .packed import as_channels, load_packed, shift_packed
 from .pool import UNSPECIALIZED, find_sequence, pool_arguments, shift_state
 
-# Channels, warps, and tokens whose loads are in flight together, for a width of up to 4.
-PREFILL_TILE = 512, 4, 8
-DECODE_TILE = 512, 4, 2
-MAX_SPAN = 16  # on an H100, 32 take 4% longer for 16,384 tokens
-MIN_SPAN = 8
-MIN_PROGRAMS = 2048  # below which spans are shortened
+CHANNELS = 512  # for a width of up to 4
+MIN_SPAN, MAX_SPAN = 8, 16  # on an H200, 32 take 4% longer for 16,384 tokens
+BUSY_PROGRAMS = 2048  # about what fills a GPU
 
 _MAX_SPAN = tl.constexpr(MAX_SPAN)
 
@@ -153,6 +150,19 @@ def causal_conv1d_kernel(
             )  # fmt: skip
 
 
+def _choose_tile(pool: torch.Tensor, tokens: int, sequences: int, width: int) -> tuple[int, int, int]:
+    """Channels, warps, and tokens whose loads are in flight together."""
+    if tokens > 2 * sequences:
+        warps, unroll = 4, 8
+    elif pool.stride(1) == 1 and sequences * pool.shape[1] >= BUSY_PROGRAMS * CHANNELS // 2:
+        warps, unroll = 2, 1  # on an H200, 16-byte loads take 17% off decode for 256 sequences, and add 8% for 8
+    else:
+        warps, unroll = 4, 2
+    # A thread keeps a weight and a token for each tap of each of its channels, and the code grows with the taps.
+    crowding = power_of_two_above(ceil_div(width, 4))
+    return max(CHANNELS // crowding, 32 * warps), warps, max(2 * unroll // max(crowding, 2), 1)
+
+
 def plan_causal_conv1d(
     pool: torch.Tensor,
     slots: torch.Tensor,
@@ -166,12 +176,9 @@ def plan_causal_conv1d(
     out: torch.Tensor,
 ) -> Launch:
     (tokens, dim), width = x.shape, weight.shape[1]
-    channels, warps, unroll = DECODE_TILE if tokens <= 2 * len(slots) else PREFILL_TILE
-    # A thread keeps a weight and a token for each tap of each of its channels, and the code grows with the taps.
-    crowding = power_of_two_above(ceil_div(width, 4))
-    channels, unroll = max(channels // crowding, 32 * warps), max(unroll * 2 // max(crowding, 2), 1)
+    channels, warps, unroll = _choose_tile(pool, tokens, len(slots), width)
     channel_tiles = ceil_div(dim, channels)
-    span = MAX_SPAN if tokens * channel_tiles >= MAX_SPAN * MIN_PROGRAMS else MIN_SPAN
+    span = MAX_SPAN if tokens * channel_tiles >= MAX_SPAN * BUSY_PROGRAMS else MIN_SPAN
     return Launch(
         causal_conv1d_kernel,
         (ceil_div(tokens, span) + len(slots)) * channel_tiles,

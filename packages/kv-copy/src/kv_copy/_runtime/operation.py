@@ -7,7 +7,6 @@ from numbers import Integral, Real
 from typing import Any, Generic, TypeVar
 
 import torch
-from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 
 from . import plans
@@ -17,6 +16,9 @@ from .operators import NAMESPACE, Operators, Parameters
 from .plans import Plan, addresses_of, recent
 
 Returns = TypeVar("Returns")
+
+# The public function only wraps the private one, for a fiftieth of a call's time.
+_increment_versions = getattr(torch._C, "_increment_version", torch.autograd.graph.increment_version)
 
 
 def _builtin(option: Any) -> Any:
@@ -56,8 +58,8 @@ class Operation(Generic[Returns]):
         self._parameters, self._gives_pair = Parameters(operands, options), results > 1
         self._operators = Operators(name, self._parameters, results, self._run, check)
 
-    def __call__(self, operands: tuple[Any, ...], options: tuple[Any, ...], backend: str, out: Any = None) -> Returns:
-        result: Returns = (self._operators if is_compiling() else self._run)(operands, options, backend, out)
+    def __call__(self, inputs: tuple[Any, ...], options: tuple[Any, ...], backend: str, out: Any = None) -> Returns:
+        result: Returns = (self._operators if is_compiling() else self._run)(inputs, options, backend, out)
         return result
 
     def _run(
@@ -66,22 +68,23 @@ class Operation(Generic[Returns]):
         if out is None:
             operands = inputs
         else:
-            operands = (*inputs, *out) if self._gives_pair and isinstance(out, (tuple, list)) else (*inputs, out)
-        # The types come first. They keep 1, 1.0 and True apart, and an array from being compared with a number.
-        settings = (*map(type, (*operands, *options, backend, out)), backend, options)
-        for known_settings, shortcut, known_plan in recent.get(self, ()):
-            if settings == known_settings and shortcut and (addresses := shortcut.addresses_if_same(operands)):
-                plan = known_plan
+            operands = (
+                (*inputs, *out) if self._gives_pair and isinstance(out, (tuple, list)) and out else (*inputs, out)
+            )
+        settings = (*options, backend)
+        for shortcut in recent.get(self, ()):
+            if addresses := shortcut.addresses_if_same(operands, settings):
+                plan = shortcut.plan
                 break
         else:
-            outs = len(operands) - len(inputs)
+            outs = operands[len(inputs) :]
             try:
-                signature = plans.signature(operands, outs)
-                key = None if signature is None else (self, settings, *signature)
-                found = plans.recall(key, self, operands, outs)
+                signature = plans.signature(operands, len(outs), settings)
+                key = None if signature is None else (self, *signature)
+                known = plans.recall(key)
             except (TypeError, RuntimeError):  # an unhashable option or a sparse tensor, for the checks to name
-                key = found = None
-            if found is None:
+                key = known = None
+            if known is None:
                 options = tuple(map(_builtin, options))
                 arguments = self._parameters.by_name(inputs, options)
                 check_backend(backend)
@@ -89,21 +92,23 @@ class Operation(Generic[Returns]):
                 check_out(out, results, device)
                 if not dispatched and (key is None or device.type == "meta"):  # tensors that may have no memory
                     return self._operators(inputs, options, backend, out)
-                self._check_apart(inputs, operands[len(inputs) :])
+                self._check_apart(inputs, outs)
                 if not uses_triton(backend, device):
                     return self._reference(**arguments) if out is None else self._reference(**arguments, out=out)
-                found = self._make_plan(arguments, results, inputs, operands[len(inputs) :])
+                known = self._make_plan(arguments, results, inputs, outs)
                 # The signature leaves out lazy conjugation, so complex tensors are checked every time.
-                if key is not None and not any(torch.is_tensor(each) and each.is_complex() for each in operands):
-                    plans.remember(key, self, operands, outs, settings, found)
-            plan, addresses = found, addresses_of(operands)
+                if any(torch.is_tensor(each) and each.is_complex() for each in operands):
+                    key = None
+            if key is not None:
+                plans.remember(key, self, known, operands, len(outs), settings)
+            plan, addresses = known, addresses_of(operands)
 
         launch, results, device, written = plan
         if results:
             new = tuple([result.allocate(device) for result in results])
             out, operands, addresses = new[0] if len(new) == 1 else new, operands + new, addresses + addresses_of(new)
         launch(operands, addresses)
-        increment_version(written(operands))  # so that autograd notices when a tensor it saved has changed
+        _increment_versions(written(operands))  # so that autograd notices when a tensor it saved has changed
         return out
 
     def _check_apart(self, inputs: tuple[Any, ...], outs: tuple[Any, ...]) -> None:
