@@ -36,7 +36,7 @@ def test_one_repeat_among_many_slots(backend, device):
 
 
 def test_a_compiled_check_still_raises(device, trace):
-    compiled = trace(check_slots)
-    compiled(torch.tensor([0, 1], device=device), 4)
+    compiled = trace(lambda pairs: check_slots(pairs // 2, 4))  # nothing else uses these slots
+    compiled(torch.tensor([0, 2], device=device))
     with pytest.raises(ValueError, match="must not repeat"):
-        compiled(torch.tensor([1, 1], device=device), 4)
+        compiled(torch.tensor([2, 3], device=device))

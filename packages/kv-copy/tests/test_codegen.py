@@ -21,6 +21,8 @@ def test_fp8_rows_move_16_bytes_at_a_time(offline):
     driver, slots, rows = offline(), torch.arange(3), torch.zeros(3, 576, dtype=torch.bfloat16)
     kv_copy.scatter(torch.zeros(4, 576).to(torch.float8_e4m3fn), slots, rows, scale=0.5)
     assert_wide_copies(driver)
+    kv_copy.scatter_mla(rows.clone(), slots, *rows.split(512, 1))
+    assert "st.global.b" not in driver.bound[-1].asm["ptx"]  # no narrow store, for the rope either
     kv_copy.scatter_mla_fp8(torch.zeros(4, 656, dtype=torch.uint8), slots, *rows.split(512, 1))
     assert_wide_copies(driver)
 

@@ -71,15 +71,16 @@ def test_vllm(name, cache_dtype, held, compiled, place, trace):
 
 def test_vllms_skip_scale_and_656_byte_rows(place):
     parts, slots, scale = (
-        place(torch.full((1, 576), 448.0)).split(512, 1),
+        place(torch.full((1, 576), 320.0)).split(512, 1),
         place(torch.tensor([0])),
         place(torch.tensor(2.0)),
     )
     plain, packed = (place(torch.zeros(1, 1, width, dtype=torch.uint8)) for width in (576, 656))
     compat.concat_and_cache_mla(*parts, plain, slots, "fp8", scale, skip_scale=True)
     compat.concat_and_cache_mla(*parts, packed, slots, "fp8_ds_mla", scale)
-    assert plain.unique().tolist() == [0x7E]
-    assert kv_copy.gather_mla_fp8(packed, slots, paged=True).unique().tolist() == [448]
+    assert plain.unique().tolist() == [0x7A]
+    assert kv_copy.gather_mla_fp8(packed, slots, paged=True).unique().tolist() == [320]
+    assert packed[0, 0, 512:528].view(torch.float32).tolist() == [1] * 4  # 320 / 448, rounded up to a power of two
 
 
 @pytest.mark.parametrize(

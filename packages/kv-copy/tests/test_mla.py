@@ -56,6 +56,12 @@ def test_the_bytes_of_an_fp8_row(backend, place):
     assert_same_bits(rows, torch.stack([torch.cat([latent[0], torch.ones(64)]), torch.zeros(576)]).bfloat16())
 
 
+def test_an_empty_batch_of_strided_rows(backend, place):
+    cache, rows = place(torch.zeros(1, 656, dtype=torch.uint8)), place(torch.ones(2, 576).bfloat16(), "stepped")
+    kv_copy.scatter_mla_fp8(cache, place(torch.arange(0)), *rows.split(512, 1), backend=backend)
+    assert not cache.any()
+
+
 @pytest.mark.parametrize("ue8m0", [False, True])
 @pytest.mark.parametrize("source", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_fp8_rows_against_a_loop(source, ue8m0, backend, place):

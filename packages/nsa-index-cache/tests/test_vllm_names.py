@@ -43,6 +43,8 @@ def test_refusals_use_vllms_names(place):
     )
     with pytest.raises(ValueError, match="quant_block_size must be k's width, 128"):
         indexer_k_quant_and_cache(k, cache, slots, 64, "ue8m0")
+    with pytest.raises(ValueError, match=r"kv_cache_dtype must .* got 'mxfp8'"):
+        indexer_k_quant_and_cache(k, cache, slots, 128, "mxfp8")
     with pytest.raises(TypeError, match="slot_mapping must be"):
         indexer_k_quant_and_cache(k, cache, slots.float(), 128, "ue8m0")
     with pytest.raises(ValueError, match=r"dst_scale must have shape \[1, 4\]"):

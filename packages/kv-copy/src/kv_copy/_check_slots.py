@@ -22,8 +22,15 @@ def _check(slots: torch.Tensor, num_slots: int, skip_slot: int | None, backend: 
     refuse_slot(slots, num_slots, int(_first_bad_slot((slots,), (num_slots, skip_slot), backend)))
 
 
-# Declared to write to `slots`, or torch.compile would drop a call that returns nothing.
-_traceable_check = torch.library.custom_op("kv_copy::check_slots", _check, mutates_args=["slots"])
+# torch.compile drops a call that returns nothing, unless it is declared to write to a tensor that outlives the graph.
+_ANCHOR = torch.zeros(1, device="cpu")
+
+
+@torch.library.custom_op("kv_copy::check_slots", mutates_args=["anchor"])
+def _traceable_check(
+    anchor: torch.Tensor, slots: torch.Tensor, num_slots: int, skip_slot: int | None, backend: str
+) -> None:
+    _check(slots, num_slots, skip_slot, backend)
 
 
 def check_slots(
@@ -39,4 +46,7 @@ def check_slots(
         skip_slot: one more slot that counts as padding.
         backend: `"auto"`, `"triton"` or `"torch"`.
     """
-    (_traceable_check if torch.compiler.is_compiling() else _check)(slots, num_slots, skip_slot, backend)
+    if torch.compiler.is_compiling():
+        _traceable_check(_ANCHOR, slots, num_slots, skip_slot, backend)
+    else:
+        _check(slots, num_slots, skip_slot, backend)

@@ -80,7 +80,7 @@ def concat_and_cache_mla(
     """
     check_bool("skip_scale", skip_scale)
     if kv_cache_dtype == "fp8_ds_mla":
-        scatter_mla_fp8(kv_cache, slot_mapping, kv_c, k_pe, paged=True)
+        scatter_mla_fp8(kv_cache, slot_mapping, kv_c, k_pe, paged=True, ue8m0=True)  # its readers need powers of two
         return
     fp8 = _fp8_dtype(kv_cache_dtype, kv_cache, "fp8_ds_mla")
     divisor = None if fp8 is None else 1.0 if skip_scale else scale

@@ -134,7 +134,9 @@ def scatter_mla_fp8(
     _checks.check_scatter_mla_fp8(cache, slots, latent, rope, paged, ue8m0, skip_slot)
     groups = latent[: len(slots)].reshape(-1, GROUPS, GROUP_DIM)
     parts = *quantize_rows(groups, ue8m0, torch.float8_e4m3fn), rope[: len(slots)].bfloat16()
-    rows = torch.cat([part.contiguous().flatten(1).view(torch.uint8) for part in parts], 1)
+    rows = torch.cat(
+        [part.flatten(1).clone(memory_format=torch.contiguous_format).view(torch.uint8) for part in parts], 1
+    )
     scatter(bits(cache).flatten(1 + paged), slots, rows, paged=paged, skip_slot=skip_slot)
 
 

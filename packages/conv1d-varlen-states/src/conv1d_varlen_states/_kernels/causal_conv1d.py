@@ -82,7 +82,7 @@ def _bit_for_each(flags):
     return tl.sum(flags.to(tl.int32) << tl.arange(0, flags.shape[0]))
 
 
-@triton.jit(do_not_specialize=[*UNSPECIALIZED, "span", "spans"])
+@triton.jit(do_not_specialize=[*UNSPECIALIZED, "sequences", "span", "spans"])
 def causal_conv1d_kernel(
     pool_ptr, slots_ptr, x_ptr, cu_seqlens_ptr, has_initial_state, weight_ptr, bias_ptr, out_ptr, tokens, sequences,
     num_slots, skip_slot, span, spans, pool_strides, x_strides, slots_stride, cu_seqlens_stride, flags_stride,
@@ -182,6 +182,7 @@ def plan_causal_conv1d(
     return Launch(
         causal_conv1d_kernel,
         (ceil_div(tokens, span) + len(slots)) * channel_tiles,
+        sequences=len(slots),
         span=span,
         spans=ceil_div(tokens, span),
         weight_strides=weight.stride(),

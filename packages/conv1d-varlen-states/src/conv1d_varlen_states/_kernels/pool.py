@@ -11,7 +11,7 @@ from .._runtime.launch import power_of_two_above
 from .packed import is_packed
 
 MAX_STEPS = 8
-UNSPECIALIZED = ["has_initial_state", "tokens", "sequences", "num_slots", "skip_slot"]
+UNSPECIALIZED = ["has_initial_state", "tokens", "num_slots", "skip_slot"]
 
 
 def pool_arguments(
@@ -25,7 +25,6 @@ def pool_arguments(
     num_slots, dim, state_len = pool.shape
     return {
         "tokens": len(x),
-        "sequences": len(slots),
         "num_slots": num_slots,
         "skip_slot": -1 if skip_slot is None else skip_slot,
         "pool_strides": pool.stride(),

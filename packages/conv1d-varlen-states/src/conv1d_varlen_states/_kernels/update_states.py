@@ -16,7 +16,7 @@ PACKED_WARPS = 4
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
 def update_states_kernel(
-    pool_ptr, slots_ptr, x_ptr, cu_seqlens_ptr, has_initial_state, tokens, sequences, num_slots, skip_slot,
+    pool_ptr, slots_ptr, x_ptr, cu_seqlens_ptr, has_initial_state, tokens, num_slots, skip_slot,
     pool_strides, x_strides, slots_stride, cu_seqlens_stride, flags_stride, DIM: tl.constexpr, STATE_LEN: tl.constexpr,
     STEPS: tl.constexpr, PACKED: tl.constexpr, CHANNELS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip

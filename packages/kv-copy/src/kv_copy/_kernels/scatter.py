@@ -52,11 +52,11 @@ def scatter_kernel(
 @triton.jit(do_not_specialize=[*_COUNTS, "k_programs"])
 def scatter_kv_kernel(
     k_cache_ptr, v_cache_ptr, slots_ptr, k_ptr, v_ptr, k_scale, v_scale, tokens, num_slots, skip_slot, slots_stride,
-    k_programs, k_cache_strides, k_src_strides, v_cache_strides, v_src_strides, PAGE_SIZE: tl.constexpr,
+    k_programs, v_start, k_cache_strides, k_src_strides, v_cache_strides, v_src_strides, PAGE_SIZE: tl.constexpr,
     K_HEADS: tl.constexpr, K_HEAD_PIECES: tl.constexpr, K_PIECE: tl.constexpr, K_TILE: tl.constexpr,
     K_SCALE_STRIDE: tl.constexpr, K_FORMAT: tl.constexpr,
     V_HEADS: tl.constexpr, V_HEAD_PIECES: tl.constexpr, V_PIECE: tl.constexpr, V_TILE: tl.constexpr,
-    V_SCALE_STRIDE: tl.constexpr, V_FORMAT: tl.constexpr, V_START: tl.constexpr, OVERLAP: tl.constexpr,
+    V_SCALE_STRIDE: tl.constexpr, V_FORMAT: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     wait_for_earlier_kernels(OVERLAP)
     program = tl.program_id(0)
@@ -68,7 +68,7 @@ def scatter_kv_kernel(
         )  # fmt: skip
     else:
         _scatter_tile(
-            program - k_programs, v_cache_ptr + V_START, slots_ptr, v_ptr, v_scale, tokens, num_slots, skip_slot,
+            program - k_programs, v_cache_ptr + v_start, slots_ptr, v_ptr, v_scale, tokens, num_slots, skip_slot,
             slots_stride, v_cache_strides, v_src_strides, PAGE_SIZE, V_HEADS, V_HEAD_PIECES, V_PIECE, V_TILE,
             V_SCALE_STRIDE, V_FORMAT,
         )  # fmt: skip
@@ -142,7 +142,7 @@ def plan_scatter_kv(
             "v_ptr": v_cut.rows_word,
         },
         k_programs=k_programs,
-        V_START=v_start * v_cut.words_per_element,
+        v_start=v_start * v_cut.words_per_element,
         **_slot_arguments(k_cache, slots, paged, skip_slot),
         **_row_arguments(k_cut, k, scale_arguments(k_scale, k_cache, cache_dtype), "k_"),
         **_row_arguments(v_cut, v, scale_arguments(v_scale, v_cache, cache_dtype), "v_"),

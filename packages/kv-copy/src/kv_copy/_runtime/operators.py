@@ -36,6 +36,35 @@ class Parameters:
         """The type and name of each of a call's `count` operands."""
         return (self.operands + self.operands[-1:] * count)[:count]
 
+    def written(self, count: int) -> list[int]:
+        return [i for i, (kind, _) in enumerate(self.declared(count)) if "!" in kind]
+
+
+def _guard_view(destination: torch.Tensor) -> None:
+    """Keep inductor from misplacing a write to a view that is taken inside the compiled function.
+
+    It does that to any custom operator, in two ways, from torch 2.8 to 2.16.
+    """
+    # It takes an offset that is computed from dynamic sizes to be 0. So those sizes become constants of the graph.
+    offset: Any = destination.storage_offset()
+    if isinstance(offset, torch.SymInt) and not offset.node.expr.is_Symbol:
+        for size in offset.node.expr.free_symbols:
+            offset.node.shape_env.evaluate_expr(size)
+    # It counts an input's own offset twice. Only a functional tensor's base is that input, and not its whole buffer.
+    if type(destination).__name__ == "FunctionalTensor":
+        base = getattr(destination, "_inference_mode_base", None) if destination._base is None else destination._base
+        if base is not None and base.storage_offset() != 0:
+            raise ValueError(
+                "torch.compile cannot write to a view of an input that itself starts inside a larger buffer: "
+                "take the view outside the compiled function, or pass the whole buffer in"
+            )
+
+
+# A composite operator runs at each stage of tracing, and leaves nothing in the compiled graph.
+_library.define("_guard_view(Tensor destination) -> ()")
+_library.impl("_guard_view", _guard_view, "CompositeImplicitAutograd")
+_guard_traced_view = getattr(torch.ops, NAMESPACE)._guard_view.default
+
 
 class Operators:
     """`NAME`, and `NAME_out` if there are results. Both call `run(operands, options, backend, out)`."""
@@ -62,6 +91,10 @@ class Operators:
             self._out_op = self._register(f"{name}_out", schema + outs, "()", lambda *arguments: None)
 
     def __call__(self, operands: tuple[Any, ...], options: tuple[Any, ...], backend: str, out: Any) -> Any:
+        outs = () if out is None else tuple(out) if self._num_results > 1 else (out,)
+        for destination in [operands[i] for i in self._parameters.written(len(operands))] + list(outs):
+            if isinstance(destination, torch.Tensor):
+                _guard_traced_view(destination)
         tensors, numbers = list(self._parameters.grouped(operands)), []
         for i in self._unions:
             is_tensor = isinstance(tensors[i], torch.Tensor)
@@ -70,7 +103,7 @@ class Operators:
         with torch.no_grad():
             if out is None:
                 return self._op(*tensors, *options, *numbers, backend)
-            self._out_op(*tensors, *options, *numbers, backend, *(out if self._num_results > 1 else (out,)))
+            self._out_op(*tensors, *options, *numbers, backend, *outs)
         return out
 
     def _register(self, name: str, schema: list[str], returns: str, fake: Callable[..., Any]) -> Any:

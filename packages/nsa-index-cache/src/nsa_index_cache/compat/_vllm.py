@@ -17,11 +17,16 @@ def indexer_k_quant_and_cache(
     quant_block_size: int,
     kv_cache_dtype: str | None,
 ) -> None:
-    """Quantise keys into their slots. `kv_cache_dtype` is the scales' format: `"ue8m0"`, or else plain float32."""
+    """Quantise keys into their slots. `kv_cache_dtype` is the scales' format: `"ue8m0"`, or else plain float32.
+
+    `"mxfp8"`, which has four one-byte scales for a key, is refused.
+    """
     if type(quant_block_size) is not int:
         check_int("quant_block_size", quant_block_size)
     if not (kv_cache_dtype is None or isinstance(kv_cache_dtype, str)):
         raise TypeError(f"kv_cache_dtype must be a str, got {type(kv_cache_dtype).__name__}")
+    if kv_cache_dtype == "mxfp8":
+        raise ValueError("kv_cache_dtype must name a format with one float32 scale for a key, got 'mxfp8'")
     if isinstance(k, torch.Tensor) and k.ndim == 2 and k.shape[1] != quant_block_size:
         raise ValueError(
             f"quant_block_size must be k's width, {k.shape[1]}, for one scale a key, got {quant_block_size}"

@@ -126,7 +126,7 @@ class Operation(Generic[Returns]):
     def _make_plan(
         self, arguments: dict[str, Any], results: Sequence[Result], inputs: tuple[Any, ...], outs: tuple[Any, ...]
     ) -> Plan:
-        written = [i for i, (kind, _) in enumerate(self._parameters.declared(len(inputs))) if "!" in kind]
+        written = self._parameters.written(len(inputs))
         written += [len(inputs) + i for i, out in enumerate(outs) if out is not None]
         to_allocate = []
         if not outs:

@@ -110,9 +110,8 @@ class Launch:
 
     A call passes those operands, and them again with each tensor's address in its place. All calls must have the
     same types, device, dtypes and 16-byte alignment, as `Operation` ensures.
-    `view_as` gives pointer parameters an element type other than their tensor's (a tuple of them for a tuple).
-     The kernel's last parameter
-    is `OVERLAP`, which it passes to `wait_for_earlier_kernels`.
+    `view_as` gives pointer parameters an element type other than their tensor's, or a tuple of them for a tuple.
+    The kernel's last parameter is `OVERLAP`, which it passes to `wait_for_earlier_kernels`.
     """
 
     def __init__(
