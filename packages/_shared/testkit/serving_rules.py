@@ -130,4 +130,6 @@ class ServingRules:
         arguments = to_device(example.make(SIZE), device)
         before = torch.cuda.memory_stats()["allocation.all.allocated"]
         results = as_tuple(function(**arguments))
-        assert torch.cuda.memory_stats()["allocation.all.allocated"] - before == len(results) + example.scratch
+        made = torch.cuda.memory_stats()["allocation.all.allocated"] - before
+        floats = sum(isinstance(value, float) for value in arguments.values())  # compiled, one may become a tensor
+        assert 0 <= made - len(results) - example.scratch <= floats * compiled

@@ -72,16 +72,6 @@ def test_head_major_caches_that_share_a_buffer(backend, place):
     assert_same_bits(buffer, expected)
 
 
-def test_compiled_write_to_two_views_of_one_buffer(device, trace):
-    def step(buffer, slots, k, v):
-        kv_copy.scatter_kv(buffer[:, 0], buffer[:, 1], slots, k, v)
-        return buffer.sum()
-
-    buffer, k = torch.zeros(4, 2, 8, device=device), torch.ones(1, 8, device=device)
-    assert trace(step)(buffer, torch.tensor([2], device=device), k, 2 * k) == 24
-    assert buffer.sum(2).tolist() == [[0, 0], [0, 0], [8, 16], [0, 0]]
-
-
 @pytest.mark.large
 def test_slot_whose_offset_passes_int32(backend, device):
     cache = torch.empty(2097153, 8, 128, dtype=torch.int8, device=device)

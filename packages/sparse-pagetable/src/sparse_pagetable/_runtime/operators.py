@@ -66,6 +66,14 @@ _library.impl("_guard_view", _guard_view, "CompositeImplicitAutograd")
 _guard_traced_view = getattr(torch.ops, NAMESPACE)._guard_view.default
 
 
+def _is_dynamic_float(operand: Any) -> bool:
+    if not (isinstance(operand, float) and torch.compiler.is_dynamo_compiling()):
+        return False
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import, unless dynamo already has
+
+    return not has_static_value(operand)
+
+
 class Operators:
     """`NAME`, and `NAME_out` if there are results. Both call `run(operands, options, backend, out)`."""
 
@@ -97,6 +105,8 @@ class Operators:
                 _guard_traced_view(destination)
         tensors, numbers = list(self._parameters.grouped(operands)), []
         for i in self._unions:
+            if _is_dynamic_float(tensors[i]):  # an operator's float is a constant, compiled anew for each value
+                tensors[i] = operands[0].new_ones((), dtype=torch.float32) * tensors[i]
             is_tensor = isinstance(tensors[i], torch.Tensor)
             numbers.append(None if is_tensor else tensors[i])
             tensors[i] = tensors[i] if is_tensor else None
