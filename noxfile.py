@@ -88,9 +88,10 @@ def matrix(session: nox.Session, package: str, torch: str) -> None:
     session.install(*cell(torch), *group("test"), f"--reinstall-package={package}", str(wheel))
     versions = "(torch.__version__.partition('+')[0], triton.__version__)"
     session.run("python", "-c", f"import torch, triton; assert {versions} == {(torch, TRITON_OF_TORCH[torch])}")
+    passing = [0, 5] if "-k" in session.posargs else [0]  # pytest's 5 says that -k left a layer with no test
     # Triton either interprets or compiles, for the life of a process.
-    session.run(*PYTEST, f"packages/{package}", *session.posargs)
-    session.run(*PYTEST, f"packages/{package}", "--compiler")
+    for layer in ([], ["--compiler"]):
+        session.run(*PYTEST, f"packages/{package}", *layer, *session.posargs, success_codes=passing)
 
 
 @nox.session

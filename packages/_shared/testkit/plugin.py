@@ -5,6 +5,7 @@ for other GPUs and not run.
 """
 
 import os
+from collections import defaultdict
 
 import pytest
 import torch
@@ -18,6 +19,9 @@ pytest.register_assert_rewrite(
 
 def pytest_addoption(parser):
     parser.addoption("--compiler", action="store_true", help="run only the tests that compile kernels offline")
+    parser.addoption(
+        "--half", type=int, choices=[1, 2], help="run this half of the cases of each test that has several"
+    )
 
 
 def pytest_configure(config):
@@ -31,12 +35,23 @@ def pytest_configure(config):
     memcheck.install()
 
 
+def _other_half(items, half):
+    """Every second case of a test. Each operation and back end counts as a test of its own, so none drops out."""
+    cases = defaultdict(list)
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        cases[item.nodeid.partition("[")[0], str(parameters.get("example")), parameters.get("backend")].append(item)
+    return {item for group in cases.values() if len(group) > 1 for item in group[half % 2 :: 2]}
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     compiling = config.getoption("--compiler")
-    other_layer = {item for item in items if bool(item.get_closest_marker("compiler")) != compiling}
-    config.hook.pytest_deselected(items=list(other_layer))
-    items[:] = [item for item in items if item not in other_layer]
+    left_out = {item for item in items if bool(item.get_closest_marker("compiler")) != compiling}
+    if half := config.getoption("--half"):
+        left_out |= _other_half(items, half)
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))

@@ -87,9 +87,7 @@ class InferenceRules:
 class ArgumentRules:
     @staticmethod
     def assert_refused(example, arguments, error, message, backend):
-        """A valid call comes first, so that nothing remembered from it can let the bad one through."""
         valid, bad = arguments
-        example.function(**map_tensors(valid, lambda name, tensor: tensor.clone()), backend=backend)
         before = {name: tensor.clone() for name, tensor in tensors_of(valid).items()}
         with pytest.raises(error, match=message):
             example.function(**{"backend": backend, **bad})
@@ -97,8 +95,11 @@ class ArgumentRules:
             assert_same_bits(tensor, before[name])
 
     @pytest.fixture
-    def valid(self, example, device):
-        return to_device(example.with_out(example.make(SIZE)), device)
+    def valid(self, example, backend, device):
+        """Arguments like those of a call just made, since nothing remembered from it may let a bad one through."""
+        arguments = example.with_out(example.make(SIZE))
+        example.function(**to_device(arguments, device), backend=backend)
+        return to_device(arguments, device)
 
     def test_bad_tensors_are_refused(self, example, valid, backend):
         for name, tensor in tensors_of(valid).items():

@@ -1,5 +1,7 @@
 """The checks that other checks rely on can themselves fail."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 import triton
@@ -8,6 +10,7 @@ import triton.language as tl
 from benchkit.report import table
 from sync import sync
 from testkit.buffers import Arena
+from testkit.plugin import _other_half
 
 
 def test_sync_finds_and_mends_edited_missing_and_left_over_copies(tmp_path):
@@ -50,3 +53,13 @@ def test_a_missed_target_is_published_as_missed():
     row = {"name": "w", "ours": 12.0, "copy": 10.0, "peers": {"P": 24.0}, "targets": {"copy": 1.12, "P": 1.03}}
     text = table({"gpu": "G", "torch": "2", "triton": "3", "rows": [row], "host_rows": []})
     assert "**missed: 1.20 x copy (at most 1.12)**; 2.00 x as fast as P (at least 0.97)" in text
+
+
+def test_the_two_halves_share_out_the_cases_and_drop_no_test():
+    def case(name, **parameters):
+        return Mock(nodeid=f"{name}[{parameters}]", callspec=Mock(params=parameters))
+
+    items = [case("sizes", size=size, backend=backend) for size in range(3) for backend in ("triton", "torch")]
+    items += [case("traces", example=example) for example in ("scatter", "gather")]
+    assert _other_half(items, 1) == set(items[2:4])
+    assert _other_half(items, 2) == {*items[:2], *items[4:6]}

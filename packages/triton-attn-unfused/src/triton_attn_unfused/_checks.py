@@ -19,7 +19,7 @@ def refuse_gradients(**tensors: object) -> None:
     """Raise rather than hand back a result that is silently detached."""
     if torch.is_grad_enabled():
         for name, tensor in tensors.items():
-            if tensor is not None and isinstance(tensor, torch.Tensor) and tensor.requires_grad:
+            if tensor is not None and getattr(tensor, "requires_grad", False):
                 raise ValueError(
                     f"{name} must not require grad, got a tensor that does: call under torch.no_grad(), "
                     "or use triton_attn_unfused.reference, which is differentiable"

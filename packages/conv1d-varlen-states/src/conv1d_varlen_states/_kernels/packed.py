@@ -1,7 +1,7 @@
 """States that are contiguous along their length, moved as 64-bit words of four 16-bit values.
 
 Four channels' states fill `STATE_LEN` consecutive words, and a token of them one word. A thread turns one form into
-the other in registers, where 16-bit loads and stores would take a third longer or more.
+the other in registers. On an H200, going through shared memory instead takes a quarter longer or more.
 """
 
 import torch

@@ -67,10 +67,10 @@ class Operation(Generic[Returns]):
     ) -> Any:
         if out is None:
             operands = inputs
+        elif self._gives_pair and isinstance(out, (tuple, list)) and out:
+            operands = (*inputs, *out)
         else:
-            operands = (
-                (*inputs, *out) if self._gives_pair and isinstance(out, (tuple, list)) and out else (*inputs, out)
-            )
+            operands = (*inputs, out)
         settings = (*options, backend)
         for shortcut in recent.get(self, ()):
             if addresses := shortcut.addresses_if_same(operands, settings):

@@ -19,7 +19,7 @@ from .._runtime.plans import picker
 from . import pieces
 from .pieces import Cut, cache_offsets, cut_rows, slot_arguments, tile_pieces
 
-TILE_BYTES = 8192
+TILE_BYTES = 8192  # more than a plain copy's, since each program must also find its cache
 
 _TILE_BYTES = tl.constexpr(TILE_BYTES)
 

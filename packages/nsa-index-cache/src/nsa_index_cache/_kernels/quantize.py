@@ -13,7 +13,7 @@ from .._runtime.fp8 import QUANTIZED_AMAX
 from .._runtime.launch import Launch, ceil_div, merged_axes, strides_of
 from .pages import locate_slots, page_arguments, tile_arguments
 
-TILE_ELEMENTS = 2048
+TILE_ELEMENTS = 2048  # on an H200, 4,096 take 5% longer for 16,384 keys, and 1,024 take 9% longer for 262,144
 NUM_WARPS = 4
 
 
