@@ -89,10 +89,14 @@ def draw_chart(all_results, path):
     axes = figure.subplots()
     for package, results in all_results.items():
         names = [row["name"].replace("`", "") for row in results["rows"]]
-        bars = axes.barh(names, [_speedup(row) for row in results["rows"]], label=package)
-        axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
+        speedups = [_speedup(row) for row in results["rows"]]
+        bars = axes.barh(names, [speedup - 1 for speedup in speedups], left=1, label=package)
+        axes.bar_label(bars, [f"{speedup:.2f}" for speedup in speedups], padding=2, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(xlabel="speed relative to the fastest peer (above 1 is faster)", ylim=(count - 0.4, -0.6))
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.margins(x=0.1)
     axes.tick_params(labelsize=8)
     axes.legend(loc="lower right")
     figure.savefig(path, dpi=110)

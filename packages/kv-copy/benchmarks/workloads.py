@@ -182,20 +182,28 @@ def move(count, pairs, row, disjoint=True):
         kv_copy.move(a.caches, a.src, a.dst, disjoint=disjoint, backend=backend)
         return a.caches
 
-    def sglang(a):
+    def sglang(a, piece):
         addresses = tuple(cache.data_ptr() for cache in a.caches)
         if addresses not in tables:
             tables[addresses] = torch.tensor([addresses, [row_bytes] * count], device="cuda").unbind()
-        for src, dst in zip(a.src.split(256), a.dst.split(256), strict=True):
+        for src, dst in zip(a.src.split(piece), a.dst.split(piece), strict=True):
             copy = peers.load("cache_move.py").copy_all_layer_kv_cache_func
             copy(*tables[addresses], dst, src, len(src), 1 << (len(src) - 1).bit_length(), tiling)
         return a.caches
 
+    def plain(a):
+        for cache in a.caches:
+            cache[a.dst] = cache[a.src]
+        return a.caches
+
+    contenders = {"SGLang": partial(sglang, piece=256), "torch": plain}  # its pool moves 256 slots a launch
+    if disjoint and pairs > 16:  # its kernel is far better at small pieces, which only disjoint slots allow
+        contenders["SGLang by 16"] = partial(sglang, piece=16)
     return Workload(
         f"`move` {pairs:,} slots in {count} caches of {' x '.join(map(str, row))}" + ", disjoint" * disjoint,
         make,
         ours,
-        {"SGLang": sglang},
+        contenders,
         moved_bytes=2 * count * pairs * row_bytes,
         copy_limit=1.25 if disjoint else None,
     )
