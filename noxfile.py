@@ -45,8 +45,21 @@ def cell_name(package: str, torch: str) -> str:
     return f"{package}-torch{torch}-triton{TRITON_OF_TORCH[torch]}"
 
 
+def install_cell(session: nox.Session, torch: str, *requirements: str) -> None:
+    session.install(*cell(torch), *requirements)
+    # A cell's environments share their bytecode, since compiling torch's takes as long as a package's tests.
+    if os.name == "posix":
+        prefix = ROOT / ".nox" / "bytecode"
+        own, shared = prefix / Path(session.virtualenv.location).relative_to("/"), prefix / f"torch{torch}"
+        for folder in (own.parent, shared):
+            folder.mkdir(parents=True, exist_ok=True)
+        if not own.exists():
+            own.symlink_to(shared)
+        session.env["PYTHONPYCACHEPREFIX"] = str(prefix)
+
+
 def install_workspace(session: nox.Session, *requirements: str) -> None:
-    session.install(*cell(MIDDLE), *requirements, *(f"--editable=packages/{package}" for package in PACKAGES))
+    install_cell(session, MIDDLE, *requirements, *(f"--editable=packages/{package}" for package in PACKAGES))
 
 
 def build_wheel(session: nox.Session, package: str, folder: Path) -> Path:
@@ -85,7 +98,7 @@ def matrix(session: nox.Session, package: str, torch: str) -> None:
     if torch == NEWEST and sys.version_info < (3, 11):
         session.skip(f"torch {torch} needs Python 3.11 or later")
     wheel = build_wheel(session, package, Path(session.create_tmp()) / "dist")
-    session.install(*cell(torch), *group("test"), f"--reinstall-package={package}", str(wheel))
+    install_cell(session, torch, *group("test"), f"--reinstall-package={package}", str(wheel))
     versions = "(torch.__version__.partition('+')[0], triton.__version__)"
     session.run("python", "-c", f"import torch, triton; assert {versions} == {(torch, TRITON_OF_TORCH[torch])}")
     passing = [0, 5] if "-k" in session.posargs else [0]  # pytest's 5 says that -k left a layer with no test
@@ -106,7 +119,7 @@ def integration(session: nox.Session) -> None:
 @nox.parametrize("package", PACKAGES, ids=PACKAGES)
 def git_install(session: nox.Session, package: str) -> None:
     """Install one package alone from this repository's last commit, and run its README example elsewhere."""
-    session.install(*cell(MIDDLE), "numpy", f"{package} @ git+{ROOT.as_uri()}#subdirectory=packages/{package}")
+    install_cell(session, MIDDLE, "numpy", f"{package} @ git+{ROOT.as_uri()}#subdirectory=packages/{package}")
     session.run("python", str(SHARED / "testkit" / "readme.py"), f"packages/{package}/README.md")
 
 
