@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from kv_copy import check_slots, reference
+from kv_copy._check_slots import _ANCHOR
 
 
 @pytest.mark.parametrize(
@@ -40,3 +41,8 @@ def test_a_compiled_check_still_raises(device, trace):
     compiled(torch.tensor([0, 2], device=device))
     with pytest.raises(ValueError, match="must not repeat"):
         compiled(torch.tensor([2, 3], device=device))
+
+
+def test_opcheck(device):
+    arguments = _ANCHOR, torch.tensor([0, 1], device=device), 4, None, "triton"
+    assert set(torch.library.opcheck(torch.ops.kv_copy.check_slots.default, arguments).values()) == {"SUCCESS"}
