@@ -90,7 +90,7 @@ def _viewed(operand: Any, element_type: Any) -> Any:
 def bare_launcher(compiled: Any) -> tuple[Any, tuple[Any, ...], bool]:
     """A compiled kernel's launcher, what it takes after the grid and the stream, and whether a tuple then follows.
 
-    Triton's wrapper around its C launcher adds a fifth to a call's time. Unless it has scratch memory to allocate,
+    Triton's wrapper around its C launcher adds a tenth to a call's time. Unless it has scratch memory to allocate,
     it passes on the same values every time, so it is run once on a stand-in to learn them.
     """
     wrapper = compiled.run  # loads the binary, which sets `function`

@@ -17,7 +17,7 @@ from .plans import Plan, addresses_of, recent
 
 Returns = TypeVar("Returns")
 
-# The public function only wraps the private one, for a fiftieth of a call's time.
+# The public function only wraps the private one, and each call would pay for that.
 _increment_versions = getattr(torch._C, "_increment_version", torch.autograd.graph.increment_version)
 
 

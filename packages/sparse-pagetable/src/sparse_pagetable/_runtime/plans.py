@@ -58,7 +58,7 @@ class Plan(NamedTuple):
 
 
 class Shortcut:
-    """Recognises a call with a plan's signature, in a quarter of the time that `signature` takes."""
+    """Recognises a call with a plan's signature, faster than building that signature does."""
 
     def __init__(self, plan: Plan, operands: tuple[Any, ...], outs: int, settings: tuple[Any, ...]) -> None:
         assert _TensorGuards is not None
