@@ -37,7 +37,8 @@ class Operation(Generic[Returns]):
       It is given as "module.function" within the package's `_kernels`, and imported on first use.
     - `reference` is the PyTorch back end. It also takes `out` if the caller gave one.
 
-    `in_place` names an operand that may also be `out`.
+    `in_place` names an operand that may also be `out`. With `out_is_first`, `out` holds the first result alone, and
+    the others are always new; `plan` still gets them all as `out`.
     Eager calls skip torch's dispatcher, which would cost as much as the launch.
     """
 
@@ -49,13 +50,14 @@ class Operation(Generic[Returns]):
         *,
         results: int = 0,
         in_place: str | None = None,
+        out_is_first: bool = False,
         check: Callable[..., Sequence[Result] | None],
         plan: str,
         reference: Callable[..., Any],
     ) -> None:
         self._check, self._plan, self._reference, self._in_place = check, plan, reference, in_place
-        self._parameters, self._gives_pair = Parameters(operands, options), results > 1
-        self._operators = Operators(name, self._parameters, results, self._run, check)
+        self._parameters, self._num_outs = Parameters(operands, options), 1 if out_is_first else results
+        self._operators = Operators(name, self._parameters, results, self._num_outs, self._run, check)
 
     def __call__(self, inputs: tuple[Any, ...], options: tuple[Any, ...], backend: str, out: Any = None) -> Returns:
         result: Returns = (self._operators if is_compiling() else self._run)(inputs, options, backend, out)
@@ -66,7 +68,7 @@ class Operation(Generic[Returns]):
     ) -> Any:
         if out is None:
             operands = inputs
-        elif self._gives_pair and isinstance(out, (tuple, list)) and out:
+        elif self._num_outs > 1 and isinstance(out, (tuple, list)) and out:
             operands = (*inputs, *out)
         else:
             operands = (*inputs, out)
@@ -88,7 +90,7 @@ class Operation(Generic[Returns]):
                 arguments = self._parameters.by_name(inputs, options)
                 check_backend(backend)
                 results, device = self._check(**arguments) or (), inputs[0].device
-                check_out(out, results, device)
+                check_out(out, results[: self._num_outs], device)
                 if not dispatched and (key is None or device.type == "meta"):  # tensors that may have no memory
                     return self._operators(inputs, options, backend, out)
                 self._check_apart(inputs, outs)
@@ -105,7 +107,8 @@ class Operation(Generic[Returns]):
         launch, results, device, written = plan
         if results:
             new = tuple([result.allocate(device) for result in results])
-            out, operands, addresses = new[0] if len(new) == 1 else new, operands + new, addresses + addresses_of(new)
+            operands, addresses = operands + new, addresses + addresses_of(new)
+            out = (out, *new) if out is not None else new[0] if len(new) == 1 else new
         launch(operands, addresses)
         _increment_versions(written(operands))  # so that autograd notices when a tensor it saved has changed
         return out
@@ -127,11 +130,9 @@ class Operation(Generic[Returns]):
     ) -> Plan:
         written = self._parameters.written(len(inputs))
         written += [len(inputs) + i for i, out in enumerate(outs) if out is not None]
-        to_allocate = []
-        if not outs:
-            outs = tuple(result.allocate(torch.device("meta")) for result in results)
-            to_allocate = [Result(out.shape, out.dtype, out.stride()) for out in outs]  # faster with its strides
-        if outs:
+        new = tuple(result.allocate(torch.device("meta")) for result in results[len(outs) :])
+        to_allocate = [Result(each.shape, each.dtype, each.stride()) for each in new]  # faster with its strides
+        if outs := outs + new:
             arguments = {**arguments, "out": outs[0] if len(outs) == 1 else outs}
         module, function = self._plan.split(".")
         launch = getattr(import_module(f"{NAMESPACE}._kernels.{module}"), function)(**arguments)

@@ -17,6 +17,7 @@ class Example:
     make: Callable[[int], dict]  # fresh random arguments on the CPU, with int32 indices and some padding
     writes: tuple[str, ...] = ()
     takes_out: bool = False
+    out_is_first: bool = False  # of two results
     packed: tuple[str, ...] = ()  # caches whose rows must stay contiguous
     any_dtype: tuple[str, ...] = ()
     any_shape: tuple[str, ...] = ()
@@ -49,7 +50,7 @@ class Example:
         if not self.takes_out:
             return arguments
         results = self.expected(arguments)[: -len(self.writes) or None]
-        outs = [torch.ones(result.shape).to(result.dtype) for result in results]
+        outs = [torch.ones(result.shape).to(result.dtype) for result in results[: 1 if self.out_is_first else None]]
         return {**arguments, "out": outs[0] if len(outs) == 1 else tuple(outs)}
 
 

@@ -37,7 +37,7 @@ class Recorder:
         self.get_current_device = lambda: self.device
         self.get_current_stream = lambda device=None: self.stream
         self.utils = SimpleNamespace(
-            get_device_properties=lambda device: {"max_shared_mem": shared_memory},
+            get_device_properties=lambda device: {"max_shared_mem": shared_memory, "multiprocessor_count": 132},
             load_binary=lambda *arguments: (handle := next(_handles), handle, 0, 0, 1024),
             unload_module=_unloaded.add,
         )

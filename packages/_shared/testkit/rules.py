@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from testkit.buffers import LAYOUTS, assert_same_bits, spread_past_int32
-from testkit.examples import SIZE, hostile_indices, map_tensors, replace, tensors_of, to_device
+from testkit.examples import SIZE, as_tuple, hostile_indices, map_tensors, replace, tensors_of, to_device
 
 
 def _placed(example, arguments, place, layout):
@@ -135,9 +135,9 @@ class ArgumentRules:
         returned = example.function(**valid, backend=backend)
         assert all(tensor._version > old for tensor, old in zip(destinations.values(), versions, strict=True))
         if destinations:
-            assert returned is valid.get("out")
+            assert (returned[0] if example.out_is_first else returned) is valid.get("out")
         else:
-            assert returned.is_contiguous()
+            assert all(result.is_contiguous() for result in as_tuple(returned))
 
     def test_out_that_starts_at_an_input_is_refused(self, example, valid, backend):
         outs = {name: tensor for name, tensor in tensors_of(valid).items() if name.startswith("out")}

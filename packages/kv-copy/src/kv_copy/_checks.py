@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ._mla_row import LATENT_DIM, ROPE_DIM, ROW_BYTES
+from ._runtime import mla_row
 from ._runtime.checks import (
     FLOAT_DTYPES,
     INDEX_DTYPES,
@@ -15,10 +15,10 @@ from ._runtime.checks import (
     check_int,
     check_slots_to_write,
     check_tensor,
-    check_word_aligned,
     check_writable,
 )
 from ._runtime.fp8 import FP8_DTYPES
+from ._runtime.mla_row import LATENT_DIM, ROPE_DIM
 from ._scales import Scale, check_scale, held_dtype
 
 MAX_ROW_ELEMENTS = 2**30
@@ -160,18 +160,6 @@ def check_gather(
     return [Result((*slots.shape, *row), dtype or held)]
 
 
-def _check_mla_fp8_cache(cache: torch.Tensor, paged: bool) -> None:
-    leading = _leading(paged)
-    shapes = [*leading, ROW_BYTES], [*leading, 1, ROW_BYTES]
-    check_tensor("cache", cache, *shapes, dtypes=[torch.uint8, torch.float8_e4m3fn])
-    between_rows = [cache.stride(axis) % 4 for axis in range(len(leading)) if cache.shape[axis] > 1]
-    if cache.stride(-1) != 1 or any(between_rows):
-        raise ValueError(
-            f"cache must have contiguous rows a multiple of 4 bytes apart, got strides {list(cache.stride())}"
-        )
-    check_word_aligned("cache", cache)
-
-
 def check_scatter_mla_fp8(
     cache: torch.Tensor,
     slots: torch.Tensor,
@@ -181,7 +169,7 @@ def check_scatter_mla_fp8(
     ue8m0: bool,
     skip_slot: int | None,
 ) -> None:
-    _check_mla_fp8_cache(cache, paged)
+    mla_row.check_cache("cache", cache, *_leading(paged))
     check_writable("cache", cache)
     check_slots_to_write(slots, skip_slot, cache.device)
     check_bool("ue8m0", ue8m0)
@@ -191,7 +179,7 @@ def check_scatter_mla_fp8(
 
 
 def check_gather_mla_fp8(cache: torch.Tensor, slots: torch.Tensor, paged: bool) -> list[Result]:
-    _check_mla_fp8_cache(cache, paged)
+    mla_row.check_cache("cache", cache, *_leading(paged))
     check_tensor("slots", slots, dtypes=INDEX_DTYPES, device=cache.device)
     return [Result((*slots.shape, LATENT_DIM + ROPE_DIM), torch.bfloat16)]
 

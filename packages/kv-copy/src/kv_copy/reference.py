@@ -6,9 +6,9 @@ import torch
 
 from . import _checks
 from ._bad_slots import first_bad_slot, refuse_slot
-from ._mla_row import GROUP_DIM, GROUPS, ROPE_START, ROW_BYTES, SCALES_START
 from ._runtime.checks import check_out
 from ._runtime.fp8 import quantize_rows, to_fp8
+from ._runtime.mla_row import GROUP_DIM, GROUPS, decode_rows
 from ._runtime.torch_functions import bits, deliver, real_slots
 from ._scales import Scale
 
@@ -147,11 +147,7 @@ def gather_mla_fp8(
     """See `kv_copy.gather_mla_fp8`."""
     results = _checks.check_gather_mla_fp8(cache, slots, paged)
     check_out(out, results, cache.device)
-    rows = gather(bits(cache), slots, paged=paged).view(-1, ROW_BYTES)
-    values, scales, rope = rows.tensor_split([SCALES_START, ROPE_START], 1)
-    groups = values.view(torch.float8_e4m3fn).float().unflatten(1, (GROUPS, GROUP_DIM))
-    latent = (groups * scales.view(torch.float32)[..., None]).flatten(1).bfloat16()
-    return deliver(torch.cat([latent, rope.view(torch.bfloat16)], 1).view(results[0].shape), out)
+    return deliver(decode_rows(gather(bits(cache), slots, paged=paged)).view(results[0].shape), out)
 
 
 @torch.no_grad()

@@ -9,12 +9,26 @@ from .backend import interpreting
 INTERPRETED = tl.constexpr(interpreting())
 
 
+def _interpreted_range(*bounds: int | tl.tensor, num_stages: int | None = None) -> range:
+    """Up to Triton 3.6, the interpreter cannot loop to a run-time bound under NumPy 2.4."""
+    return range(*(bound.handle.data.item() if isinstance(bound, tl.tensor) else bound for bound in bounds))
+
+
+runtime_range = _interpreted_range if interpreting() else tl.range
+
+
 @triton.jit
 def wait_for_earlier_kernels(OVERLAP: tl.constexpr):
     """Every kernel calls this before it touches memory. `Launch` supplies OVERLAP."""
     # No kernel signals that it is done early: a later one from another library may not wait as these do.
     if OVERLAP:
         tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def aligned(value, ALIGN: tl.constexpr):
+    """A multiple of ALIGN, unchanged, in a form that lets the compiler see it and widen its loads."""
+    return value // ALIGN * ALIGN
 
 
 @triton.jit

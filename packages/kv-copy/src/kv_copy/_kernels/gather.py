@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from .._runtime.device_fp8 import decode
-from .._runtime.device_functions import rounded_to, unravel, wait_for_earlier_kernels
+from .._runtime.device_functions import is_real, rounded_to, unravel, wait_for_earlier_kernels
 from .._runtime.launch import Launch, merged_axes
 from .._scales import Scale
 from . import pieces
@@ -22,7 +22,7 @@ def gather_kernel(
     wait_for_earlier_kernels(OVERLAP)
     token, head, piece = tile_pieces(tl.program_id(0), HEADS, HEAD_PIECES, TILE)
     slot = tl.load(slots_ptr + unravel(token, axis_sizes, slots_strides), mask=token < tokens, other=-1)
-    real = (slot >= 0) & (slot < num_slots)
+    real = is_real(slot, num_slots, -1)
     source = cache_offsets(slot, head, piece, cache_strides, PAGE_SIZE, PIECE)
     if scale is None:
         words = tl.load(cache_ptr + source, mask=real[:, None], other=0)

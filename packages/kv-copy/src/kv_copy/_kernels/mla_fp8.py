@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .. import _mla_row
+from .._runtime import mla_row
 from .._runtime.device_fp8 import decode, encode_quantized, fp8_format, row_amax, scale_for
 from .._runtime.device_functions import is_real, rounded_to, unravel, wait_for_earlier_kernels
 from .._runtime.fp8 import QUANTIZED_AMAX
@@ -16,9 +16,9 @@ from .pieces import slot_arguments, slot_offsets
 TOKENS = 4  # on an H100, 8 take 14% longer for 64 tokens and no less for many
 NUM_WARPS = 4
 
-LATENT_DIM, ROPE_DIM = tl.constexpr(_mla_row.LATENT_DIM), tl.constexpr(_mla_row.ROPE_DIM)
-GROUPS, GROUP_DIM = tl.constexpr(_mla_row.GROUPS), tl.constexpr(_mla_row.GROUP_DIM)
-SCALES_START, ROPE_START = tl.constexpr(_mla_row.SCALES_START), tl.constexpr(_mla_row.ROPE_START)
+LATENT_DIM, ROPE_DIM = tl.constexpr(mla_row.LATENT_DIM), tl.constexpr(mla_row.ROPE_DIM)
+GROUPS, GROUP_DIM = tl.constexpr(mla_row.GROUPS), tl.constexpr(mla_row.GROUP_DIM)
+SCALES_START, ROPE_START = tl.constexpr(mla_row.SCALES_START), tl.constexpr(mla_row.ROPE_START)
 AMAX = tl.constexpr(QUANTIZED_AMAX[torch.float8_e4m3fn])
 
 

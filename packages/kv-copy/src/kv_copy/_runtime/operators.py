@@ -75,31 +75,35 @@ def _is_dynamic_float(operand: Any) -> bool:
 
 
 class Operators:
-    """`NAME`, and `NAME_out` if there are results. Both call `run(operands, options, backend, out)`."""
+    """`NAME`, and `NAME_out` if there are results. Both call `run(operands, options, backend, out)`.
+
+    `NAME_out` writes the first `outs` results, and returns the other if there is one.
+    """
 
     def __init__(
         self,
         name: str,
         parameters: Parameters,
         results: int,
+        outs: int,
         run: Callable[..., Any],
         check: Callable[..., Sequence[Result] | None],
     ) -> None:
-        self._parameters, self._num_results, self._run, self._check = parameters, results, run, check
+        self._parameters, self._run, self._check = parameters, run, check
+        self._num_results, self._num_outs = results, outs
         # A schema has no unions, so each becomes an optional tensor, and an optional number after the options.
         self._unions = [i for i, (kind, _) in enumerate(parameters.operands) if "|" in kind]
         schema = [f"{'Tensor?' if '|' in kind else kind} {each}" for kind, each in parameters.operands]
         schema += [f"{kind} {each}" for kind, each in parameters.options]
         schema += [f"{kind.partition('|')[2]}? {each}_number" for kind, each in parameters.operands if "|" in kind]
         schema.append("str backend")
-        returns = "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
-        self._op = self._register(name, schema, returns, self._fake)
+        self._op = self._register(name, schema, results)
         if results:
-            outs = [f"Tensor(out{i}!)? out{i}" for i in range(results)]
-            self._out_op = self._register(f"{name}_out", schema + outs, "()", lambda *arguments: None)
+            schema += [f"Tensor(out{i}!)? out{i}" for i in range(outs)]
+            self._out_op = self._register(f"{name}_out", schema, results - outs)
 
     def __call__(self, operands: tuple[Any, ...], options: tuple[Any, ...], backend: str, out: Any) -> Any:
-        outs = () if out is None else tuple(out) if self._num_results > 1 else (out,)
+        outs = () if out is None else tuple(out) if self._num_outs > 1 else (out,)
         for destination in [operands[i] for i in self._parameters.written(len(operands))] + list(outs):
             if isinstance(destination, torch.Tensor):
                 _guard_traced_view(destination)
@@ -113,13 +117,14 @@ class Operators:
         with torch.no_grad():
             if out is None:
                 return self._op(*tensors, *options, *numbers, backend)
-            self._out_op(*tensors, *options, *numbers, backend, *outs)
-        return out
+            second = self._out_op(*tensors, *options, *numbers, backend, *outs)
+        return out if self._num_outs == self._num_results else (out, second)
 
-    def _register(self, name: str, schema: list[str], returns: str, fake: Callable[..., Any]) -> Any:
+    def _register(self, name: str, schema: list[str], results: int) -> Any:
+        returns = "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
         _library.define(f"{name}({', '.join(schema)}) -> {returns}")
         _library.impl(name, self._implementation, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"{NAMESPACE}::{name}", fake, lib=_library)
+        torch.library.register_fake(f"{NAMESPACE}::{name}", self._fake, lib=_library)
         return getattr(getattr(torch.ops, NAMESPACE), name).default
 
     def _unpack(self, arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...], str, tuple[Any, ...]]:
@@ -136,13 +141,13 @@ class Operators:
         operands, options, backend, outs = self._unpack(arguments)
         if not outs:
             return self._run(operands, options, backend, None, True)
-        self._run(operands, options, backend, outs[0] if len(outs) == 1 else outs, True)
-        return None
+        results = self._run(operands, options, backend, outs[0] if len(outs) == 1 else outs, True)
+        return None if len(outs) == self._num_results else results[1]
 
     def _fake(self, *arguments: Any) -> Any:
-        if not self._num_results:
+        operands, options, _, outs = self._unpack(arguments)
+        if len(outs) == self._num_results:
             return None
-        operands, options, _, _ = self._unpack(arguments)
         results = self._check(**self._parameters.by_name(operands, options)) or ()
-        outs = tuple(result.allocate(operands[0].device) for result in results)
-        return outs[0] if len(outs) == 1 else outs
+        new = tuple(result.allocate(operands[0].device) for result in results[len(outs) :])
+        return new[0] if len(new) == 1 else new

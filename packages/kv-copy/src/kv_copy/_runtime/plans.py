@@ -52,7 +52,7 @@ class Plan(NamedTuple):
     """All that follows from a call's signature. It refers to no tensor."""
 
     launch: Callable[[tuple[Any, ...], tuple[Any, ...]], None]  # takes the operands and their addresses
-    results: Sequence[Result]  # to allocate; none if the call has `out`
+    results: Sequence[Result]  # to allocate: those that `out` does not hold
     device: torch.device
     written: Picker  # the operands that the launch writes to
 

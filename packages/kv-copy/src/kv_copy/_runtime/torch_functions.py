@@ -1,6 +1,7 @@
 # Generated from packages/_shared/_runtime by `nox -s sync`. Edit it there.
 """PyTorch functions that the references of several packages call."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,6 +12,12 @@ _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int
 def bits(tensor: torch.Tensor) -> torch.Tensor:
     """A view as integers, because indexing is not implemented for every dtype."""
     return tensor.view(_INTEGER_OF_SIZE.get(tensor.element_size(), tensor.dtype))
+
+
+def float32_matmul(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """`left @ right` in float32, under autocast too."""
+    with nullcontext() if left.is_meta else torch.autocast(left.device.type, enabled=False):
+        return left.float() @ right.float()
 
 
 def real_slots(slots: torch.Tensor, num_slots: int, skip_slot: int | None = None) -> torch.Tensor:
@@ -34,6 +41,15 @@ def find_owners(cu_seqlens: torch.Tensor, total: int) -> tuple[torch.Tensor, tor
     request = (torch.searchsorted(start.contiguous(), row, right=True) - 1).clamp(min=0)
     owned = in_order[request] & (start[request] <= row) & (row < end[request])
     return torch.where(owned, request, -1), row - start[request]
+
+
+def find_rows(
+    queries: int, cu_seqlens: torch.Tensor | None, rows: torch.Tensor | None, device: torch.device
+) -> torch.Tensor:
+    """Each query's row of the page table. It may be out of range."""
+    if cu_seqlens is not None:
+        return find_owners(cu_seqlens, queries)[0]
+    return torch.arange(queries, device=device) if rows is None else rows.long()
 
 
 def find_pages(page_table: torch.Tensor, row: torch.Tensor, position: torch.Tensor, page_size: int) -> torch.Tensor:

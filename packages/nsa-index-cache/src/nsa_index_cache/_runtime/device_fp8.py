@@ -28,6 +28,11 @@ def fp8_format(dtype: torch.dtype, device: torch.device) -> int:
     return int(_E5M2.value * e5m2 + _FNUZ.value * fnuz + _IN_HARDWARE.value * (not fnuz and has_fp8_units(device)))
 
 
+def multiplies_fp8(format_: int) -> bool:
+    """Whether `dot_operand` stays one byte wide in this `FORMAT`."""
+    return bool(format_ & _IN_HARDWARE.value)
+
+
 @triton.jit
 def encode(x, FORMAT: tl.constexpr):
     """float32 to fp8 bytes: round to nearest even and saturate. NaN stays NaN."""
@@ -69,6 +74,16 @@ def decode(code, FORMAT: tl.constexpr):
         else:
             bits = tl.where((wide & 0x7F) >= (0x7C if _E5M2 & FORMAT else 0x7F), bits | 0x7F800000, bits)
         x = bits.to(tl.float32, bitcast=True) * 2.0 ** (127 - BIAS)
+    return x
+
+
+@triton.jit
+def dot_operand(code, FORMAT: tl.constexpr):
+    """e4m3 bytes as `tl.dot` takes them: fp8 for fp8 units, else float16, which holds every value exactly."""
+    if _IN_HARDWARE & FORMAT:
+        x = code.to(tl.float8e4nv, bitcast=True)
+    else:
+        x = decode(code, FORMAT).to(tl.float16)
     return x
 
 

@@ -130,3 +130,20 @@ def check_cu_seqlens(cu_seqlens: torch.Tensor, device: torch.device, table_rows:
             f"cu_seqlens must have at most {table_rows + 1} entries for a page_table of {table_rows} rows, "
             f"got {entries}"
         )
+
+
+def check_table_rows(
+    name: str, queries: int, page_table: torch.Tensor, cu_seqlens: torch.Tensor | None, rows: torch.Tensor | None
+) -> None:
+    """Check how the queries, which are the rows of the argument `name`, find their rows of a 2-D page table."""
+    device, table_rows = page_table.device, page_table.shape[0]
+    if rows is not None and cu_seqlens is not None:
+        raise ValueError("pass either rows or cu_seqlens, got both")
+    if rows is not None:
+        check_tensor("rows", rows, [queries], dtypes=INDEX_DTYPES, device=device)
+    elif cu_seqlens is not None:
+        check_cu_seqlens(cu_seqlens, device, table_rows)
+    elif queries > table_rows:
+        raise ValueError(
+            f"without rows or cu_seqlens, {name} must have at most page_table's {table_rows} rows, got {queries}"
+        )

@@ -25,6 +25,7 @@ _kept_loaded: set[Any] = set()
 
 # Data moves as integers, which is bit-exact and needs no fp8 support in the GPU.
 WORD_OF_SIZE = {1: tl.int8, 2: tl.int16, 4: tl.int32, 8: tl.int64}
+MIN_DOT = 16  # the least side of a `tl.dot`
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -65,6 +66,13 @@ def shared_memory(device: torch.device) -> int:
     if interpreting():
         return 2**20
     return int(triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"])
+
+
+@cache
+def multiprocessors(device: torch.device) -> int:
+    if interpreting():
+        return 4  # enough for the interpreter to split work as a GPU does
+    return int(triton.runtime.driver.active.utils.get_device_properties(device.index)["multiprocessor_count"])
 
 
 def _on(device: torch.device) -> AbstractContextManager[Any]:
