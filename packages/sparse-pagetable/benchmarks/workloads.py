@@ -1,4 +1,4 @@
-"""2,048 random, unsorted int32 positions for each query, through shuffled tables."""
+"""2,048 random, unsorted int32 positions for each query, through shuffled tables. Scores are Gaussian float32."""
 
 from functools import partial
 from types import SimpleNamespace
@@ -99,6 +99,32 @@ def lookup_and_compact(requests, context):
     )
 
 
+ROWS = {
+    "": torch.randn,
+    ", all equal": torch.ones,
+    ", sorted": lambda *shape, device: torch.randn(shape, device=device).sort().values,
+    ", neighbouring floats": lambda *shape, device: 1 + torch.randint(50, shape, device=device) * 2.0**-23,
+}
+
+
+def same_scores(a, positions, expected):
+    """torch gives the positions in any order, and breaks ties in its own way."""
+    return torch.equal(*(a.scores.gather(1, each.long()).sort().values for each in (positions, expected)))
+
+
+def topk(queries, context, speedup=None, kind="", k=K):
+    return Workload(
+        f"`topk` {k:,} of {queries:,} x {context:,}{kind}",
+        lambda: SimpleNamespace(scores=ROWS[kind](queries, context, device="cuda")),
+        lambda a, backend: sparse_pagetable.topk(a.scores, k, backend=backend),
+        {"torch": lambda a: a.scores.topk(k, sorted=False).indices},
+        moved_bytes=queries * (context + k) * 4,
+        copy_limit=None,
+        speedups={"torch": speedup} if speedup else {},
+        agree=same_scores,
+    )
+
+
 def workloads():
     yield lookup(16, 1, 131072, 64)
     yield lookup(256, 1, 131072, 64, speedups={"vLLM": 1.5})
@@ -109,6 +135,14 @@ def workloads():
     yield compact(1024)
     yield compact(16384)
     yield lookup_and_compact(64, 32768)
+    yield topk(1, 131072, 2)
+    yield topk(64, 32768, 2.5)
+    yield topk(64, 131072, 2.5)
+    yield topk(4096, 32768, 2.5)
+    yield topk(1, 2**20)
+    yield topk(64, 32768, k=2051)
+    for kind in list(ROWS)[1:]:
+        yield topk(64, 32768, kind=kind)
 
 
 def host_workloads():
@@ -116,6 +150,9 @@ def host_workloads():
     out, rows = torch.empty_like(indices), torch.arange(16, dtype=torch.int32, device="cuda")
     yield HostWorkload("`lookup`", partial(sparse_pagetable.lookup, table, indices, page_size=64, out=out))
     yield HostWorkload("`compact`", partial(sparse_pagetable.compact, indices, out=(out, rows.clone())))
+    scores = torch.randn(16, 4096, device="cuda")
+    yield HostWorkload("`topk`", partial(sparse_pagetable.topk, scores, K, out=out))
+    yield HostWorkload("`topk_slots`", partial(sparse_pagetable.topk_slots, scores, K, table, page_size=64, out=out))
     yield HostWorkload(
         "`compat.triton_convert_req_index_to_global_index`",
         partial(sparse_pagetable.compat.triton_convert_req_index_to_global_index, rows, table, indices, out=out),

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import sparse_pagetable
 from sparse_pagetable import compat
 from testkit.compiler_rules import assert_wide_copies
 
@@ -12,3 +13,20 @@ def test_prefill_of_64_requests_is_one_launch_of_wide_loads(offline):
     compat.transform_index_page_table_prefill(table, torch.zeros(192, 2048, dtype=torch.int32), [3] * 64)
     assert len(driver.launches) == 1
     assert_wide_copies(driver)
+
+
+@pytest.mark.parametrize(("width", "launches"), [(32768, 1), (131072, 2), (2**20, 3)])
+def test_topk_slots_takes_no_launch_more_than_topk(width, launches, offline):
+    driver, scores = offline(), torch.zeros(1, width)
+    sparse_pagetable.topk(scores, 2048)
+    assert len(driver.launches) == launches
+    sparse_pagetable.topk_slots(scores, 2048, torch.zeros(1, 9, dtype=torch.int32))
+    assert len(driver.launches) == 2 * launches
+    assert "ld.global.v4.b32" in driver.bound[-1].asm["ptx"]
+
+
+@pytest.mark.parametrize("target", ["sm_89", "gfx942"])  # which have the least shared memory
+def test_the_largest_k_fits(target, offline):
+    driver = offline(target)
+    sparse_pagetable.topk(torch.zeros(1, 9000), 8192)
+    assert len(driver.launches) == 1

@@ -54,7 +54,28 @@ def for_counts(size):
     return table_and_indices(4, size, 6, 48) | {"rows": torch.randint(-1, 5, (size,), dtype=torch.int32)}
 
 
+def topk(size):
+    return {"scores": torch.randn(3 * bool(size), min(size, 2048)).round(decimals=1), "k": 9}
+
+
+def topk_slots(size):
+    """Rows long enough to need a launch for their maxima."""
+    width = 2050 + size
+    return {
+        "scores": torch.randn(3, width, dtype=torch.float16),
+        "k": 5,
+        "page_table": torch.randint(-1, 50, (3, width // 64), dtype=torch.int32),
+        "page_size": 64,
+        "cu_seqlens": random_cu_seqlens(3, 3),
+        "lengths": torch.tensor([width, size, 3], dtype=torch.int32)[torch.randperm(3)],
+    }
+
+
 EXAMPLES = [
+    Example("topk", sparse_pagetable.topk, topk, takes_out=True),
+    Example(
+        "topk_slots", sparse_pagetable.topk_slots, topk_slots, takes_out=True, max_kernels=4, launches=2, scratch=1
+    ),
     Example("lookup_compact", lookup_compact, for_counts, takes_out=True),
     Example("compact", sparse_pagetable.compact, compact, takes_out=True, max_kernels=5),
     Example("decode", sparse_pagetable.lookup, decode, takes_out=True),

@@ -1,8 +1,9 @@
-"""Map the token positions that sparse attention selects to cache slots."""
+"""Pick the token positions that sparse attention reads, and map them to cache slots."""
 
 from . import compat, reference
 from ._compact import compact
 from ._lookup import lookup
+from ._topk import topk, topk_slots
 
-__all__ = ["compact", "compat", "lookup", "reference"]
+__all__ = ["compact", "compat", "lookup", "reference", "topk", "topk_slots"]
 __version__ = "0.1.0"

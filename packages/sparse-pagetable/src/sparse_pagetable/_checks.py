@@ -2,9 +2,26 @@
 
 import torch
 
-from ._runtime.checks import INDEX_DTYPES, INT32_MAX, Result, check_cu_seqlens, check_int, check_tensor
+from ._runtime.checks import FLOAT_DTYPES, INDEX_DTYPES, INT32_MAX, Result, check_int, check_table_rows, check_tensor
 
-MAX_K = 2**30
+MAX_ROW = 2**30
+MAX_TOP_K = 8192  # a program holds four times as many scores in its registers
+
+
+def _check_pages(page_size: int, page_stride: int | None) -> None:
+    check_int("page_size", page_size, 1, INT32_MAX)
+    if page_stride is not None:
+        check_int("page_stride", page_stride, page_size, INT32_MAX)
+
+
+def _check_lengths(lengths: torch.Tensor | None, queries: torch.Tensor) -> None:
+    if lengths is not None:
+        check_tensor("lengths", lengths, [queries.shape[0]], dtypes=INDEX_DTYPES, device=queries.device)
+
+
+def _check_row_limit(name: str, rows: torch.Tensor) -> None:
+    if rows.shape[1] > MAX_ROW:
+        raise ValueError(f"{name} must have rows of at most {MAX_ROW}, got {rows.shape[1]}")
 
 
 def check_lookup(
@@ -17,31 +34,40 @@ def check_lookup(
     page_stride: int | None,
 ) -> list[Result]:
     check_tensor("page_table", page_table, ["requests", "pages"], dtypes=INDEX_DTYPES)
-    device, table_rows = page_table.device, page_table.shape[0]
-    check_tensor("indices", indices, ["queries", "k"], dtypes=INDEX_DTYPES, device=device)
-    queries = indices.shape[0]
-    check_int("page_size", page_size, 1, INT32_MAX)
-    if page_stride is not None:
-        check_int("page_stride", page_stride, page_size, INT32_MAX)
-    if lengths is not None:
-        check_tensor("lengths", lengths, [queries], dtypes=INDEX_DTYPES, device=device)
-
-    if rows is not None and cu_seqlens is not None:
-        raise ValueError("pass either rows or cu_seqlens, got both")
-    if rows is not None:
-        check_tensor("rows", rows, [queries], dtypes=INDEX_DTYPES, device=device)
-    elif cu_seqlens is not None:
-        check_cu_seqlens(cu_seqlens, device, table_rows)
-    elif queries > table_rows:
-        raise ValueError(
-            f"without rows or cu_seqlens, indices must have at most page_table's {table_rows} rows, got {queries}"
-        )
+    check_tensor("indices", indices, ["queries", "k"], dtypes=INDEX_DTYPES, device=page_table.device)
+    _check_pages(page_size, page_stride)
+    _check_lengths(lengths, indices)
+    check_table_rows("indices", indices.shape[0], page_table, cu_seqlens, rows)
     return [Result(tuple(indices.shape), torch.int32)]
 
 
+def check_topk(scores: torch.Tensor, lengths: torch.Tensor | None, k: int) -> list[Result]:
+    check_tensor("scores", scores, ["queries", "positions"], dtypes=FLOAT_DTYPES)
+    _check_row_limit("scores", scores)
+    check_int("k", k, 0, MAX_TOP_K)
+    _check_lengths(lengths, scores)
+    return [Result((scores.shape[0], k), torch.int32)]
+
+
+def check_topk_slots(
+    scores: torch.Tensor,
+    lengths: torch.Tensor | None,
+    page_table: torch.Tensor,
+    cu_seqlens: torch.Tensor | None,
+    rows: torch.Tensor | None,
+    k: int,
+    page_size: int,
+    page_stride: int | None,
+) -> list[Result]:
+    results = check_topk(scores, lengths, k)
+    check_tensor("page_table", page_table, ["requests", "pages"], dtypes=INDEX_DTYPES, device=scores.device)
+    _check_pages(page_size, page_stride)
+    check_table_rows("scores", scores.shape[0], page_table, cu_seqlens, rows)
+    return results
+
+
 def _counts_of(name: str, rows: torch.Tensor) -> Result:
-    if rows.shape[1] > MAX_K:
-        raise ValueError(f"{name} must have rows of at most {MAX_K}, got {rows.shape[1]}")
+    _check_row_limit(name, rows)
     return Result((rows.shape[0],), torch.int32)
 
 

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from ._checks import check_compact, check_lookup
+from ._checks import check_compact, check_lookup, check_topk, check_topk_slots
 from ._runtime.checks import INT32_MAX, check_out
-from ._runtime.torch_functions import deliver, deliver_pair, find_owners, find_pages
+from ._runtime.torch_functions import deliver, deliver_pair, find_pages, find_rows
 
-__all__ = ["compact", "lookup"]
+__all__ = ["compact", "lookup", "topk", "topk_slots"]
 
 
 def lookup(
@@ -25,13 +25,8 @@ def lookup(
     """See `sparse_pagetable.lookup`."""
     results = check_lookup(page_table, indices, cu_seqlens, rows, lengths, page_size, page_stride)
     check_out(out, results, page_table.device)
-    if cu_seqlens is not None:
-        rows, _ = find_owners(cu_seqlens, len(indices))
-    elif rows is None:
-        rows = torch.arange(len(indices), device=indices.device)
-
-    position = indices.long()
-    page = find_pages(page_table, rows.long()[:, None], position, page_size)
+    row, position = find_rows(len(indices), cu_seqlens, rows, indices.device), indices.long()
+    page = find_pages(page_table, row[:, None], position, page_size)
     slot = page * (page_stride or page_size) + position % page_size
     real = (page >= 0) & (page <= INT32_MAX) & (slot <= INT32_MAX)  # a larger page could wrap around int64
     if lengths is not None:
@@ -45,3 +40,41 @@ def compact(slots: torch.Tensor, *, out: Any = None) -> Any:
     valid_first = (slots < 0).argsort(dim=1, stable=True)
     compacted = slots.gather(1, valid_first).clamp(min=-1).contiguous()
     return deliver_pair((compacted, (slots >= 0).sum(1, dtype=torch.int32)), out)
+
+
+@torch.no_grad()
+def topk(
+    scores: torch.Tensor, k: int, *, lengths: torch.Tensor | None = None, out: torch.Tensor | None = None
+) -> torch.Tensor:
+    """See `sparse_pagetable.topk`."""
+    check_out(out, check_topk(scores, lengths, k), scores.device)
+    width = scores.shape[1]
+    eligible = scores > -torch.inf
+    if lengths is not None:
+        eligible &= torch.arange(width, device=scores.device) < lengths[:, None]
+    # Adding zero makes -0.0 into 0.0, and a stable sort leaves ties in order of position.
+    ranked = torch.where(eligible, scores + 0.0, -torch.inf).argsort(dim=1, descending=True, stable=True)[:, :k]
+    chosen = torch.where(eligible.gather(1, ranked), ranked, width).sort(1).values
+    positions = torch.full((len(scores), k), -1, dtype=torch.int32, device=scores.device)
+    positions[:, :width] = torch.where(chosen < width, chosen, -1)
+    return deliver(positions, out)
+
+
+def topk_slots(
+    scores: torch.Tensor,
+    k: int,
+    page_table: torch.Tensor,
+    *,
+    page_size: int = 1,
+    page_stride: int | None = None,
+    cu_seqlens: torch.Tensor | None = None,
+    rows: torch.Tensor | None = None,
+    lengths: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """See `sparse_pagetable.topk_slots`."""
+    check_topk_slots(scores, lengths, page_table, cu_seqlens, rows, k, page_size, page_stride)
+    positions = topk(scores, k, lengths=lengths)
+    return lookup(
+        page_table, positions, page_size=page_size, page_stride=page_stride, cu_seqlens=cu_seqlens, rows=rows, out=out
+    )

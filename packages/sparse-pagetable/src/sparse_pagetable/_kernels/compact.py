@@ -12,7 +12,7 @@ import triton.language as tl
 
 from .._runtime.device_functions import wait_for_earlier_kernels
 from .._runtime.launch import Launch, strides_of
-from .lookup import slot_in_page
+from .lookup import slots_in_row
 
 NARROW_TILE = 256
 TILE = 1024  # on an H200, 2,048 take 15% longer for 16,384 rows
@@ -68,9 +68,7 @@ def lookup_compact_kernel(
         column = first + tl.arange(0, TILE)
         source = query * indices_strides[0] + column.to(tl.int64) * indices_strides[1]
         position = tl.load(indices_ptr + source, mask=column < k, other=-1)
-        listed = (position >= 0) & (position // PAGE_SIZE < row_width)
-        page = tl.load(row_ptr + (position // PAGE_SIZE).to(tl.int64) * table_column_stride, mask=listed, other=-1)
-        slot = slot_in_page(page, position, PAGE_SIZE, PAGE_STRIDE)
+        slot = slots_in_row(position, row_ptr, row_width, table_column_stride, PAGE_SIZE, PAGE_STRIDE)
         count = _place(slot, column, count, k, out_ptr + query * out_strides[0], out_strides[1])
         first += TILE
     tl.store(counts_ptr + query * counts_stride, count)

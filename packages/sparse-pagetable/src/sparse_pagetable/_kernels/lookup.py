@@ -4,7 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from .._runtime.device_functions import find_owner, wait_for_earlier_kernels
+from .._runtime.device_functions import wait_for_earlier_kernels
+from .._runtime.device_tables import TABLE_SIZES, find_row, table_arguments
 from .._runtime.launch import Launch, ceil_div, strides_of
 
 TILE = 1024  # on an H100, 4 positions a thread instead of 8 take 10% longer on pages of 1
@@ -24,7 +25,15 @@ def slot_in_page(page, position, PAGE_SIZE: tl.constexpr, PAGE_STRIDE: tl.conste
     return tl.where(real, first_slot + offset, -1)
 
 
-@triton.jit(do_not_specialize=["queries", "num_requests", "table_rows", "table_width", "table_row_stride"])
+@triton.jit
+def slots_in_row(position, row_ptr, row_width, column_stride, PAGE_SIZE: tl.constexpr, PAGE_STRIDE: tl.constexpr):
+    """Each position's slot by one row of the table, or -1."""
+    listed = (position >= 0) & (position // PAGE_SIZE < row_width)
+    page = tl.load(row_ptr + (position // PAGE_SIZE).to(tl.int64) * column_stride, mask=listed, other=-1)
+    return slot_in_page(page, position, PAGE_SIZE, PAGE_STRIDE)
+
+
+@triton.jit(do_not_specialize=TABLE_SIZES)
 def lookup_kernel(
     table_ptr, indices_ptr, cu_seqlens_ptr, rows_ptr, lengths_ptr, out_ptr, queries, k, num_requests, table_rows,
     table_width, table_row_stride, table_column_stride, indices_strides, cu_seqlens_stride, rows_stride,
@@ -46,15 +55,10 @@ def lookup_kernel(
     # Positions are read once, and the table many times, so they should not push it out of the caches.
     position = tl.load(indices_ptr + source, mask=exists, other=-1, eviction_policy="evict_first")
 
-    if cu_seqlens_ptr is not None:
-        row, _, has_row = find_owner(cu_seqlens_ptr, cu_seqlens_stride, num_requests, query, queries)
-    elif rows_ptr is not None:
-        row = tl.load(rows_ptr + query * rows_stride, mask=query < queries, other=-1)
-        has_row = (row >= 0) & (row < table_rows)
-    else:
-        row, has_row = query, query < queries
-
-    row_ptr = table_ptr + row.to(tl.int64) * table_row_stride
+    row, has_row = find_row(
+        query, queries, cu_seqlens_ptr, cu_seqlens_stride, num_requests, rows_ptr, rows_stride, table_rows
+    )
+    row_ptr = table_ptr + row * table_row_stride
     row_width = tl.where(has_row, table_width, 0)
     listed = (position >= 0) & (position // PAGE_SIZE < row_width)
     if lengths_ptr is not None:
@@ -88,16 +92,8 @@ def plan_lookup(
     return Launch(
         lookup_kernel,
         queries * ceil_div(k, TILE) if wide else ceil_div(queries * k, NARROW_TILE),
-        queries=queries,
         k=k,
-        num_requests=0 if cu_seqlens is None else len(cu_seqlens) - 1,
-        table_rows=page_table.shape[0],
-        table_width=page_table.shape[1],
-        table_row_stride=page_table.stride(0),
-        table_column_stride=page_table.stride(1),
         indices_strides=indices.stride(),
-        cu_seqlens_stride=strides_of(cu_seqlens, 1)[0],
-        rows_stride=strides_of(rows, 1)[0],
         lengths_stride=strides_of(lengths, 1)[0],
         out_strides=out.stride(),
         PAGE_SIZE=page_size,
@@ -106,4 +102,5 @@ def plan_lookup(
         STAGED=STAGED_WIDTH if staged else 0,
         TILE=TILE if wide else NARROW_TILE,
         num_warps=NUM_WARPS,
+        **table_arguments(queries, page_table, cu_seqlens, rows),
     )

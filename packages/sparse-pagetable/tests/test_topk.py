@@ -1,0 +1,120 @@
+"""`topk` and `topk_slots`, against a sort in Python."""
+
+import math
+
+import pytest
+import torch
+
+import sparse_pagetable
+
+INF, NAN = math.inf, math.nan
+
+
+def best_one_by_one(row, k, length=None):
+    eligible = [(-score, p) for p, score in enumerate(row.tolist()[:length]) if score > -INF]
+    chosen = sorted(p for _, p in sorted(eligible)[:k])
+    return chosen + [-1] * (k - len(chosen))
+
+
+def one_of(values, width):
+    return torch.tensor(values)[torch.randint(len(values), (width,))]
+
+
+def awkward_rows(width, dtype=torch.float32):
+    gaussian, info = torch.randn(width), torch.finfo(dtype)
+    rows = [
+        gaussian,
+        gaussian.sort().values,
+        gaussian.sort(descending=True).values,
+        torch.full((width,), -2.5),
+        (gaussian * 20).exp(),
+        gaussian.relu().round(),
+        1 + torch.randint(-20, 20, (width,)) * info.eps / 2,
+        torch.randint(-9, 9, (width,)) * (info.tiny * info.eps),  # subnormals
+        one_of([0.0, -0.0], width),
+        one_of([INF, -INF, NAN, -NAN, info.max, info.min, 1.0], width),
+        torch.where(torch.rand(width) < 20 / width, info.min, one_of([NAN, -INF], width)),
+        one_of([NAN, -INF], width),
+    ]
+    return torch.stack(rows).to(dtype)
+
+
+@pytest.mark.parametrize(
+    ("scores", "k", "expected"),
+    [
+        ([1, 5, 3, 5, 4], 3, [1, 3, 4]),
+        ([2, 7, 2, 2, 2], 3, [0, 1, 2]),
+        ([-0.0, 0.0, -0.0, -1], 2, [0, 1]),
+        ([NAN, -INF, INF, -3], 3, [2, 3, -1]),
+        ([3, 1], 5, [0, 1, -1, -1, -1]),
+        ([], 2, [-1, -1]),
+        ([1], 0, []),
+    ],
+)
+def test_small_cases(scores, k, expected, backend, place):
+    positions = sparse_pagetable.topk(place(torch.tensor([scores], dtype=torch.float32)), k, backend=backend)
+    assert (positions.dtype, positions.tolist()) == (torch.int32, [expected])
+
+
+@pytest.mark.parametrize(
+    ("width", "k", "dtype"),
+    [(301, 100, torch.bfloat16), (1999, 128, torch.float16), (2603, 65, torch.float32), (20001, 2051, torch.float32)],
+    ids=str,
+)
+def test_awkward_rows(width, k, dtype, backend, place):
+    scores = awkward_rows(width, dtype)
+    positions = sparse_pagetable.topk(place(scores), k, backend=backend)
+    assert positions.tolist() == [best_one_by_one(row, k) for row in scores]
+
+
+def test_scores_past_a_length_are_ignored_at_every_level(backend, place):
+    lengths = [-3, 0, 1, 127, 512, 513, 2048, 2049, 8193, 32767, 32770, 2**31 - 1]
+    scores = torch.arange(33000.0).repeat(len(lengths), 1)  # the best are those just past the length
+    positions = sparse_pagetable.topk(place(scores), 3, lengths=place(torch.tensor(lengths)), backend=backend)
+    assert positions.tolist() == [best_one_by_one(scores[0], 3, max(length, 0)) for length in lengths]
+
+
+@pytest.mark.parametrize("k", [4096, 8192])
+def test_a_million_scores(k, backend, device):
+    scores = torch.randn(1, 1_000_003).round(decimals=3)
+    assert sparse_pagetable.topk(scores.to(device), k, backend=backend).tolist() == [best_one_by_one(scores[0], k)]
+
+
+@pytest.mark.parametrize("batch", [{}, {"rows": [2, -1, 0]}, {"cu_seqlens": [0, 0, 2]}], ids=str)
+def test_slots_are_those_that_lookup_gives(batch, backend, place):
+    scores, lengths = place(torch.randn(3, 700)), place(torch.tensor([700, 30, 650]))
+    table = place(torch.randint(-1, 99, (3, 40)))  # which ends before the scores do
+    options = {"page_size": 16, "page_stride": 20} | {name: place(torch.tensor(each)) for name, each in batch.items()}
+    positions = torch.tensor([best_one_by_one(row, 50, n) for row, n in zip(scores, lengths.tolist(), strict=True)])
+    slots = sparse_pagetable.topk_slots(scores, 50, table, lengths=lengths, **options, backend=backend)
+    assert torch.equal(slots, sparse_pagetable.lookup(table, place(positions), **options, backend="torch"))
+
+
+@pytest.mark.parametrize(
+    ("width", "k", "message"),
+    [(9, 8193, "k must be at most 8192"), (9, -1, "k must be at least 0"), (2**30 + 1, 1, "rows of at most")],
+)
+def test_limits(width, k, message, backend, device):
+    with pytest.raises(ValueError, match=message):
+        sparse_pagetable.topk(torch.zeros(1, 1, device=device).expand(1, width), k, backend=backend)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("k", [1, 200, 512, 1000, 2048, 2051, 4096, 8192])
+@pytest.mark.parametrize(("width", "dtype"), [(32768, torch.float32), (131075, torch.bfloat16), (2**20, torch.float32)])
+def test_full_sizes_are_exact_and_repeat(width, dtype, k, device):
+    scores = awkward_rows(width, dtype).to(device).repeat(2**21 // width, 1)
+    lengths = torch.randint(width * 2, (len(scores),), device=device)
+    expected = sparse_pagetable.reference.topk(scores, k, lengths=lengths)
+    for _ in range(5):
+        assert torch.equal(sparse_pagetable.topk(scores, k, lengths=lengths), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("queries", "width", "k"), [(70000, 2049, 5), (8, 2**20, 2048)])
+def test_scratch_is_a_fraction_of_the_scores(queries, width, k, device):
+    scores, out = torch.randn(queries, width, device=device), torch.empty(queries, k, dtype=torch.int32, device=device)
+    torch.cuda.reset_peak_memory_stats()
+    sparse_pagetable.topk(scores, k, out=out)
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= scores.nbytes / 6
+    assert torch.equal(scores.gather(1, out.long()).sort(descending=True).values, scores.topk(k).values)
