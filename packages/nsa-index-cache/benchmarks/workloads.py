@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import torch
 
 import nsa_index_cache
-from benchkit import peers
-from benchkit.workload import HostWorkload, Workload
+from benchkit import peers, plain
+from benchkit.workload import HostWorkload, Workload, within
 
 PAGES, TOKEN_BYTES = 32768, 132
 POOL = SimpleNamespace(index_page_size=64, index_key_bytes_per_token=128)
@@ -116,6 +116,49 @@ def quantize(queries, heads):
     )
 
 
+def scoring_inputs(requests, queries_each, context, table_tokens):
+    """A cache of its own, which the requests fill, and 64 heads for each query."""
+    pages, queries, options = (
+        requests * context // 64,
+        requests * queries_each,
+        {"dtype": torch.int32, "device": "cuda"},
+    )
+    cache = nsa_index_cache.allocate(pages, device="cuda")
+    nsa_index_cache.quantize_store(cache, torch.arange(pages * 64, **options), random_keys(pages * 64))
+    table = torch.full((requests, table_tokens // 64), -1, **options)
+    table[:, : context // 64] = torch.randperm(pages, **options).view(requests, -1)
+    return SimpleNamespace(
+        cache=cache,
+        table=table,
+        q=nsa_index_cache.quantize(random_keys(queries, 64))[0],
+        weights=torch.randn(queries, 64, device="cuda"),
+        lengths=torch.full((queries,), context, **options),
+        cu_seqlens=torch.arange(requests + 1, **options) * queries_each if queries_each > 1 else None,
+    )
+
+
+def scores(requests, queries_each, context, table_tokens=None, copy_limit=None):
+    def ours(a, backend):
+        return nsa_index_cache.scores(
+            a.cache, a.table, a.q, a.weights, a.lengths, cu_seqlens=a.cu_seqlens, fill=False, backend=backend
+        )[:, :context]
+
+    def in_torch(a):
+        q, weights = (each.unflatten(0, (requests, queries_each)) for each in (a.q, a.weights))
+        return plain.index_scores(a.cache, a.table[:, : context // 64], q, weights)
+
+    shape = f"{requests} x {queries_each:,}" if queries_each > 1 else requests
+    return Workload(
+        f"`scores` {shape} x {context:,}" + (f" of a table for {table_tokens:,}" if table_tokens else ""),
+        partial(scoring_inputs, requests, queries_each, context, table_tokens or context),
+        ours,
+        {"torch": in_torch},
+        moved_bytes=requests * context * (TOKEN_BYTES + 4 * queries_each),
+        copy_limit=copy_limit,
+        agree=within(1e-2),
+    )
+
+
 def workloads():
     cache = random_bytes(PAGES, 64 * TOKEN_BYTES)
     yield write(cache, 64)
@@ -130,6 +173,14 @@ def workloads():
     yield quantize_and_write(65536)
     yield quantize(64, 64)
     yield quantize(4096, 64)
+    yield scores(1, 1, 32768)
+    yield scores(64, 1, 32768, copy_limit=1.2)
+    yield scores(64, 1, 131072, copy_limit=1.2)
+    yield scores(64, 1, 2048)
+    yield scores(64, 1, 2048, table_tokens=131072)
+    yield scores(64, 2, 32768)
+    yield scores(64, 4, 32768)
+    yield scores(1, 1024, 32768)
 
 
 def host_workloads():
@@ -144,3 +195,7 @@ def host_workloads():
     )
     yield HostWorkload("`quantize`", partial(nsa_index_cache.quantize, x, out=out))
     yield HostWorkload("`gather`", partial(nsa_index_cache.gather, cache, slots, 64, out=out))
+    a, scored = scoring_inputs(16, 1, 256, 256), torch.empty(16, 256, device="cuda")
+    yield HostWorkload(
+        "`scores`", partial(nsa_index_cache.scores, a.cache, a.table, a.q, a.weights, a.lengths, out=scored)
+    )

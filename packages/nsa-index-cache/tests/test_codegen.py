@@ -30,3 +30,26 @@ def test_quantising_uses_fp8_units_only_where_there_are_some(target, in_hardware
     assert_wide_copies(driver)
     assert ("e4m3x2" in driver.bound[-1].asm["ptx"]) == in_hardware
     assert "e4m3x2.f16" not in driver.bound[-1].asm["ptx"]  # which would round twice
+
+
+def score(queries, heads, head_dim, table_width=8):
+    q = torch.zeros(queries, heads, head_dim, dtype=torch.float8_e4m3fn)
+    cache, table = nsa_index_cache.allocate(2, head_dim=head_dim), torch.zeros(1, table_width, dtype=torch.int32)
+    rows = torch.zeros(queries, dtype=torch.int32)
+    nsa_index_cache.scores(cache, table, q, torch.zeros(queries, heads), rows, rows=rows, fill=False)
+
+
+@pytest.mark.parametrize("target", ["sm_89", "sm_100", "gfx942"])  # the least shared memory, and tensor memory
+@pytest.mark.parametrize(("heads", "head_dim"), [(64, 128), (128, 256)])
+def test_the_hungriest_windows_fit(heads, head_dim, target, offline):
+    driver = offline(target)
+    score(8, heads, head_dim)
+    assert len(driver.launches) == 1
+
+
+def test_scoring_uses_fp8_units_and_a_grid_that_ignores_the_tables_width(offline):
+    driver = offline()
+    for table_width in (2**14, 2**17):
+        score(1, 64, 128, table_width)
+    assert driver.launches[0].grid == driver.launches[1].grid
+    assert ".f32.e4m3.e4m3" in driver.bound[-1].asm["ptx"]

@@ -52,7 +52,35 @@ def quantize_store(size):
     return arguments | {"keys": torch.randn(size, 128, dtype=torch.bfloat16)}
 
 
+def scoring(queries, requests, width, page_size, head_dim, dtype):
+    """Small integers, whose products every GPU sums exactly."""
+    cache, slots = nsa_index_cache.allocate(5, page_size=page_size, head_dim=head_dim), torch.arange(5 * page_size)
+    keys, scales = torch.randint(-3, 4, (len(slots), head_dim)).to(dtype), torch.rand(len(slots))
+    nsa_index_cache.store(cache, slots, keys, scales, head_dim=head_dim, backend="torch")
+    return {
+        "cache": cache,
+        "page_table": torch.randint(-1, 6, (requests, width), dtype=torch.int32),
+        "q": torch.randint(-3, 4, (queries, 3, head_dim)).to(dtype),
+        "weights": torch.randn(queries, 3),
+        "lengths": torch.randint(width * page_size + 9, (queries,), dtype=torch.int32),
+    }
+
+
+def scores_decode(size):
+    rows = torch.randint(-1, 4, (3,), dtype=torch.int32)
+    return scoring(3, 4, size // 64 + 3, 64, 128, torch.float8_e4m3fn) | {"rows": rows, "max_len": size, "fill": True}
+
+
+def scores_prefill(size):
+    queries = size // 4 + 6 * bool(size)
+    arguments = scoring(queries, 3, size // 16 + 3, 4, 48, torch.float8_e4m3fnuz)
+    return arguments | {"q_scales": torch.rand(queries, 3), "cu_seqlens": random_cu_seqlens(3, queries)}
+
+
+SCORES = {"takes_out": True, "packed": ("cache",), "tolerance": 1e-4}
 EXAMPLES = [
+    Example("scores_decode", nsa_index_cache.scores, scores_decode, **SCORES),
+    Example("scores_prefill", nsa_index_cache.scores, scores_prefill, **SCORES),
     Example("quantize", nsa_index_cache.quantize, quantize, takes_out=True, any_shape=("x",)),
     Example("quantize_store", nsa_index_cache.quantize_store, quantize_store, writes=("cache",), packed=("cache",)),
     Example("store", nsa_index_cache.store, store, writes=("cache",), packed=("cache",)),

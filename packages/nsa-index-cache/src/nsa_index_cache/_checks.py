@@ -12,11 +12,14 @@ from ._runtime.checks import (
     check_dtype,
     check_int,
     check_slots_to_write,
+    check_table_rows,
     check_tensor,
     check_writable,
 )
 
 MAX_ROW_ELEMENTS = 2**30
+# A query's heads stay on the chip while its keys stream past.
+MAX_SCORED_HEADS, MAX_SCORED_DIM = 128, 256
 
 
 def check_store(
@@ -83,3 +86,37 @@ def check_gather(
     elif num_tokens > (covered := page_table.shape[0] * page_size_of(cache, head_dim)):
         raise ValueError(f"num_tokens must be at most the {covered} that page_table covers, got {num_tokens}")
     return [Result((num_tokens, head_dim), dtype), Result((num_tokens,), torch.float32)]
+
+
+def check_scores(
+    cache: torch.Tensor,
+    page_table: torch.Tensor,
+    q: torch.Tensor,
+    weights: torch.Tensor,
+    lengths: torch.Tensor,
+    q_scales: torch.Tensor | None,
+    cu_seqlens: torch.Tensor | None,
+    rows: torch.Tensor | None,
+    max_len: int | None,
+    fill: bool,
+) -> list[Result]:
+    check_tensor("cache", cache)
+    device = cache.device
+    check_tensor("q", q, ["queries", "heads", "head_dim"], dtypes=KEY_DTYPES, device=device)
+    queries, heads, head_dim = q.shape
+    if heads > MAX_SCORED_HEADS or head_dim > MAX_SCORED_DIM:
+        raise ValueError(
+            f"q must have at most {MAX_SCORED_HEADS} heads of at most {MAX_SCORED_DIM}, got {heads} of {head_dim}"
+        )
+    check_cache(cache, head_dim)
+    check_tensor("page_table", page_table, ["requests", "pages"], dtypes=INDEX_DTYPES, device=device)
+    check_tensor("weights", weights, [queries, heads], dtypes=[torch.float32], device=device)
+    if q_scales is not None:
+        check_tensor("q_scales", q_scales, [queries, heads], dtypes=[torch.float32], device=device)
+    check_tensor("lengths", lengths, [queries], dtypes=INDEX_DTYPES, device=device)
+    check_table_rows("q", queries, page_table, cu_seqlens, rows)
+    check_bool("fill", fill)
+    if max_len is None:
+        max_len = page_table.shape[1] * page_size_of(cache, head_dim)
+    check_int("max_len", max_len, 0, MAX_ROW_ELEMENTS)
+    return [Result((queries, max_len), torch.float32)]

@@ -4,13 +4,15 @@ from typing import Any
 
 import torch
 
-from ._checks import check_gather, check_quantize, check_quantize_store, check_store
+from ._checks import check_gather, check_quantize, check_quantize_store, check_scores, check_store
 from ._layout import SCALE_BYTES, allocate, page_size_of
 from ._runtime.checks import check_out
 from ._runtime.fp8 import quantize_rows
-from ._runtime.torch_functions import bits, deliver_pair, find_owners, find_pages, real_slots
+from ._runtime.torch_functions import bits, deliver_pair, find_owners, find_pages, find_rows, float32_matmul, real_slots
 
-__all__ = ["allocate", "gather", "quantize", "quantize_store", "store"]
+__all__ = ["allocate", "gather", "quantize", "quantize_store", "scores", "store"]
+
+_CHUNK_ELEMENTS = 2**26  # how many products and key values `scores` holds at a time
 
 
 def _split_pages(cache: torch.Tensor, head_dim: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -18,6 +20,18 @@ def _split_pages(cache: torch.Tensor, head_dim: int) -> tuple[torch.Tensor, torc
     page_size = page_size_of(cache, head_dim)
     keys, scales = cache.flatten(1).split([page_size * head_dim, page_size * SCALE_BYTES], dim=1)
     return keys.unflatten(1, (page_size, head_dim)), scales.unflatten(1, (page_size, SCALE_BYTES))
+
+
+def _read(
+    cache: torch.Tensor, page: torch.Tensor, position: torch.Tensor, head_dim: int, dtype: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The key and scale at each position, given its page. A bad page gives zeros."""
+    cached_keys, cached_scales = _split_pages(cache, head_dim)
+    real = real_slots(page, len(cache))
+    place = page[real], position[real] % cached_keys.shape[1]
+    keys, scales = cache.new_zeros(*page.shape, head_dim), cache.new_zeros(page.shape, dtype=torch.float32)
+    keys[real], scales[real] = cached_keys[place], cached_scales[place].flatten().view(torch.float32)
+    return keys.view(dtype), scales
 
 
 @torch.no_grad()
@@ -56,18 +70,11 @@ def gather(
 ) -> Any:
     """See `nsa_index_cache.gather`."""
     check_out(out, check_gather(cache, page_table, cu_seqlens, num_tokens, head_dim, dtype), cache.device)
-    cached_keys, cached_scales = _split_pages(cache, head_dim)
-    num_pages, page_size, _ = cached_keys.shape
     if cu_seqlens is None:
         page_table, cu_seqlens = page_table[None], torch.tensor([0, num_tokens], device=cache.device)
     request, position = find_owners(cu_seqlens, num_tokens)
-    page = find_pages(page_table, request, position, page_size)
-    real = (page >= 0) & (page < num_pages)
-
-    keys, scales = cache.new_zeros(num_tokens, head_dim), cache.new_zeros(num_tokens * SCALE_BYTES)
-    keys[real] = cached_keys[page[real], position[real] % page_size]
-    scales.view(num_tokens, SCALE_BYTES)[real] = cached_scales[page[real], position[real] % page_size]
-    return deliver_pair((keys.view(dtype), scales.view(torch.float32)), out)
+    page = find_pages(page_table, request, position, page_size_of(cache, head_dim))
+    return deliver_pair(_read(cache, page, position, head_dim, dtype), out)
 
 
 @torch.no_grad()
@@ -89,3 +96,38 @@ def quantize_store(
     """See `nsa_index_cache.quantize_store`."""
     check_quantize_store(cache, slots, keys, ue8m0, dtype, skip_slot)
     store(cache, slots, *quantize(keys, ue8m0=ue8m0, dtype=dtype), head_dim=keys.shape[1], skip_slot=skip_slot)
+
+
+@torch.no_grad()
+def scores(
+    cache: torch.Tensor,
+    page_table: torch.Tensor,
+    q: torch.Tensor,
+    weights: torch.Tensor,
+    lengths: torch.Tensor,
+    *,
+    q_scales: torch.Tensor | None = None,
+    cu_seqlens: torch.Tensor | None = None,
+    rows: torch.Tensor | None = None,
+    max_len: int | None = None,
+    fill: bool = True,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """See `nsa_index_cache.scores`."""
+    results = check_scores(cache, page_table, q, weights, lengths, q_scales, cu_seqlens, rows, max_len, fill)
+    check_out(out, results, cache.device)
+    out = results[0].allocate(cache.device) if out is None else out
+    (queries, heads, head_dim), width = q.shape, out.shape[1]
+    row, position = find_rows(queries, cu_seqlens, rows, cache.device), torch.arange(width, device=cache.device)
+    weights = weights if q_scales is None else weights * q_scales
+
+    step = max(_CHUNK_ELEMENTS // max(width * (heads + head_dim), 1), 1)
+    for chunk in (slice(first, first + step) for first in range(0, queries, step)):
+        page = find_pages(page_table, row[chunk, None], position, page_size_of(cache, head_dim))
+        keys, scales = _read(cache, page, position.expand_as(page), head_dim, q.dtype)
+        products = float32_matmul(q[chunk], keys.mT).relu()
+        scored = (weights[chunk, :, None] * products).sum(1) * scales
+        seen = position < lengths[chunk, None]
+        scored = torch.where(real_slots(page, len(cache)), scored, -torch.inf)
+        out[chunk] = torch.where(seen, scored, -torch.inf if fill else out[chunk])
+    return out

@@ -19,14 +19,19 @@ def tile_arguments(head_dim: int, tile_elements: int) -> dict[str, Any]:
     return {"HEAD_DIM": head_dim, "TOKENS": min(tile_elements // columns, MAX_TOKENS), "COLUMNS": columns}
 
 
-def page_arguments(cache: torch.Tensor, head_dim: int, tile_elements: int) -> dict[str, Any]:
-    """The cache's layout, and a tile."""
-    return tile_arguments(head_dim, tile_elements) | {
+def layout_arguments(cache: torch.Tensor, head_dim: int) -> dict[str, Any]:
+    return {
         "num_pages": len(cache),
         # A constant, because Triton would not see that a stride such as 132 is a multiple of 4.
         "PAGE_STRIDE": cache.stride(0) if len(cache) > 1 else 0,
         "PAGE_SIZE": page_size_of(cache, head_dim),
+        "HEAD_DIM": head_dim,
     }
+
+
+def page_arguments(cache: torch.Tensor, head_dim: int, tile_elements: int) -> dict[str, Any]:
+    """The cache's layout, and a tile."""
+    return layout_arguments(cache, head_dim) | tile_arguments(head_dim, tile_elements)
 
 
 @triton.jit
