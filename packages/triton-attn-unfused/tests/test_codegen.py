@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 
@@ -28,3 +30,33 @@ def test_aligned_lengths_move_16_bytes_at_a_time(offline):
     assert_wide_copies(driver)
     attn.softmax(scores, causal=True)
     assert_wide_copies(driver)
+
+
+def attend_to_latents(queries, heads, kind="mla", dtype=torch.bfloat16):
+    cache = torch.zeros(4, 656, dtype=torch.uint8) if kind == "fp8" else torch.zeros(4, 1, 576, dtype=dtype)
+    values = {"mla": cache[..., :512], "apart": cache.clone(), "fp8": cache}[kind]
+    slots = torch.zeros(1, 2048, dtype=torch.int32).expand(queries, -1)
+    attn.sparse_attention(torch.zeros(1, heads, 576, dtype=dtype).expand(queries, -1, -1), cache, values, slots)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("kind", "dtype"), [("mla", torch.bfloat16), ("apart", torch.float32)], ids=str)
+def test_sparse_tiles_fit_in_shared_memory(kind, dtype, target, offline):
+    driver = offline(target)
+    attend_to_latents(8, 128, kind, dtype)
+    assert len(driver.launches) == 2
+
+
+def test_mla_rows_are_read_once_and_hoppers_products_overlap(offline):
+    driver = offline()
+    attend_to_latents(64, 128)
+    (kernel,) = driver.bound
+    assert len(re.findall(r"tt\.load .*ptr<bf16>>", kernel.asm["ttir"])) == 2 * 3  # pieces of q and of a row
+    assert kernel.asm["sass"].count("WARPGROUP.DEPBAR") < kernel.asm["sass"].count("HGMMA") / 4
+
+
+def test_a_sweep_of_batch_sizes_compiles_few_sparse_kernels(offline):
+    driver = offline()
+    for queries in [*range(1, 300), 1000, 5000]:
+        attend_to_latents(queries, 16)
+    assert driver.kernel_count() <= 6

@@ -7,7 +7,7 @@ import triton_attn_unfused
 from testkit.compiler_rules import CompilerRules
 from testkit.examples import Example
 from testkit.package_rules import PackageRules
-from testkit.rules import ArgumentRules, ResultRules
+from testkit.rules import ArgumentRules, IndexRules, InferenceRules, ResultRules
 from testkit.serving_rules import ServingRules
 
 
@@ -42,7 +42,44 @@ def self_attention(size):
     return {"q": half(1, size, 1, 16), "k": half(1, size, 1, 16), "v": half(1, size, 1, 16)}
 
 
+def selected(queries, k, heads, dim, dtype=torch.float16):
+    return {
+        "q": torch.randn(queries, heads, dim, dtype=dtype),
+        "slots": torch.randint(-1, 8, (queries, k), dtype=torch.int32),
+        "sinks": torch.randn(heads),
+    }
+
+
+def sparse_batch(size):
+    """So few slots that they are not split."""
+    caches = {"k_cache": half(7, 1, 32), "v_cache": half(7, 1, 16)}
+    return selected(size // 8 + 2 * bool(size), 11, 3, 32) | caches | {"scale": 0.2}
+
+
+def sparse_grouped(size):
+    return selected(3, size, 6, 32) | {"k_cache": half(7, 3, 32), "v_cache": half(7, 3, 16)}
+
+
+def sparse_fp8(size):
+    parts = torch.randn(7, 512).to(torch.float8_e4m3fn), torch.rand(7, 4), torch.randn(7, 64).bfloat16()
+    cache = torch.cat([part.view(torch.uint8) for part in parts], 1)
+    return selected(1, 33 + size // 8, 3, 576, torch.bfloat16) | {"k_cache": cache}
+
+
+def attend_to_one_cache(k_cache, **arguments):
+    return triton_attn_unfused.sparse_attention(k_cache=k_cache, v_cache=k_cache, **arguments)
+
+
+TWO_LAUNCHES, LSE = {"launches": 2, "scratch": 1, "max_kernels": 5}, {"takes_out": True, "out_is_first": True}
+SPARSE_EXAMPLES = [
+    Example("sparse_batch", triton_attn_unfused.sparse_attention, sparse_batch, tolerance=2e-3, **LSE),
+    Example(
+        "sparse_probs", triton_attn_unfused.sparse_attention_with_probs, sparse_grouped, tolerance=2e-3, **TWO_LAUNCHES
+    ),
+    Example("sparse_fp8", attend_to_one_cache, sparse_fp8, packed=("k_cache",), tolerance=2e-2, **LSE, **TWO_LAUNCHES),
+]
 EXAMPLES = [
+    *SPARSE_EXAMPLES,
     Example("scores", triton_attn_unfused.scores, scores, tolerance=1e-4),
     Example("softmax", triton_attn_unfused.softmax, softmax, tolerance=1e-3, max_kernels=6),
     Example("weighted_sum", triton_attn_unfused.weighted_sum, weighted_sum, tolerance=2e-3),
@@ -59,6 +96,11 @@ def example(request):
 
 
 class TestOperations(ResultRules, ArgumentRules, ServingRules):
+    pass
+
+
+@pytest.mark.parametrize("example", SPARSE_EXAMPLES, ids=str)
+class TestSparseOperations(IndexRules, InferenceRules):
     pass
 
 

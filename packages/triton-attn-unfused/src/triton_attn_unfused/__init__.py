@@ -1,8 +1,18 @@
-"""Attention, whole or as three stages that you can see into. Tensors are `[batch, seq, heads, dim]`."""
+"""Attention that you can see into: whole, as three stages, or over selected slots of a cache."""
 
 from . import compat, reference
 from ._attention import attention
+from ._sparse import sparse_attention, sparse_attention_with_probs
 from ._stages import scores, softmax, weighted_sum
 
-__all__ = ["attention", "compat", "reference", "scores", "softmax", "weighted_sum"]
+__all__ = [
+    "attention",
+    "compat",
+    "reference",
+    "scores",
+    "softmax",
+    "sparse_attention",
+    "sparse_attention_with_probs",
+    "weighted_sum",
+]
 __version__ = "0.1.0"

@@ -5,7 +5,8 @@ from numbers import Real
 
 import torch
 
-from ._runtime.checks import FLOAT_DTYPES, Result, check_bool, check_dtype, check_tensor
+from ._runtime import mla_row
+from ._runtime.checks import FLOAT_DTYPES, INDEX_DTYPES, Result, check_bool, check_dtype, check_tensor
 
 MAX_DIM = 576
 MAX_LENGTH = 2**30  # positions are 32-bit in the kernels, and two of them are added
@@ -39,6 +40,14 @@ def _check_groups(name: str, kv_heads: int, heads: int) -> None:
         raise ValueError(f"{name} must have a number of heads that divides the {heads} query heads, got {kv_heads}")
 
 
+def _check_scale(scale: float | None) -> None:
+    if scale is not None:
+        if isinstance(scale, bool) or not isinstance(scale, Real):
+            raise TypeError(f"scale must be a float, an int or None, got {type(scale).__name__}")
+        if not abs(scale) <= torch.finfo(torch.float32).max:
+            raise ValueError(f"scale must be finite in float32, got {scale}")
+
+
 def _check_mask(mask: torch.Tensor | None, shape: Sequence[int], device: torch.device) -> None:
     if mask is None:
         return
@@ -56,11 +65,7 @@ def check_scores(q: torch.Tensor, k: torch.Tensor, scale: float | None, dtype: t
     _check_groups("k", k.shape[2], heads)
     _check_sizes("q", [q_len], dim)
     _check_sizes("k", [k.shape[1]])
-    if scale is not None:
-        if isinstance(scale, bool) or not isinstance(scale, Real):
-            raise TypeError(f"scale must be a float, an int or None, got {type(scale).__name__}")
-        if not abs(scale) <= torch.finfo(torch.float32).max:
-            raise ValueError(f"scale must be finite in float32, got {scale}")
+    _check_scale(scale)
     check_dtype("dtype", dtype, FLOAT_DTYPES)
     return [Result((batch, heads, q_len, k.shape[1]), dtype)]
 
@@ -104,3 +109,50 @@ def check_attention(
     if alibi is not None:
         check_tensor("alibi", alibi, [heads], dtypes=FLOAT_DTYPES, device=q.device)
     return [Result((batch, q_len, heads, v.shape[3]), q.dtype)]
+
+
+def _check_caches(q: torch.Tensor, k_cache: torch.Tensor, v_cache: torch.Tensor) -> int:
+    """Return the values' dim."""
+    check_tensor("k_cache", k_cache, dtypes=[q.dtype, *mla_row.CACHE_DTYPES])
+    if k_cache.dtype in mla_row.CACHE_DTYPES:
+        mla_row.check_cache("k_cache", k_cache, "slots", device=q.device)
+        mla_row.check_cache("v_cache", v_cache, k_cache.shape[0], device=q.device)
+        check_tensor("q", q, ["queries", "heads", mla_row.LATENT_DIM + mla_row.ROPE_DIM], dtypes=[torch.bfloat16])
+        return mla_row.LATENT_DIM
+    check_tensor("k_cache", k_cache, ["slots", "kv_heads", q.shape[2]], device=q.device)
+    check_tensor("v_cache", v_cache, [*k_cache.shape[:2], "v_dim"], dtypes=[q.dtype], device=q.device)
+    _check_groups("k_cache", k_cache.shape[1], q.shape[1])
+    _check_sizes("v_cache", [], v_cache.shape[2])
+    return v_cache.shape[2]
+
+
+def check_sparse_attention(
+    q: torch.Tensor,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    slots: torch.Tensor,
+    sinks: torch.Tensor | None,
+    scale: float | None,
+) -> list[Result]:
+    check_tensor("q", q, ["queries", "heads", "dim"], dtypes=FLOAT_DTYPES)
+    queries, heads, dim = q.shape
+    _check_sizes("q", [], dim)
+    v_dim = _check_caches(q, k_cache, v_cache)
+    check_tensor("slots", slots, [queries, "k"], dtypes=INDEX_DTYPES, device=q.device)
+    _check_sizes("slots", [slots.shape[1]])
+    _check_scale(scale)
+    if sinks is not None:
+        check_tensor("sinks", sinks, [heads], dtypes=FLOAT_DTYPES, device=q.device)
+    return [Result((queries, heads, v_dim), q.dtype), Result((queries, heads), torch.float32)]
+
+
+def check_sparse_attention_with_probs(
+    q: torch.Tensor,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    slots: torch.Tensor,
+    sinks: torch.Tensor | None,
+    scale: float | None,
+) -> list[Result]:
+    out, _ = check_sparse_attention(q, k_cache, v_cache, slots, sinks, scale)
+    return [out, Result((q.shape[0], q.shape[1], slots.shape[1]), q.dtype)]

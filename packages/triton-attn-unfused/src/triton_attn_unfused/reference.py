@@ -1,24 +1,33 @@
-"""Each operation in plain, differentiable PyTorch. This is the `torch` back end."""
+"""Each operation in plain PyTorch, the dense ones differentiable. This is the `torch` back end."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
 
 import torch
 
-from ._checks import check_attention, check_scores, check_softmax, check_weighted_sum, scale_or_default
+from ._checks import (
+    check_attention,
+    check_scores,
+    check_softmax,
+    check_sparse_attention,
+    check_sparse_attention_with_probs,
+    check_weighted_sum,
+    scale_or_default,
+)
+from ._runtime import mla_row
 from ._runtime.checks import check_out
+from ._runtime.torch_functions import bits, float32_matmul, real_slots
 
-__all__ = ["attention", "scores", "softmax", "weighted_sum"]
+__all__ = ["attention", "scores", "softmax", "sparse_attention", "sparse_attention_with_probs", "weighted_sum"]
 
-_CHUNK_SCORES = 2**26  # how many scores `attention` holds at a time
+_CHUNK_ELEMENTS = 2**26  # how many scores, or values of selected rows, are held at a time
 
 
 def _matmul(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     """`[batch, heads, rows, n] @ [batch, kv_heads, n, columns]` in float32, without repeating the key heads."""
     batch, heads, rows, inner = left.shape
     kv_heads, columns = right.shape[1], right.shape[3]
-    grouped = left.float().reshape(batch, kv_heads, heads // max(kv_heads, 1) * rows, inner)
-    with nullcontext() if left.is_meta else torch.autocast(left.device.type, enabled=False):
-        return (grouped @ right.float()).view(batch, heads, rows, columns)
+    grouped = left.reshape(batch, kv_heads, heads // max(kv_heads, 1) * rows, inner)
+    return float32_matmul(grouped, right).view(batch, heads, rows, columns)
 
 
 def _distances(queries: range, q_len: int, k_len: int, device: torch.device) -> torch.Tensor:
@@ -79,7 +88,7 @@ def attention(
     mask = None if mask is None else mask.expand(batch, heads, q_len, k_len)
     k, v = k.float(), v.float()
 
-    step = max(_CHUNK_SCORES // max(batch * heads * k_len, 1), 1)
+    step = max(_CHUNK_ELEMENTS // max(batch * heads * k_len, 1), 1)
     for first in range(0, q_len, step):
         chunk = slice(first, first + step)
         distance = _distances(range(q_len)[chunk], q_len, k_len, q.device)
@@ -89,3 +98,73 @@ def attention(
         probs = _probabilities(logits, None if mask is None else mask[:, :, chunk], distance < 0 if causal else None)
         out[:, chunk] = weighted_sum(probs, v)
     return out
+
+
+def _selected_rows(cache: torch.Tensor, slots: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
+    """`[queries, k, kv_heads, dim]`, with zeros for padding."""
+    rows = bits(cache).new_zeros(*slots.shape, *cache.shape[1:])
+    rows[real] = bits(cache)[slots[real]]
+    if cache.dtype in mla_row.CACHE_DTYPES:
+        return mla_row.decode_rows(rows.flatten(2))[:, :, None]
+    return rows.view(cache.dtype)
+
+
+def _sparse_chunks(
+    q: torch.Tensor,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    slots: torch.Tensor,
+    scale: float | None,
+    sinks: torch.Tensor | None,
+) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor, torch.Tensor]]:
+    """A few queries at a time, with their output, log-sum-exp and probabilities. Each is a batch entry of its own."""
+    per_query = slots.shape[1] * (q.shape[1] + k_cache.shape[1:].numel() + v_cache.shape[1:].numel())
+    step = max(_CHUNK_ELEMENTS // max(per_query, 1), 1)
+    v_dim = mla_row.LATENT_DIM if v_cache.dtype in mla_row.CACHE_DTYPES else v_cache.shape[2]
+    sinks = q.new_full(q.shape[1:2], -torch.inf) if sinks is None else sinks
+    for chunk in (slice(first, first + step) for first in range(0, len(q), step)):
+        selected = slots[chunk].long()
+        real = real_slots(selected, len(k_cache))
+        keys, values = (_selected_rows(cache, selected, real) for cache in (k_cache, v_cache))
+        logits = scores(q[chunk, None], keys, scale=scale).masked_fill(~real[:, None, None], -torch.inf)
+        logits = torch.cat([logits, sinks.float()[:, None, None].expand(len(logits), -1, 1, 1)], -1)
+        probs = _probabilities(logits, None, None)[..., :-1]
+        yield chunk, weighted_sum(probs, values[..., :v_dim])[:, 0], logits.logsumexp(-1)[..., 0], probs[:, :, 0]
+
+
+@torch.no_grad()
+def sparse_attention(
+    q: torch.Tensor,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    slots: torch.Tensor,
+    *,
+    scale: float | None = None,
+    sinks: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """See `triton_attn_unfused.sparse_attention`."""
+    results = check_sparse_attention(q, k_cache, v_cache, slots, sinks, scale)
+    check_out(out, results[:1], q.device)
+    out, lse = results[0].allocate(q.device) if out is None else out, results[1].allocate(q.device)
+    for chunk, out_part, lse_part, _ in _sparse_chunks(q, k_cache, v_cache, slots, scale, sinks):
+        out[chunk], lse[chunk] = out_part, lse_part
+    return out, lse
+
+
+@torch.no_grad()
+def sparse_attention_with_probs(
+    q: torch.Tensor,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    slots: torch.Tensor,
+    *,
+    scale: float | None = None,
+    sinks: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """See `triton_attn_unfused.sparse_attention_with_probs`."""
+    results = check_sparse_attention_with_probs(q, k_cache, v_cache, slots, sinks, scale)
+    out, probs = (result.allocate(q.device) for result in results)
+    for chunk, out_part, _, probs_part in _sparse_chunks(q, k_cache, v_cache, slots, scale, sinks):
+        out[chunk], probs[chunk] = out_part, probs_part
+    return out, probs

@@ -7,14 +7,12 @@ import triton
 import triton.language as tl
 
 from .._checks import scale_or_default
-from .._runtime.device_functions import wait_for_earlier_kernels
-from .._runtime.launch import Launch, ceil_div, strides_of
+from .._runtime.device_functions import aligned, runtime_range, wait_for_earlier_kernels
+from .._runtime.launch import MIN_DOT, Launch, ceil_div, strides_of
 from .blocks import (
-    aligned,
     dot,
     dot_queries_with_keys,
     finite_or_zero,
-    key_range,
     load_vectors,
     mask_logits,
     matrix_rows,
@@ -23,7 +21,6 @@ from .blocks import (
     tile_rows,
 )
 from .tiles import (
-    MIN_DOT,
     Tile,
     dim_block,
     first_that_fits,
@@ -70,7 +67,7 @@ def attention_kernel(
 
     peak, total = tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
     result = tl.zeros([ROWS, V_BLOCK], tl.float32)
-    for first in key_range(0, end, KEYS):
+    for first in runtime_range(0, end, KEYS):
         key = first + tl.arange(0, KEYS)
         key_ptr = k_ptr + key.to(tl.int64) * k_strides[1]
         if DIM <= DIM_BLOCK:

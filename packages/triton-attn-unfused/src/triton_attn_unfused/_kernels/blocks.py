@@ -7,23 +7,7 @@ of them: row r of a key head is query `r // GROUP` of head `r % GROUP` in its gr
 import triton
 import triton.language as tl
 
-from .._runtime.backend import interpreting
-
-_INTERPRETED = tl.constexpr(interpreting())
-
-
-def _interpreted_range(start: int, stop: tl.tensor, step: int) -> range:
-    """Up to Triton 3.6, the interpreter cannot loop to a run-time bound under NumPy 2.4."""
-    return range(start, stop.handle.data.item(), step)
-
-
-key_range = _interpreted_range if interpreting() else tl.range
-
-
-@triton.jit
-def aligned(value, ALIGN: tl.constexpr):
-    """A multiple of ALIGN, unchanged, in a form that lets the compiler see it and widen its loads."""
-    return value // ALIGN * ALIGN
+from .._runtime.device_functions import INTERPRETED, aligned, rounded_to
 
 
 @triton.jit
@@ -56,13 +40,14 @@ def load_vectors(start_ptr, exists, first, stride, DIM: tl.constexpr, BLOCK: tl.
 @triton.jit
 def store_vectors(start_ptr, vectors, exists, first, stride, DIM: tl.constexpr, BLOCK: tl.constexpr):
     column = first + tl.arange(0, BLOCK)[None, :]
+    vectors = rounded_to(vectors, start_ptr.dtype.element_ty)
     tl.store(start_ptr[:, None] + column.to(tl.int64) * stride, vectors, mask=exists[:, None] & (column < DIM))
 
 
 @triton.jit
 def dot(left, right, total, PRECISION: tl.constexpr):
     """`total + left @ right`, multiplied in right's dtype and summed in float32."""
-    if _INTERPRETED:  # the interpreter multiplies bfloat16 as if its bits were integers
+    if INTERPRETED:  # the interpreter multiplies bfloat16 as if its bits were integers
         right = right.to(tl.float32)
     return tl.dot(left.to(right.dtype), right, total, input_precision=PRECISION)
 

@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 
 from .._checks import scale_or_default
-from .._runtime.device_functions import wait_for_earlier_kernels
-from .._runtime.launch import Launch, ceil_div
-from .blocks import aligned, dot_queries_with_keys, matrix_rows, tile_rows
-from .tiles import MIN_DOT, Tile, dim_block, follow_matmul_precision, group_size, matrix_arguments, matrix_strides
+from .._runtime.device_functions import aligned, rounded_to, wait_for_earlier_kernels
+from .._runtime.launch import MIN_DOT, Launch, ceil_div
+from .blocks import dot_queries_with_keys, matrix_rows, tile_rows
+from .tiles import Tile, dim_block, follow_matmul_precision, group_size, matrix_arguments, matrix_strides
 
 TILE = Tile(64, 128, 4, 2)
 FEW_ROWS_TILE = Tile(MIN_DOT, 128, 4, 2)
@@ -38,7 +38,8 @@ def scores_kernel(
     )
     rows = matrix_rows(batch, head, query, out_batch_stride, out_head_stride, out_query_stride, ALIGN)
     target = rows[:, None] + key[None, :] * out_key_stride
-    tl.store(out_ptr + target, products * scale, mask=row_exists[:, None] & key_exists[None, :])
+    products = rounded_to(products * scale, out_ptr.dtype.element_ty)
+    tl.store(out_ptr + target, products, mask=row_exists[:, None] & key_exists[None, :])
 
 
 def plan_scores(

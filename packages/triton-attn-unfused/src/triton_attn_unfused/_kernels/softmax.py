@@ -4,9 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
-from .._runtime.device_functions import wait_for_earlier_kernels
+from .._runtime.device_functions import aligned, rounded_to, runtime_range, wait_for_earlier_kernels
 from .._runtime.launch import Launch, ceil_div
-from .blocks import aligned, finite_or_zero, key_range, mask_logits, matrix_rows, reciprocal_or_one, tile_rows
+from .blocks import finite_or_zero, mask_logits, matrix_rows, reciprocal_or_one, tile_rows
 from .tiles import Tile, matrix_arguments, matrix_strides
 
 # A row that fits one of these is read once. Few sizes, so that a growing context compiles few kernels.
@@ -27,7 +27,7 @@ def _load_logits(
 @triton.jit
 def _store_probs(out_row_ptr, out_key_stride, probs, row_exists, key, k_len):
     pointers = out_row_ptr[:, None] + key.to(tl.int64)[None, :] * out_key_stride
-    tl.store(pointers, probs, mask=row_exists[:, None] & (key < k_len)[None, :])
+    tl.store(pointers, rounded_to(probs, pointers.dtype.element_ty), mask=row_exists[:, None] & (key < k_len)[None, :])
 
 
 @triton.jit(do_not_specialize=["heads", "q_len", "k_len", *matrix_strides("scores", "mask", "out")])
@@ -58,7 +58,7 @@ def softmax_kernel(
         _store_probs(out_ptr, out_key_stride, probs, row_exists, key, k_len)
     else:
         peak, total = tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
-        for first in key_range(0, k_len, KEYS):
+        for first in runtime_range(0, k_len, KEYS):
             logits = _load_logits(
                 scores_ptr, scores_key_stride, row_exists, position, first + tl.arange(0, KEYS), k_len,
                 mask_ptr, mask_rows, mask_key_stride, CAUSAL,
@@ -67,7 +67,7 @@ def softmax_kernel(
             shift = finite_or_zero(new_peak)
             total = total * tl.exp(peak - shift) + tl.sum(tl.exp(logits - shift[:, None]), 1)
             peak = new_peak
-        for first in key_range(0, k_len, KEYS):
+        for first in runtime_range(0, k_len, KEYS):
             key = first + tl.arange(0, KEYS)
             logits = _load_logits(
                 scores_ptr, scores_key_stride, row_exists, position, key, k_len, mask_ptr, mask_rows, mask_key_stride,

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._runtime.launch import Launch, power_of_two_above, shared_memory
+from .._runtime.launch import MIN_DOT, Launch, power_of_two_above, shared_memory
 
-MIN_DOT = 16  # the least side of a `tl.dot`
 ALIGNMENT = 16
 
 

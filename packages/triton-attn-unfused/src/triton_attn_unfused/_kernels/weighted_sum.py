@@ -6,11 +6,10 @@ import torch
 import triton
 import triton.language as tl
 
-from .._runtime.device_functions import wait_for_earlier_kernels
-from .._runtime.launch import Launch, ceil_div
-from .blocks import aligned, dot, key_range, load_vectors, matrix_rows, store_vectors, tile_rows
+from .._runtime.device_functions import aligned, runtime_range, wait_for_earlier_kernels
+from .._runtime.launch import MIN_DOT, Launch, ceil_div
+from .blocks import dot, load_vectors, matrix_rows, store_vectors, tile_rows
 from .tiles import (
-    MIN_DOT,
     Tile,
     dim_block,
     first_that_fits,
@@ -50,7 +49,7 @@ def weighted_sum_kernel(
     v_ptr += batch * v_strides[0] + kv_head * v_strides[2]
 
     total = tl.zeros([ROWS, V_BLOCK], tl.float32)
-    for first in key_range(0, k_len, KEYS):
+    for first in runtime_range(0, k_len, KEYS):
         key = first + tl.arange(0, KEYS)
         pointers = probs_ptr[:, None] + key.to(tl.int64)[None, :] * probs_key_stride
         probs = tl.load(pointers, mask=row_exists[:, None] & (key < k_len)[None, :], other=0.0)

@@ -1,0 +1,187 @@
+"""Sparse attention, against a float64 formula written query by query."""
+
+import math
+
+import pytest
+import torch
+
+import triton_attn_unfused as attn
+
+TOLERANCE = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 1e-5}
+
+
+def exact(q, k_cache, v_cache, slots, scale=None, sinks=None):
+    """The output, the log-sum-exp and the probabilities."""
+    (_, heads, dim), results = q.shape, []
+    sinks = torch.full([heads], -math.inf, device=q.device) if sinks is None else sinks
+    for vectors, row in zip(q.double(), slots, strict=True):
+        real = (row >= 0) & (row < len(k_cache))
+        keys, values = (cache[row[real]].double() for cache in (k_cache, v_cache))
+        logits = torch.einsum("ghd,sgd->ghs", vectors.unflatten(0, (keys.shape[1], -1)), keys).flatten(0, 1)
+        logits *= dim**-0.5 if scale is None else scale
+        lse = torch.cat([logits, sinks.double()[:, None]], 1).logsumexp(1)
+        probs = logits.new_zeros(heads, len(row))
+        probs[:, real] = (logits - lse[:, None]).exp()
+        out = torch.einsum("ghs,sgd->ghd", probs[:, real].unflatten(0, (keys.shape[1], -1)), values).flatten(0, 1)
+        results.append((out, lse, probs))
+    return [torch.stack(parts) for parts in zip(*results, strict=True)]
+
+
+def assert_attends(q, k_cache, v_cache, slots, backend="auto", decoded=None, **options):
+    expected_out, expected_lse, expected_probs = exact(q, *(decoded or (k_cache, v_cache)), slots, **options)
+    out, lse = attn.sparse_attention(q, k_cache, v_cache, slots, **options, backend=backend)
+    out_too, probs = attn.sparse_attention_with_probs(q, k_cache, v_cache, slots, **options, backend=backend)
+    assert (out.dtype, out_too.dtype, probs.dtype, lse.dtype) == (q.dtype, q.dtype, q.dtype, torch.float32)
+    tolerance = TOLERANCE[q.dtype]
+    for each in (out, out_too):
+        torch.testing.assert_close(each.double(), expected_out, atol=tolerance, rtol=tolerance)
+    torch.testing.assert_close(lse.double(), expected_lse, atol=1e-4, rtol=1e-5)
+    torch.testing.assert_close(probs.double(), expected_probs, atol=1e-6, rtol=tolerance)
+    assert (probs[expected_probs == 0] == 0).all()
+
+
+def padded_slots(queries, k, num_slots):
+    """Odd slots, with repeats. In turn, a row has padding anywhere, only padding, padding at its end and at its start."""
+    slots = torch.randint(num_slots // 2, (queries, k)) * 2 + 1
+    slots[0::4, ::3], slots[0::4, 1::7], slots[1::4], slots[2::4, k // 5 :], slots[3::4, : k - 2] = (
+        -1,
+        num_slots,
+        -1,
+        -1,
+        -7,
+    )
+    return slots.int()
+
+
+def half_nan(num_slots, *row, dtype):
+    cache = torch.randn(num_slots, *row).to(dtype)
+    cache[::2] = math.nan
+    return cache
+
+
+def fp8_cache(num_slots):
+    """Its bytes, with NaN in the even slots, and the keys that they mean."""
+    values, scales = torch.randn(num_slots, 4, 128).to(torch.float8_e4m3fn), torch.rand(num_slots, 4) + 0.5
+    rope = torch.randn(num_slots, 64).bfloat16()
+    cache = torch.cat([part.flatten(1).view(torch.uint8) for part in (values, scales, rope)], 1)
+    cache[::2] = 0xFF
+    return cache, torch.cat([(values.float() * scales[..., None]).flatten(1).bfloat16(), rope], 1)[:, None]
+
+
+def test_a_repeat_counts_twice_and_a_sink_once(backend, device):
+    q, cache = torch.zeros(2, 1, 1, device=device), torch.tensor([3.0, 6.0], device=device).view(2, 1, 1)
+    slots = torch.tensor([[0, -1, 1, 0], [-1, 2, -1, -1]], device=device)
+    for sinks, outs, totals in [
+        (None, [4.0, 0], [3.0, 0]),
+        (q[0, 0], [3.0, 0], [4.0, 1]),
+        (q[0, 0].log(), [4.0, 0], [3.0, 0]),
+    ]:
+        out, lse = attn.sparse_attention(q, cache, cache, slots, sinks=sinks, backend=backend)
+        torch.testing.assert_close(
+            (out.flatten().tolist(), lse.exp().flatten().tolist()), (outs, totals), atol=1e-5, rtol=0
+        )
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "v_dim", "dtype"),
+    [
+        (8, 2, 128, 128, torch.bfloat16),
+        (2, 2, 80, 200, torch.float16),
+        (20, 1, 5, 3, torch.float32),
+        (1, 1, 576, 576, torch.float16),
+    ],
+    ids=str,
+)
+def test_grouped_heads(heads, kv_heads, dim, v_dim, dtype, backend, place):
+    q, slots = place(torch.randn(4, heads, dim).to(dtype)), place(padded_slots(4, 70, 40))
+    k_cache, v_cache = (place(half_nan(40, kv_heads, width, dtype=dtype)) for width in (dim, v_dim))
+    assert_attends(q, k_cache, v_cache, slots, backend, sinks=place(torch.randn(heads).to(dtype)))
+
+
+@pytest.mark.parametrize(
+    ("dim", "v_dim", "dtype"),
+    [(576, 512, torch.bfloat16), (576, 512, torch.float16), (100, 70, torch.float16)],
+    ids=str,
+)
+def test_values_that_are_part_of_the_keys(dim, v_dim, dtype, backend, place):
+    q, cache = place(torch.randn(4, 3, dim).to(dtype)), place(half_nan(40, 1, dim, dtype=dtype))
+    assert_attends(q, cache, cache[..., :v_dim], place(padded_slots(4, 70, 40)), backend)
+
+
+def test_values_with_the_strides_of_the_keys_need_not_be_them(place):
+    q, slots = place(torch.randn(1, 2, 32).half()), place(padded_slots(1, 9, 40))
+    cache, other = (place(torch.randn(40, 1, 32).half()) for _ in range(2))
+    for v_cache in (cache[..., :16], other[..., :16], cache[..., 16:], cache[..., :16]):
+        assert_attends(q, cache, v_cache, slots, "triton")
+
+
+@pytest.mark.parametrize("as_given", [lambda cache: cache, lambda cache: cache[:, None].view(torch.float8_e4m3fn)])
+def test_fp8_cache(as_given, backend, place):
+    (cache, keys), q = map(place, fp8_cache(40)), place(torch.randn(4, 3, 576).bfloat16())
+    cache, slots = as_given(cache), place(padded_slots(4, 70, 40))
+    assert_attends(q, cache, cache, slots, backend, decoded=(keys, keys[..., :512]))
+
+
+@pytest.mark.parametrize(("queries", "heads", "k"), [(4, 1, 1300), (17, 24, 330), (1, 2, 0)])
+def test_long_shares_tall_tiles_and_no_slots(queries, heads, k, backend, place):
+    q, cache = place(torch.randn(queries, heads, 16).half()), place(half_nan(40, 1, 16, dtype=torch.float16))
+    assert_attends(q, cache, cache, place(padded_slots(queries, k, 40)), backend)
+
+
+@pytest.mark.parametrize("scale", [0, -1, 3.0])
+def test_scales(scale, backend, place):
+    q, cache = place(torch.randn(2, 2, 16).half()), place(half_nan(40, 1, 16, dtype=torch.float16))
+    assert_attends(q, cache, cache, place(padded_slots(2, 70, 40)), backend, scale=scale)
+
+
+def test_huge_equal_logits_share_the_probability(backend, device):
+    q, slots = torch.full((1, 1, 16), 6e4, device=device).half(), torch.zeros(1, 128, dtype=torch.int32, device=device)
+    out, probs = attn.sparse_attention_with_probs(q, q, q, slots, backend=backend)
+    assert (out.unique().tolist(), probs.unique().tolist()) == ([6e4], [1 / 128])
+
+
+def test_an_empty_cache_gives_zeros(backend, device):
+    q, slots = torch.ones(1, 2, 16, device=device), torch.zeros(1, 3, dtype=torch.int32, device=device)
+    out, lse = attn.sparse_attention(q, q[:0], q[:0], slots, backend=backend)
+    assert (out.unique().tolist(), lse.tolist()) == ([0], [[-math.inf] * 2])
+
+
+@pytest.mark.parametrize(
+    ("q", "cache", "error", "message"),
+    [
+        (torch.zeros(1, 2, 577), torch.zeros(4, 1, 577), ValueError, "q must have a dim of at most 576"),
+        (torch.zeros(1, 3, 8), torch.zeros(4, 2, 8), ValueError, "divides the 3 query heads"),
+        (torch.zeros(1, 2, 576).half(), torch.zeros(4, 656).byte(), TypeError, "q must be torch.bfloat16"),
+        (torch.zeros(1, 2, 512).bfloat16(), torch.zeros(4, 656).byte(), ValueError, r"q must have shape \[.*576\]"),
+        (torch.zeros(1, 2, 576).bfloat16(), torch.zeros(4, 1, 576).byte(), ValueError, r"k_cache must have shape.*656"),
+        (torch.zeros(1, 2, 576).bfloat16(), torch.zeros(656, 4).byte().T, ValueError, "must have contiguous rows"),
+    ],
+)
+def test_refusals(q, cache, error, message, backend, device):
+    slots = torch.zeros(1, 3, dtype=torch.int32, device=device)
+    with pytest.raises(error, match=message):
+        attn.sparse_attention(q.to(device), cache.to(device), cache.to(device), slots, backend=backend)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["mla", "fp8", "grouped"])
+@pytest.mark.parametrize(("queries", "heads"), [(1, 16), (64, 16), (300, 16), (40, 32), (4, 128), (20, 80), (150, 128)])
+def test_full_sizes(queries, heads, kind, device):
+    q, slots = torch.randn(queries, heads, 576).bfloat16().to(device) * 3, padded_slots(queries, 2051, 9000).to(device)
+    if kind == "grouped":
+        k_cache, v_cache = (half_nan(9000, 2, 128, dtype=torch.float16).to(device) for _ in range(2))
+        assert_attends(q[..., :128].half(), k_cache, v_cache, slots.long(), sinks=torch.randn(heads, device=device))
+    else:
+        cache, keys = (each.to(device) for each in fp8_cache(9000))
+        decoded = keys, keys[..., :512]
+        assert_attends(q, *((cache, cache) if kind == "fp8" else decoded), slots, decoded=decoded)
+
+
+@pytest.mark.gpu
+def test_many_queries_need_no_memory_but_their_results(device):
+    q, cache = torch.randn(70000, 2, 64, device=device).half(), torch.randn(99, 1, 64, device=device).half()
+    slots = torch.randint(-1, 99, (70000, 256), device=device)
+    torch.cuda.reset_peak_memory_stats()
+    results = attn.sparse_attention(q, cache, cache, slots)
+    assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+    torch.testing.assert_close(results, attn.reference.sparse_attention(q, cache, cache, slots), atol=2e-3, rtol=2e-3)
