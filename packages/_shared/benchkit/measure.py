@@ -28,7 +28,9 @@ def verify(workload, contenders, inputs):
     expected = _outcome(partial(workload.ours, backend="torch"), inputs)
     for name, contender in contenders.items():
         results = _outcome(contender, inputs)
-        if workload.decode_fp8 and name != "ours":
+        if workload.agree:
+            same = workload.agree(inputs, results[0], expected[0])
+        elif workload.decode_fp8 and name != "ours":
             same = _agree([workload.decode_fp8(*results)], [workload.decode_fp8(*expected)], FP8_STEP)
         else:
             same = _agree(results, expected, workload.tolerance)

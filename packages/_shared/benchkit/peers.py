@@ -27,6 +27,9 @@ FILES = {
         "sglang/kernels/ops/quantization/dsa_quant_k_cache.py",
         "sglang/kernels/ops/attention/dsa/dequant_k_cache.py",
         "sglang/kernels/ops/attention/dsa/transform_index.py",
+        "sglang/kernels/ops/attention/dsa/triton_sparse_mla.py",
+        "sglang/kernels/ops/attention/dsa/triton_sparse_mla_decode.py",
+        "sglang/kernels/ops/attention/dsa/triton_sparse_mla_prefill.py",
     ],
     "vllm==0.35.0": [
         "vllm/v1/attention/ops/triton_reshape_and_cache_flash.py",
@@ -75,6 +78,13 @@ def _has_pdl():
     return torch.cuda.get_device_capability() >= (9, 0)
 
 
+def _sglang_arch():
+    capability = torch.cuda.get_device_capability()
+    return SimpleNamespace(
+        hip=None, cuda=SimpleNamespace(capability=capability), is_sm_at_least=lambda major: capability[0] >= major
+    )
+
+
 # What these files take from their frameworks, as it is on an NVIDIA GPU. Any other import gets a mock.
 _IMPORTS = {
     "triton": triton,
@@ -86,6 +96,9 @@ _IMPORTS = {
     "is_gfx95_supported": _no,
     "can_use_set_mla_kv_buffer": _no,  # which is a CUDA kernel
     "is_arch_support_pdl": _has_pdl,
+    "current_arch": _sglang_arch,
+    "get_device_core_count": lambda index: torch.cuda.get_device_properties(index).multi_processor_count,
+    "fp8_ds_mla_row_width": lambda latent, rope: 656,
     "is_quantized_kv_cache": lambda name: name.startswith("fp8"),
     "PAD_SLOT_ID": -1,
     "NULL_BLOCK_ID": 0,
@@ -115,8 +128,8 @@ def load(name):
     stub = MagicMock(**_IMPORTS)
 
     def import_or_stub(module, *arguments):
-        if module == "sglang.kernels.ops.kvcache.paged_rows":
-            return load("paged_rows.py")
+        if module.startswith("sglang.") and module.endswith((".paged_rows", ".triton_sparse_mla")):
+            return load(module.replace(".", "/") + ".py")
         if module.partition(".")[0] in ("sglang", "vllm", "fla", "einops"):
             return stub
         return __import__(module, *arguments)
