@@ -41,15 +41,10 @@ def assert_attends(q, k_cache, v_cache, slots, backend="auto", decoded=None, **o
 
 
 def padded_slots(queries, k, num_slots):
-    """Odd slots, with repeats. In turn, a row has padding anywhere, only padding, padding at its end and at its start."""
+    """Odd slots, with repeats. Rows take turns to have padding anywhere, everywhere, at the end and at the start."""
     slots = torch.randint(num_slots // 2, (queries, k)) * 2 + 1
-    slots[0::4, ::3], slots[0::4, 1::7], slots[1::4], slots[2::4, k // 5 :], slots[3::4, : k - 2] = (
-        -1,
-        num_slots,
-        -1,
-        -1,
-        -7,
-    )
+    slots[0::4, ::3], slots[0::4, 1::7] = -1, num_slots
+    slots[1::4], slots[2::4, k // 5 :], slots[3::4, : k - 2] = -1, -1, -7
     return slots.int()
 
 
@@ -72,9 +67,9 @@ def test_a_repeat_counts_twice_and_a_sink_once(backend, device):
     q, cache = torch.zeros(2, 1, 1, device=device), torch.tensor([3.0, 6.0], device=device).view(2, 1, 1)
     slots = torch.tensor([[0, -1, 1, 0], [-1, 2, -1, -1]], device=device)
     for sinks, outs, totals in [
-        (None, [4.0, 0], [3.0, 0]),
-        (q[0, 0], [3.0, 0], [4.0, 1]),
-        (q[0, 0].log(), [4.0, 0], [3.0, 0]),
+        (None, [4.0, 0.0], [3.0, 0.0]),
+        (q[0, 0], [3.0, 0.0], [4.0, 1.0]),
+        (q[0, 0].log(), [4.0, 0.0], [3.0, 0.0]),
     ]:
         out, lse = attn.sparse_attention(q, cache, cache, slots, sinks=sinks, backend=backend)
         torch.testing.assert_close(

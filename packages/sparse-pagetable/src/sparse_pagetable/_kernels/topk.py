@@ -16,7 +16,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .._runtime.device_functions import aligned, wait_for_earlier_kernels
+from .._runtime.device_functions import INTERPRETED, aligned, wait_for_earlier_kernels
 from .._runtime.device_tables import TABLE_SIZES, find_row, table_arguments
 from .._runtime.launch import Launch, ceil_div, strides_of
 from .choose import write_best
@@ -57,9 +57,23 @@ def _load_quads(tier_ptr, stride, quad, length, MAXIMA: tl.constexpr):
     quad, cut, column = quad[:, None], length // 4, tl.arange(0, 4)[None, :]
     whole = tl.load(tier_ptr + (quad * 4 + column).to(tl.int64) * stride, mask=quad < cut).to(tl.float32)
     part = tl.load(tier_ptr + (cut * 4 + column).to(tl.int64) * stride, mask=column < length % 4, other=float("-inf"))
-    if MAXIMA:  # which pass over NaN
+    if MAXIMA:
+        if INTERPRETED:  # `tl.max` passes over NaN, except in Triton 3.4's interpreter
+            whole, part = tl.where(whole == whole, whole, float("-inf")), tl.where(part == part, part, float("-inf"))
         whole, part = tl.max(whole, 1, keep_dims=True), tl.max(part.to(tl.float32))
     return tl.where(quad < cut, whole, tl.where(quad == cut, part.to(tl.float32), float("-inf")))
+
+
+@triton.jit
+def _load_quarters(tier_ptr, stride, parent, level, length):
+    """The best score in each quarter of each parent, a group of the level above."""
+    tier_length = _groups(length, level // 2 * 2)
+    if level % 2 == 1:
+        quad = tl.reshape(parent[:, None] * 4 + tl.arange(0, 4)[None, :], [4 * parent.shape[0]])
+        x = tl.reshape(_load_quads(tier_ptr, stride, quad, tier_length, True), [parent.shape[0], 4])
+    else:
+        x = _load_quads(tier_ptr, stride, parent, tier_length, False)
+    return x
 
 
 @triton.jit(do_not_specialize=[*_SIZES, "tier"])
@@ -73,11 +87,13 @@ def maxima_kernel(
     query, first = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles * TILE
     length = _groups(_row_length(lengths_ptr, lengths_stride, query, width), 2 * tier - 2)
     if (length > 16 * K) & (first * 16 < length):
-        source_ptr = scores_ptr + query * aligned(scores_row_stride, ALIGN)
+        quad = first * 4 + tl.arange(0, TILE * 4)
         if tier > 1:
-            source_ptr = _tier_in_scratch(scratch_ptr, scratch_stride, query, tier - 1, width)
-        stride = tl.where(tier > 1, 1, scores_column_stride)
-        x = _load_quads(source_ptr, stride, first * 4 + tl.arange(0, TILE * 4), length, True)
+            tier_ptr = _tier_in_scratch(scratch_ptr, scratch_stride, query, tier - 1, width)
+            x = _load_quads(tier_ptr, 1, quad, length, True)
+        else:
+            row_ptr = scores_ptr + query * aligned(scores_row_stride, ALIGN)
+            x = _load_quads(row_ptr, scores_column_stride, quad, length, True)
         entry, best = first + tl.arange(0, TILE), tl.max(tl.reshape(x, [TILE, 4]), 1)
         target_ptr = _tier_in_scratch(scratch_ptr, scratch_stride, query, tier, width)
         tl.store(target_ptr + entry, best, mask=entry * 16 < length)
@@ -93,7 +109,7 @@ def topk_kernel(
 ):  # fmt: skip
     wait_for_earlier_kernels(OVERLAP)
     query = tl.program_id(0).to(tl.int64)
-    out_ptr += query * out_row_stride
+    scores_ptr, out_ptr = scores_ptr + query * aligned(scores_row_stride, ALIGN), out_ptr + query * out_row_stride
     length = _row_length(lengths_ptr, lengths_stride, query, width)
     if table_ptr is not None:
         row, has_row = find_row(
@@ -106,19 +122,15 @@ def topk_kernel(
     # Each level's choices pass to the next through `out`, because other threads need them.
     column, level, count = tl.arange(0, K), top, 0
     while level >= 0:
-        tier_ptr, stride = scores_ptr + query * aligned(scores_row_stride, ALIGN), scores_column_stride
-        if scratch_ptr is not None:
-            if level > 1:
-                tier_ptr = _tier_in_scratch(scratch_ptr, scratch_stride, query, level // 2, width)
-            stride = tl.where(level > 1, 1, scores_column_stride)
-        tier_length, beyond = _groups(length, level // 2 * 2), _groups(length, level + 1)
+        beyond = _groups(length, level + 1)
         parent = tl.load(out_ptr + column.to(tl.int64) * out_column_stride, mask=column < count, other=beyond)
         parent = tl.where(level == top, column, parent)
-        if level % 2 == 1:
-            quad = tl.reshape(parent[:, None] * 4 + tl.arange(0, 4)[None, :], [4 * K])
-            x = tl.reshape(_load_quads(tier_ptr, stride, quad, tier_length, True), [K, 4])
+        # Each branch has loads of its own, since Triton 3.6 cannot compile a choice between two pointers for ROCm.
+        if scratch_ptr is not None and level > 1:
+            tier_ptr = _tier_in_scratch(scratch_ptr, scratch_stride, query, level // 2, width)
+            x = _load_quarters(tier_ptr, 1, parent, level, length)
         else:
-            x = _load_quads(tier_ptr, stride, parent, tier_length, False)
+            x = _load_quarters(scores_ptr, scores_column_stride, parent, level, length)
         count = write_best(x, parent, k, out_ptr, out_column_stride, UNUSED_BITS, THREADS)
         level -= 1
 

@@ -93,11 +93,6 @@ def sparse_attention_kernel(
             next_slot = load_slots(slots_ptr, slots_stride, first + KEYS, stop, KEYS)
             loaded = load_rows(k_ptr, slot, num_slots, k_strides[1], K_SLOT_STRIDE, DIM, WIDTHS, FORMAT)
             keys = decode_rows(loaded, WIDTHS, FORMAT)
-        if V_IN_K:
-            values = keys
-        else:
-            values = load_rows(v_ptr, slot, num_slots, v_strides[1], V_SLOT_STRIDE, V_DIM, V_WIDTHS, FORMAT)
-            values = decode_rows(values, V_WIDTHS, FORMAT)
 
         if 1 & MODE:
             line = tl.arange(0, KEYS * 4)
@@ -112,6 +107,11 @@ def sparse_attention_kernel(
                 1,
             )
         logits = _logits(q, keys, names_a_row(slot, num_slots), scale * _LOG2_E, share > 0, PRECISION)
+        if V_IN_K:
+            values = keys
+        else:  # only now, so that they can take the shared memory of the keys
+            values = load_rows(v_ptr, slot, num_slots, v_strides[1], V_SLOT_STRIDE, V_DIM, V_WIDTHS, FORMAT)
+            values = decode_rows(values, V_WIDTHS, FORMAT)
         new_peak = tl.maximum(peak, tl.max(logits, 1))
         shift = finite_or_zero(new_peak)
         weights, decay = tl.exp2(logits - shift[:, None]), tl.exp2(peak - shift)[:, None]
