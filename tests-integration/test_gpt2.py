@@ -7,7 +7,8 @@ from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 import kv_copy
 import sparse_pagetable
 import triton_attn_unfused
-from pipeline.batch import Batch, shuffled_page_table
+from pipeline.batch import Batch
+from pipeline.pages import Pages
 
 SENTENCES = [
     "The lighthouse keeper climbed the stairs every evening, and from the top he could see",
@@ -22,18 +23,19 @@ def generate_paged(model, prompts):
     """Greedy tokens `[requests, NEW_TOKENS]`, and the logits that chose them."""
     config, device, gpt = model.config, model.device, model.transformer
     row = config.n_head, config.n_embd // config.n_head
-    table, pages = shuffled_page_table([len(prompt) + NEW_TOKENS for prompt in prompts], PAGE_SIZE, device)
-    caches = torch.full((config.n_layer, 2, pages, PAGE_SIZE, *row), torch.nan, device=device)
+    pages = Pages([len(prompt) + NEW_TOKENS for prompt in prompts], PAGE_SIZE, device)
+    caches = torch.full((config.n_layer, 2, pages.count, PAGE_SIZE, *row), torch.nan, device=device)
     tokens, batch, logits = torch.cat(prompts), Batch([range(len(prompt)) for prompt in prompts]), []
 
     for _ in range(NEW_TOKENS):
+        pages.make_room(batch)
         # Requests are padded on the left to one width, with position -1. Padding is never written or attended to.
         width, context = max(map(len, batch.positions)), max(run.stop for run in batch.positions)
         positions = torch.tensor([[-1] * (width - len(run)) + list(run) for run in batch.positions], device=device)
         everything = torch.arange(context, device=device).expand(len(prompts), -1)
         options = {"page_size": PAGE_SIZE, "backend": "triton"}
-        new_slots = sparse_pagetable.lookup(table, positions, **options).flatten()
-        seen_slots = sparse_pagetable.lookup(table, everything, lengths=positions[:, -1] + 1, **options)
+        new_slots = sparse_pagetable.lookup(pages.table, positions, **options).flatten()
+        seen_slots = sparse_pagetable.lookup(pages.table, everything, lengths=positions[:, -1] + 1, **options)
         mask = (everything[:, None] <= positions[:, :, None])[:, None]
 
         hidden = torch.zeros(*positions.shape, config.n_embd, device=device)

@@ -27,6 +27,12 @@ def make_parser() -> argparse.ArgumentParser:
         choices=["triton", "torch"],
         help="default: triton if it is installed. On a CPU its kernels run in Triton's slow interpreter",
     )
+    parser.add_argument(
+        "--path",
+        choices=["fused", "staged", "both"],
+        default="fused",
+        help="attend straight from the pages (the default), stage by stage through copies, or both ways and compare",
+    )
     parser.add_argument("--seed", type=int, default=0, help="of the inputs and the page order (default: 0)")
     for size in fields(Sizes):
         defaults = f"default: {getattr(GPU_SIZES, size.name)} on a GPU, {getattr(CPU_SIZES, size.name)} on a CPU"
@@ -55,7 +61,7 @@ def main(arguments: list[str] | None = None) -> int:
         place += ", in Triton's interpreter"
     print(f"Running on {place}: " + ", ".join(f"{name} {value}" for name, value in vars(sizes).items()), flush=True)
     torch.manual_seed(options.seed % 2**64)
-    record = serve(sizes, device, backend)
+    record = serve(sizes, device, backend, options.path)
     print(f"\n{record.table(backend)}")
     if mismatches := record.mismatches():
         print(f"MISMATCH with the dense computation in: {'; '.join(mismatches)}", file=sys.stderr)

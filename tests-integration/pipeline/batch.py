@@ -1,4 +1,4 @@
-"""Which tokens each step handles, and the pages that hold them."""
+"""Which tokens each step handles."""
 
 from collections.abc import Iterator
 from itertools import accumulate
@@ -39,22 +39,19 @@ def schedule(prompts: list[int], steps: int, chunk: int) -> Iterator[tuple[Batch
     """Each step's batch, and how many of its tokens are prompt.
 
     A step takes up to `chunk` prompt tokens, first come first served, and a token from every request that is decoding.
+    Requests join two at a time, once the two before have decoded half of their tokens.
     """
     done = [0] * len(prompts)
     while any(count < prompt + steps for count, prompt in zip(done, prompts, strict=True)):
         runs, room = [], chunk
-        for count, prompt in zip(done, prompts, strict=True):
-            if count < prompt:
+        for request, (count, prompt) in enumerate(zip(done, prompts, strict=True)):
+            ahead = request // 2 * 2 - 1
+            if ahead > 0 and done[ahead] < prompts[ahead] + steps / 2:
+                runs.append(range(0))
+            elif count < prompt:
                 runs.append(range(count, min(count + room, prompt)))
                 room -= len(runs[-1])
             else:
                 runs.append(range(count, min(count + 1, prompt + steps)))
         yield Batch(runs), chunk - room
         done = [run.stop for run in runs]
-
-
-def shuffled_page_table(lengths: list[int], page_size: int, device: torch.device) -> tuple[torch.Tensor, int]:
-    """A table that gives each request its own pages in random order, padded with -1, and the number of pages."""
-    counts = [-(-length // page_size) for length in lengths]
-    pages = torch.randperm(sum(counts), dtype=torch.int32).split(counts)
-    return torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True, padding_value=-1).to(device), sum(counts)

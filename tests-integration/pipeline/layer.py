@@ -10,21 +10,43 @@ import nsa_index_cache
 import sparse_pagetable
 import triton_attn_unfused
 
-from . import model
-from .batch import Batch, shuffled_page_table
-from .model import CONV_DIM, INDEX_DIM, LATENT_DIM, STATE_LEN, VALUE_DIM, Queries, Sizes
+from .batch import Batch
+from .model import CONV_DIM, INDEX_DIM, LATENT_DIM, STATE_LEN, VALUE_DIM, Sizes
+from .pages import Pages
 from .record import Record
+
+
+class Step(NamedTuple):
+    """All that a step reads besides the caches and the page table. Tokens past `cu_seqlens[-1]` are padding."""
+
+    cu_seqlens: torch.Tensor  # [requests + 1]
+    continued: torch.Tensor  # [requests], whether a request has earlier tokens
+    positions: torch.Tensor  # [tokens]
+    lengths: torch.Tensor  # [tokens], how many positions each may see
+    x: torch.Tensor  # [tokens, CONV_DIM]
+    q: torch.Tensor  # [tokens, heads, LATENT_DIM]
+    index_q: torch.Tensor  # [tokens, index_heads, INDEX_DIM]
+    index_weights: torch.Tensor  # [tokens, index_heads]
+
+
+def step_with_random_queries(batch: Batch, x: torch.Tensor, sizes: Sizes) -> Step:
+    positions = batch.packed_positions(x.device)
+    return Step(
+        batch.cu_seqlens(x.device),
+        torch.tensor([run.start > 0 for run in batch.positions], device=x.device),
+        positions,
+        positions + 1,
+        x,
+        # Large enough that a few keys dominate, so that a wrong one shows in the output.
+        4 * torch.randn(len(x), sizes.heads, LATENT_DIM, dtype=torch.bfloat16, device=x.device),
+        torch.randn(len(x), sizes.index_heads, INDEX_DIM, dtype=torch.bfloat16, device=x.device),
+        torch.randn(len(x), sizes.index_heads, device=x.device),
+    )
 
 
 class Written(NamedTuple):
     convolved: torch.Tensor
     slots: torch.Tensor
-
-
-class IndexKeys(NamedTuple):
-    keys: torch.Tensor
-    scales: torch.Tensor
-    rows: dict[int, slice]  # of each request's context
 
 
 class Attended(NamedTuple):
@@ -33,91 +55,76 @@ class Attended(NamedTuple):
     index_q: torch.Tensor
     index_q_scales: torch.Tensor
     scores: torch.Tensor
-    positions: torch.Tensor
     slots: torch.Tensor
-    latents: torch.Tensor
     output: torch.Tensor
 
 
 class PagedLayer:
     def __init__(
-        self,
-        sizes: Sizes,
-        lengths: list[int],
-        conv_weight: torch.Tensor,
-        backend: Literal["triton", "torch"],
-        record: Record,
+        self, sizes: Sizes, pages: Pages, conv_weight: torch.Tensor, backend: Literal["triton", "torch"], record: Record
     ) -> None:
-        self.sizes, self.conv_weight, self.backend, self.timed = sizes, conv_weight, backend, record.timed
-        self.device = device = conv_weight.device
-        self.page_table, pages = shuffled_page_table(lengths, sizes.page_size, device)
+        self.sizes, self.pages, self.conv_weight = sizes, pages, conv_weight
+        self.backend, self.timed, self.device = backend, record.timed, conv_weight.device
         # NaN marks the slots that nothing has written, so reading one cannot go unnoticed.
-        self.latent_cache = torch.full((pages, sizes.page_size, LATENT_DIM), torch.nan, device=device).bfloat16()
-        self.index_cache = nsa_index_cache.allocate(pages, page_size=sizes.page_size, device=device)
-        self.conv_pool = self.latent_cache.new_full((len(lengths), STATE_LEN, CONV_DIM), torch.nan).mT
-        self.conv_slots = torch.randperm(len(lengths), device=device)
+        self.latent_cache = conv_weight.new_full((pages.count, sizes.page_size, LATENT_DIM), torch.nan)
+        self.index_cache = nsa_index_cache.allocate(pages.count, page_size=sizes.page_size, device=self.device)
+        self.conv_pool = conv_weight.new_full((sizes.requests, STATE_LEN, CONV_DIM), torch.nan).mT
+        self.conv_slots = torch.randperm(sizes.requests, device=self.device)
 
     def lookup(self, positions: torch.Tensor, cu_seqlens: torch.Tensor) -> torch.Tensor:
         return sparse_pagetable.lookup(
-            self.page_table, positions, page_size=self.sizes.page_size, cu_seqlens=cu_seqlens, backend=self.backend
+            self.pages.table, positions, page_size=self.sizes.page_size, cu_seqlens=cu_seqlens, backend=self.backend
         )
 
-    def write(self, batch: Batch, x: torch.Tensor) -> Written:
-        """Add a batch's tokens to the conv states and both caches."""
-        cu_seqlens, positions = batch.cu_seqlens(self.device), batch.packed_positions(self.device)
-        continued = torch.tensor([run.start > 0 for run in batch.positions], device=self.device)
+    def write(self, step: Step) -> Written:
+        """Add a step's tokens to the conv states and both caches."""
         with self.timed("convolve"):
             convolved = conv1d_varlen_states.causal_conv1d(
                 self.conv_pool,
                 self.conv_slots,
-                x,
-                cu_seqlens,
+                step.x,
+                step.cu_seqlens,
                 self.conv_weight,
-                has_initial_state=continued,
+                has_initial_state=step.continued,
                 backend=self.backend,
             )
         latents, rope, keys = convolved.split([VALUE_DIM, LATENT_DIM - VALUE_DIM, INDEX_DIM], 1)
         with self.timed("look up new slots"):
-            slots = self.lookup(positions[:, None], cu_seqlens)[:, 0]
+            slots = self.lookup(step.positions[:, None], step.cu_seqlens)[:, 0]
         with self.timed("write latents"):
             kv_copy.scatter_mla(self.latent_cache, slots, latents, rope, paged=True, backend=self.backend)
         with self.timed("write index keys"):
             nsa_index_cache.quantize_store(self.index_cache, slots, keys, backend=self.backend)
         return Written(convolved, slots)
 
-    def gather_index_keys(self, batch: Batch) -> IndexKeys:
-        contexts = batch.contexts()
-        cu_seqlens = contexts.cu_seqlens(self.device)
-        with self.timed("gather index keys"):
-            keys, scales = nsa_index_cache.gather(
-                self.index_cache, self.page_table, contexts.size, cu_seqlens=cu_seqlens, backend=self.backend
-            )
-        return IndexKeys(keys, scales, {request: rows for request, _, rows in contexts.spans()})
-
-    def attend(self, batch: Batch, queries: Queries, index: IndexKeys) -> Attended:
-        """Attend to the top k of each query's context."""
-        cu_seqlens, own_position = batch.cu_seqlens(self.device), batch.packed_positions(self.device)[:, None]
-        width = max(self.sizes.top_k, *(run.stop for _, run, _ in batch.spans()))
+    def attend(self, step: Step) -> Attended:
+        """Attend to the top k of each query's context, reading both caches where they lie."""
         with self.timed("quantise queries"):
-            q, q_scales = nsa_index_cache.quantize(queries.indexer, backend=self.backend)
+            q, q_scales = nsa_index_cache.quantize(step.index_q, backend=self.backend)
         with self.timed("score"):
-            weights = queries.index_weights * q_scales
-            scores = torch.empty(batch.size, width, device=self.device)
-            for request, run, rows in batch.spans():
-                keys, scales = (part[index.rows[request]] for part in (index.keys, index.scales))
-                scores[rows, : run.stop] = model.index_scores(q[rows], weights[rows], keys, scales)
-            scores.masked_fill_(torch.arange(width, device=self.device) > own_position, -torch.inf)
-        with self.timed("pick top k"):
-            best, positions = scores.topk(self.sizes.top_k, sorted=False)
-            positions.masked_fill_(best == -torch.inf, -1)  # a context shorter than k
-        with self.timed("look up chosen slots"):
-            slots = self.lookup(positions, cu_seqlens)
-        with self.timed("gather latents"):
-            latents = kv_copy.gather(self.latent_cache, slots, paged=True, backend=self.backend)
-        with self.timed("attend"):
-            # Each query is a batch entry with keys of its own. All heads share them, and the values are a part of them.
-            k, mask = latents[:, :, None], (slots >= 0)[:, None, None]
-            output = triton_attn_unfused.attention(
-                queries.attention[:, None], k, k[..., :VALUE_DIM], mask=mask, backend=self.backend
+            scores = nsa_index_cache.scores(
+                self.index_cache,
+                self.pages.table,
+                q,
+                step.index_weights,
+                step.lengths,
+                q_scales=q_scales,
+                cu_seqlens=step.cu_seqlens,
+                fill=False,  # the top k stops at the same lengths
+                backend=self.backend,
             )
-        return Attended(q, q_scales, scores, positions, slots, latents, output[:, 0])
+        with self.timed("pick top k slots"):
+            slots = sparse_pagetable.topk_slots(
+                scores,
+                self.sizes.top_k,
+                self.pages.table,
+                page_size=self.sizes.page_size,
+                cu_seqlens=step.cu_seqlens,
+                lengths=step.lengths,
+                backend=self.backend,
+            )
+        with self.timed("attend"):
+            # All heads share one key head, and the values are a part of the keys.
+            k = self.latent_cache.view(-1, 1, LATENT_DIM)
+            output, _ = triton_attn_unfused.sparse_attention(step.q, k, k[..., :VALUE_DIM], slots, backend=self.backend)
+        return Attended(q, q_scales, scores, slots, output)

@@ -5,7 +5,6 @@ scores every earlier index key, and attends to the latents of the top k. Queries
 """
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
 
@@ -34,21 +33,6 @@ class Sizes:
 # DeepSeek-V3.2, with the 16 attention heads that one of eight GPUs holds.
 GPU_SIZES = Sizes(requests=6, context=32768, steps=16, top_k=2048, heads=16, index_heads=64, page_size=64, chunk=256)
 CPU_SIZES = Sizes(requests=3, context=40, steps=3, top_k=16, heads=4, index_heads=8, page_size=8, chunk=14)
-
-
-class Queries(NamedTuple):
-    attention: torch.Tensor  # [queries, heads, LATENT_DIM]
-    indexer: torch.Tensor  # [queries, index_heads, INDEX_DIM]
-    index_weights: torch.Tensor  # [queries, index_heads]
-
-
-def random_queries(count: int, sizes: Sizes, device: torch.device) -> Queries:
-    return Queries(
-        # Large enough that a few keys dominate, so that a wrong one shows in the output.
-        4 * torch.randn(count, sizes.heads, LATENT_DIM, dtype=torch.bfloat16, device=device),
-        torch.randn(count, sizes.index_heads, INDEX_DIM, dtype=torch.bfloat16, device=device),
-        torch.randn(count, sizes.index_heads, device=device),
-    )
 
 
 def convolve(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

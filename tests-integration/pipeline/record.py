@@ -14,13 +14,17 @@ STAGES = {
     "look up new slots": ("sparse-pagetable", 0.0),
     "write latents": ("kv-copy", 0.0),
     "write index keys": ("nsa-index-cache", 0.0),
-    "gather index keys": ("nsa-index-cache", 0.0),
     "quantise queries": ("nsa-index-cache", 0.0),
-    "score": (GLUE, 1e-4),
-    "pick top k": (GLUE, 1e-4),
+    "score": ("nsa-index-cache", 1e-3),  # fp8 matrix units keep about 13 bits of a sum
+    "pick top k slots": ("sparse-pagetable", 1e-3),
+    "attend": ("triton-attn-unfused", 1e-2),  # bfloat16 keeps 8 bits
+    "gather index keys": ("nsa-index-cache", 0.0),
+    "score gathered keys": (GLUE, 1e-4),
+    "pick top k positions": (GLUE, 1e-4),
     "look up chosen slots": ("sparse-pagetable", 0.0),
     "gather latents": ("kv-copy", 0.0),
-    "attend": ("triton-attn-unfused", 1e-2),  # bfloat16 keeps 8 bits
+    "attend to gathered": ("triton-attn-unfused", 1e-2),
+    "fused against staged": ("", 1e-2),
 }
 
 
@@ -39,13 +43,15 @@ class Record:
         self.prefill_steps: list[dict[str, float]] = []
         self.decode_steps: list[dict[str, float]] = []
         self.errors: dict[str, float] = {}
+        self.same_choices: list[bool] = []  # for each query, whether both paths chose the same slots
+        self._timing = True
 
     def start_step(self, prefills: bool) -> None:
         self.seconds = {}
         (self.prefill_steps if prefills else self.decode_steps).append(self.seconds)
 
     def _now(self) -> float:
-        if self.device.type == "cuda":
+        if self._timing and self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
         return time.perf_counter()
 
@@ -55,20 +61,38 @@ class Record:
         yield
         self.seconds[stage] = self._now() - start
 
+    @contextmanager
+    def untimed(self) -> Iterator[None]:
+        """For capturing a CUDA graph, which allows no synchronisation."""
+        self._timing = False
+        yield
+        self._timing = True
+
     def compare(self, stage: str, actual: torch.Tensor, expected: torch.Tensor) -> None:
         self.errors[stage] = max(self.errors.get(stage, 0.0), relative_error(actual, expected))
 
     def mismatches(self) -> list[str]:
-        return [stage for stage, (_, limit) in STAGES.items() if self.errors[stage] > limit]
+        return [stage for stage, (_, limit) in STAGES.items() if self.errors.get(stage, 0.0) > limit]
+
+    def _decode_time(self, stage: str) -> str:
+        seconds = [step[stage] for step in self.decode_steps if stage in step]
+        return f"{statistics.median(seconds) * 1e6:.0f}" if seconds else ""
 
     def table(self, backend: str) -> str:
         line = "{:<22}{:<22}{:<9}{:>9}{:>12}{:>11}".format
         lines = [line("stage", "package", "back end", "error", "prefill ms", "decode µs")]
         for stage, (package, _) in STAGES.items():
-            error = f"{self.errors[stage]:.1e}" if self.errors[stage] else "0"
-            prefill = sum(step[stage] for step in self.prefill_steps)
-            decode = statistics.median(step[stage] for step in self.decode_steps)
-            ran_on = "torch" if package == GLUE else backend
-            lines.append(line(stage, package, ran_on, error, f"{prefill * 1e3:.1f}", f"{decode * 1e6:.0f}"))
-        note = "Wall times. Prefill: all steps with prompt tokens, compiling included. Decode: the median other step."
-        return "\n".join([*lines, "", note])
+            if stage in self.errors:
+                error = f"{self.errors[stage]:.1e}" if self.errors[stage] else "0"
+                prefill = f"{sum(step[stage] for step in self.prefill_steps) * 1e3:.1f}" if package else ""
+                ran_on = {GLUE: "torch", "": ""}.get(package, backend)
+                lines.append(line(stage, package, ran_on, error, prefill, self._decode_time(stage)).rstrip())
+        lines += [
+            "",
+            "Wall times. Prefill: all steps with prompt tokens, compiling included. Decode: the median other step.",
+        ]
+        if replay := self._decode_time("replay"):
+            lines.append(f"The {len(self.decode_steps)} decode steps replayed one CUDA graph, in {replay} µs each.")
+        if same := self.same_choices:
+            lines.append(f"Both paths chose the same slots for {sum(same):,} of {len(same):,} queries.")
+        return "\n".join(lines)
