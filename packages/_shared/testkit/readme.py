@@ -16,10 +16,14 @@ def run_python(code, **environment):
         return subprocess.run(command, cwd=folder, env=inherited | environment, capture_output=True, text=True)
 
 
+def examples_in(page):
+    examples = re.findall(r"^```python\n(.*?)^```", Path(page).read_text(), flags=re.DOTALL | re.MULTILINE)
+    assert examples, f"{page} has no example"
+    return examples
+
+
 def run_examples(readme):
-    examples = re.findall(r"^```python\n(.*?)^```", Path(readme).read_text(), flags=re.DOTALL | re.MULTILINE)
-    assert examples, f"{readme} has no example"
-    for example in examples:
+    for example in examples_in(readme):
         process = run_python(example)
         assert process.returncode == 0, process.stderr
 
