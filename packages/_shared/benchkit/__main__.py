@@ -1,4 +1,4 @@
-"""Benchmark packages on this machine's GPU, beside their peers, and write a results file for each."""
+"""Benchmark on this machine's GPU, beside the peers, and write a results file for each suite."""
 
 import argparse
 import json
@@ -16,13 +16,13 @@ from benchkit.measure import measure, measure_host
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchkit", description=__doc__)
-    parser.add_argument("packages", nargs="*", metavar="PACKAGE", help="which packages (default: all)")
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help="a package's name, or pipeline (default: all)")
     parser.add_argument("-k", default="", metavar="TEXT", help="only workloads whose name holds this")
-    parser.add_argument("--output", type=Path, metavar="FOLDER", help="write PACKAGE.json here (default: only print)")
+    parser.add_argument("--output", type=Path, metavar="FOLDER", help="write SUITE.json here (default: only print)")
     parser.add_argument("--commit", help="the commit to record (default: ask git)")
     options = parser.parse_args()
-    if unknown := set(options.packages) - set(report.PACKAGES):
-        parser.error(f"no such package: {', '.join(unknown)}")
+    if unknown := set(options.suites) - set(report.SUITES):
+        parser.error(f"no such suite: {', '.join(unknown)}")
     if not torch.cuda.is_available():
         sys.exit("The benchmarks need a GPU.")
 
@@ -35,17 +35,17 @@ def main():
         "peers": list(peers.FILES),
     }
     peers.fetch()
-    for package in options.packages or report.PACKAGES:
+    for suite in options.suites or report.SUITES:
         torch.manual_seed(0)
-        module = runpy.run_path(str(report.ROOT / "packages" / package / "benchmarks" / "workloads.py"))
+        module = runpy.run_path(str(report.ROOT / report.SUITES[suite][0] / "benchmarks" / "workloads.py"))
         results = run | {
             "rows": [measure(workload) for workload in module["workloads"]() if options.k in workload.name],
             "host_rows": measure_host([call for call in module["host_workloads"]() if options.k in call.name]),
         }
-        print(f"{package}\n\n{report.table(results)}", flush=True)
+        print(f"{suite}\n\n{report.table(results)}", flush=True)
         if options.output:
             options.output.mkdir(parents=True, exist_ok=True)
-            (options.output / f"{package}.json").write_text(json.dumps(results, indent=1) + "\n")
+            (options.output / f"{suite}.json").write_text(json.dumps(results, indent=1) + "\n")
 
 
 if __name__ == "__main__":

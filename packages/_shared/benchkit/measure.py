@@ -29,7 +29,7 @@ def verify(workload, contenders, inputs):
     for name, contender in contenders.items():
         results = _outcome(contender, inputs)
         if workload.agree:
-            same = workload.agree(inputs, results[0], expected[0])
+            same = workload.agree(inputs, results, expected)
         elif workload.decode_fp8 and name != "ours":
             same = _agree([workload.decode_fp8(*results)], [workload.decode_fp8(*expected)], FP8_STEP)
         else:

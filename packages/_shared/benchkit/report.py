@@ -8,6 +8,9 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[3]
 RESULTS = ROOT / "docs" / "results"
 PACKAGES = ["kv-copy", "nsa-index-cache", "sparse-pagetable", "triton-attn-unfused", "conv1d-varlen-states"]
+# Each suite's folder, which holds benchmarks/workloads.py, and the page that shows its figures.
+SUITES = {package: (f"packages/{package}", f"packages/{package}/README.md") for package in PACKAGES}
+SUITES["pipeline"] = "tests-integration", "docs/pipeline.md"
 
 
 def _time(microseconds):
@@ -76,8 +79,8 @@ def summary(all_results):
             f"{sum('missed' not in verdict for verdict in verdicts)} of {len(verdicts)}" if verdicts else "none set"
         )
     machines = "; ".join(sorted({_machine(results) for results in all_results.values()}))
-    packages = [f"[{package}](packages/{package}/README.md#speed)" for package in all_results]
-    columns = {"package": packages, "speed against the fastest peer": ranges, "targets met": met}
+    links = [f"[{suite}]({SUITES[suite][1]}#speed)" for suite in all_results]
+    columns = {"workloads": links, "speed against the fastest peer": ranges, "targets met": met}
     return f"Over all workloads, on {machines}:\n\n{_markdown(columns)}"
 
 
@@ -87,10 +90,10 @@ def draw_chart(all_results, path):
     count = sum(len(results["rows"]) for results in all_results.values())
     figure = Figure(figsize=(10, 1.2 + 0.24 * count), layout="constrained")
     axes = figure.subplots()
-    for package, results in all_results.items():
+    for suite, results in all_results.items():
         names = [row["name"].replace("`", "") for row in results["rows"]]
         speedups = [_speedup(row) for row in results["rows"]]
-        bars = axes.barh(names, [speedup - 1 for speedup in speedups], left=1, label=package)
+        bars = axes.barh(names, [speedup - 1 for speedup in speedups], left=1, label=suite)
         axes.bar_label(bars, [f"{speedup:.2f}" for speedup in speedups], padding=2, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(xlabel="speed relative to the fastest peer (above 1 is faster)", ylim=(count - 0.4, -0.6))
@@ -103,8 +106,8 @@ def draw_chart(all_results, path):
 
 
 def main():
-    all_results = {package: json.loads((RESULTS / f"{package}.json").read_text()) for package in PACKAGES}
-    figures = {ROOT / "packages" / package / "README.md": table(all_results[package]) for package in PACKAGES}
+    all_results = {suite: json.loads((RESULTS / f"{suite}.json").read_text()) for suite in SUITES}
+    figures = {ROOT / page: table(all_results[suite]) for suite, (_, page) in SUITES.items()}
     figures[ROOT / "README.md"] = summary(all_results)
     for path, text in figures.items():
         before, found, after = re.split(r"(?s)(?<=<!-- figures -->\n)(.*)(?=<!-- end -->)", path.read_text("utf-8"))

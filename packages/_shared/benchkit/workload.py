@@ -8,9 +8,9 @@ Contender = Callable[[SimpleNamespace], object]
 
 
 def within(share):
-    """An `agree` for results whose error, by norm, is at most this share of the expected ones."""
-    return lambda inputs, result, expected: (
-        (result.float() - expected.float()).norm() <= share * expected.float().norm()
+    """An `agree` for a first result whose error, by norm, is at most this share of the expected one."""
+    return lambda inputs, results, expected: (
+        (results[0].float() - expected[0].float()).norm() <= share * expected[0].float().norm()
     )
 
 
@@ -28,7 +28,7 @@ class Workload:
     speedups: dict[str, float] = field(default_factory=dict)  # targets against single peers
     tolerance: float = 0.0
     decode_fp8: Callable[..., object] | None = None  # results to floats, for peers that round fp8 in their own way
-    agree: Callable[..., bool] | None = None  # takes the inputs, a first result and the reference's, for a looser check
+    agree: Callable[..., bool] | None = None  # takes the inputs, the results and the reference's, for a looser check
 
 
 @dataclass

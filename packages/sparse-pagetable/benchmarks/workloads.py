@@ -107,9 +107,9 @@ ROWS = {
 }
 
 
-def same_scores(a, positions, expected):
+def same_scores(a, results, expected):
     """torch gives the positions in any order, and breaks ties in its own way."""
-    return torch.equal(*(a.scores.gather(1, each.long()).sort().values for each in (positions, expected)))
+    return torch.equal(*(a.scores.gather(1, each[0].long()).sort().values for each in (results, expected)))
 
 
 def topk(queries, context, speedup=None, kind="", k=K):

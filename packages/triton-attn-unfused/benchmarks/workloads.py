@@ -98,7 +98,9 @@ def sparse_inputs(queries, heads, requests, fp8=False):
 
 def sglang_decode(a):
     decode = peers.load("triton_sparse_mla_decode.py").triton_sparse_mla_decode_splitk
-    return decode(a.q[..., :512], a.q[..., 512:], a.cache, a.slots[:, None], SCALE)[0]
+    # It would not split 128 heads, and its unsplit kernel does not compile with Triton 3.6.
+    splits = 2 if a.q.shape[1] == 128 else None
+    return decode(a.q[..., :512], a.q[..., 512:], a.cache, a.slots[:, None], SCALE, kv_splits=splits)[0]
 
 
 def sglang_prefill(a):
