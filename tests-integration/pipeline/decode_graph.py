@@ -1,5 +1,7 @@
 """The decode step as one CUDA graph, which is captured once and serves any set of requests."""
 
+import gc
+
 import torch
 
 from .batch import Batch
@@ -15,6 +17,7 @@ class DecodeGraph:
         full = Batch([range(1)] * layer.sizes.requests)
         self.inputs = step_with_random_queries(full, layer.conv_weight.new_zeros(full.size, CONV_DIM), layer.sizes)
         self.graph, self.timed = torch.cuda.CUDAGraph(), record.timed
+        gc.collect()  # an earlier graph that is freed during a capture would spoil it
         with record.untimed(), torch.cuda.graph(self.graph):
             self.results = layer.write(self.inputs), layer.attend(self.inputs)
 

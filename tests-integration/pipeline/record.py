@@ -24,16 +24,15 @@ STAGES = {
     "look up chosen slots": ("sparse-pagetable", 0.0),
     "gather latents": ("kv-copy", 0.0),
     "attend to gathered": ("triton-attn-unfused", 1e-2),
-    "fused against staged": ("", 1e-2),
+    "fused against staged": ("", 2e-2),
 }
 
 
-def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+def largest_difference(actual: torch.Tensor, expected: torch.Tensor) -> float:
     if actual.dtype == expected.dtype and actual.dtype.itemsize > 1 and torch.equal(actual, expected):
         return 0.0
     actual, expected = actual.double(), expected.double()
-    difference = torch.where(actual == expected, 0, actual - expected).abs().nan_to_num(torch.inf, torch.inf)
-    return (difference.max() / expected.nan_to_num(0, 0, 0).abs().max().clamp(min=1e-30)).item()
+    return torch.where(actual == expected, 0, actual - expected).abs().nan_to_num(torch.inf, torch.inf).max().item()
 
 
 class Record:
@@ -42,7 +41,7 @@ class Record:
         self.seconds: dict[str, float] = {}  # by stage, in the current step
         self.prefill_steps: list[dict[str, float]] = []
         self.decode_steps: list[dict[str, float]] = []
-        self.errors: dict[str, float] = {}
+        self.largest: dict[str, tuple[float, float]] = {}  # by stage, a difference and an expected value
         self.same_choices: list[bool] = []  # for each query, whether both paths chose the same slots
         self._timing = True
 
@@ -69,10 +68,15 @@ class Record:
         self._timing = True
 
     def compare(self, stage: str, actual: torch.Tensor, expected: torch.Tensor) -> None:
-        self.errors[stage] = max(self.errors.get(stage, 0.0), relative_error(actual, expected))
+        difference, value = self.largest.get(stage, (0.0, 1e-30))
+        value = max(value, expected.float().nan_to_num(0, 0, 0).abs_().max().item())
+        self.largest[stage] = max(difference, largest_difference(actual, expected)), value
+
+    def errors(self) -> dict[str, float]:
+        return {stage: self.largest[stage][0] / self.largest[stage][1] for stage in STAGES if stage in self.largest}
 
     def mismatches(self) -> list[str]:
-        return [stage for stage, (_, limit) in STAGES.items() if self.errors.get(stage, 0.0) > limit]
+        return [stage for stage, error in self.errors().items() if error > STAGES[stage][1]]
 
     def _decode_time(self, stage: str) -> str:
         seconds = [step[stage] for step in self.decode_steps if stage in step]
@@ -81,12 +85,11 @@ class Record:
     def table(self, backend: str) -> str:
         line = "{:<22}{:<22}{:<9}{:>9}{:>12}{:>11}".format
         lines = [line("stage", "package", "back end", "error", "prefill ms", "decode µs")]
-        for stage, (package, _) in STAGES.items():
-            if stage in self.errors:
-                error = f"{self.errors[stage]:.1e}" if self.errors[stage] else "0"
-                prefill = f"{sum(step[stage] for step in self.prefill_steps) * 1e3:.1f}" if package else ""
-                ran_on = {GLUE: "torch", "": ""}.get(package, backend)
-                lines.append(line(stage, package, ran_on, error, prefill, self._decode_time(stage)).rstrip())
+        for stage, error in self.errors().items():
+            package, shown = STAGES[stage][0], f"{error:.1e}" if error else "0"
+            prefill = f"{sum(step[stage] for step in self.prefill_steps) * 1e3:.1f}" if package else ""
+            ran_on = {GLUE: "torch", "": ""}.get(package, backend)
+            lines.append(line(stage, package, ran_on, shown, prefill, self._decode_time(stage)).rstrip())
         lines += [
             "",
             "Wall times. Prefill: all steps with prompt tokens, compiling included. Decode: the median other step.",

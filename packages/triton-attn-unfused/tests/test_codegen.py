@@ -51,7 +51,7 @@ def test_mla_rows_are_read_once_and_hoppers_products_overlap(offline):
     driver = offline()
     attend_to_latents(64, 128)
     (kernel,) = driver.bound
-    assert len(re.findall(r"tt\.load .*ptr<bf16>>", kernel.asm["ttir"])) == 2 * 3  # pieces of q and of a row
+    assert len(re.findall(r"tt\.load .*ptr<bf16>>", kernel.asm["ttir"])) == 2 * 2  # pieces of q and of a row
     assert kernel.asm["sass"].count("WARPGROUP.DEPBAR") < kernel.asm["sass"].count("HGMMA") / 4
 
 

@@ -114,7 +114,7 @@ def test_values_with_the_strides_of_the_keys_need_not_be_them(place):
 def test_fp8_cache(as_given, backend, place):
     (cache, keys), q = map(place, fp8_cache(40)), place(torch.randn(4, 3, 576).bfloat16())
     cache, slots = as_given(cache), place(padded_slots(4, 70, 40))
-    assert_attends(q, cache, cache, slots, backend, decoded=(keys, keys[..., :512]))
+    assert_attends(q, cache, cache, slots, backend, decoded=(keys, keys[..., :512]), sinks=place(torch.randn(3) + 3))
 
 
 @pytest.mark.parametrize(("queries", "heads", "k"), [(4, 1, 1300), (17, 24, 330), (1, 2, 0)])

@@ -10,7 +10,7 @@ import triton.language as tl
 from .._runtime.device_functions import aligned, rounded_to, runtime_range, wait_for_earlier_kernels
 from .blocks import dot, finite_or_zero, reciprocal_or_one, store_vectors
 from .sparse_merge import PEAK, TILE_PEAKS, TOTAL, WIDTH_STEP, log_sum_exp
-from .sparse_rows import decode_rows, end_of_real_slots, load_pieces, load_rows, load_slots, names_a_row
+from .sparse_rows import decode_rows, end_of_real_slots, load_pieces, load_rows, load_slots, names_a_row, prefetch_rows
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _SCANNED_TILES = tl.constexpr(4)  # a share of no more is over too soon for a look ahead to pay
@@ -47,7 +47,7 @@ def sparse_attention_kernel(
     K_SLOT_STRIDE: tl.constexpr, V_SLOT_STRIDE: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     WIDTHS: tl.constexpr, V_DIM: tl.constexpr, V_WIDTHS: tl.constexpr, V_IN_K: tl.constexpr, FORMAT: tl.constexpr,
     PROBS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, READ_AHEAD: tl.constexpr, PRECISION: tl.constexpr,
-    MODE: tl.constexpr, OVERLAP: tl.constexpr,
+    PREFETCH_BYTES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     wait_for_earlier_kernels(OVERLAP)
     # Programs that read the same rows are neighbours, so that L2 serves all but the first.
@@ -71,16 +71,15 @@ def sparse_attention_kernel(
         loaded = load_rows(k_ptr, slot, num_slots, k_strides[1], K_SLOT_STRIDE, DIM, WIDTHS, FORMAT)
         slot_ahead = load_slots(slots_ptr, slots_stride, start + KEYS, stop, KEYS)
 
-    # Weights are summed across a tile only at the end, since that takes barriers.
-    peak, totals, sums = tl.full([ROWS], float("-inf"), tl.float32), _zeros(ROWS, KEYS), ()
+    # Summing weights across a tile takes barriers, so the short tiles that are read ahead leave it to the end.
+    peak, total, sums = tl.full([ROWS], float("-inf"), tl.float32), _zeros(ROWS, KEYS if READ_AHEAD else 1), ()
     for i in tl.static_range(len(V_WIDTHS)):
         sums += (_zeros(ROWS, V_WIDTHS[i]),)
     if sinks_ptr is not None:  # a sink is a key with no value, which the first share has already seen
         sink = tl.load(sinks_ptr + head * sinks_stride, mask=exists, other=0).to(tl.float32)
         peak = tl.where(split == 0, sink * _LOG2_E, peak)
-        totals += tl.where(split + tl.arange(0, KEYS) == 0, 1.0, 0.0)[None, :]
+        total += tl.where(split == 0, 1.0 / total.shape[1], 0.0)
 
-    tt = _zeros(ROWS, 1)
     # If the loop could be skipped, Hopper's assembler would wait for each of its matrix instructions in turn.
     end = tl.maximum(end, start + 1)
     tl.assume(end > start)
@@ -94,17 +93,9 @@ def sparse_attention_kernel(
             loaded = load_rows(k_ptr, slot, num_slots, k_strides[1], K_SLOT_STRIDE, DIM, WIDTHS, FORMAT)
             keys = decode_rows(loaded, WIDTHS, FORMAT)
 
-        if 1 & MODE:
-            line = tl.arange(0, KEYS * 4)
-            ahead = first + KEYS + line // 4
-            ahead = tl.load(slots_ptr + ahead.to(tl.int64) * slots_stride, mask=ahead < stop, other=0)
-            tl.inline_asm_elementwise(
-                "prefetch.global.L2 [$1]; prefetch.global.L2 [$1+128]; prefetch.global.L2 [$1+256]; mov.u32 $0, 0;",
-                "=r,l",
-                [k_ptr + ahead.to(tl.int64) * K_SLOT_STRIDE + line % 4 * 128],
-                tl.int32,
-                False,
-                1,
+        if PREFETCH_BYTES:  # with shared memory full, Triton asks for the next tile only when this one is done
+            prefetch_rows(
+                k_ptr, slots_ptr, slots_stride, first + KEYS, stop, num_slots, K_SLOT_STRIDE, KEYS, PREFETCH_BYTES
             )
         logits = _logits(q, keys, names_a_row(slot, num_slots), scale * _LOG2_E, share > 0, PRECISION)
         if V_IN_K:
@@ -116,19 +107,16 @@ def sparse_attention_kernel(
         shift = finite_or_zero(new_peak)
         weights, decay = tl.exp2(logits - shift[:, None]), tl.exp2(peak - shift)[:, None]
         peak, new_sums = new_peak, ()
-        if not 2 & MODE:
-            totals = totals * decay + weights
         for i in tl.static_range(len(V_WIDTHS)):
             new_sums += (dot(weights, values[i], sums[i] * decay, PRECISION),)
         sums, slot = new_sums, next_slot
-        if 2 & MODE:
-            tt = tt * decay + tl.sum(weights, 1, keep_dims=True)
+        total = total * decay + (weights if READ_AHEAD else tl.sum(weights, 1, keep_dims=True))
         if PROBS:
             column, probs = first + tl.arange(0, KEYS)[None, :], rounded_to(weights, second_ptr.dtype.element_ty)
             tl.store(second_ptr + row[:, None] * k + column, probs, mask=exists[:, None] & (column < k))
             tl.store(scratch_ptr + V_DIM + TILE_PEAKS + (first - start) // KEYS, peak, mask=exists)
 
-    total = tl.sum(tt if 2 & MODE else totals, 1)
+    total = tl.sum(total, 1)
     if scratch_ptr is None:
         out_ptr += query * out_strides[0] + head * out_strides[1]
         for i in tl.static_range(len(V_WIDTHS)):

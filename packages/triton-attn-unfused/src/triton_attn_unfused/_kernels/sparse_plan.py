@@ -16,10 +16,9 @@ from .sparse_merge import TILE_PEAKS, WIDTH_STEP, merge_kernel
 from .tiles import Tile, dim_block, follow_matmul_precision, group_size
 
 # Many heads on one key head are bound by arithmetic, and get Hopper's 64-row instructions.
-MANY_HEADS_TILE, MANY_HEADS_PIECE = Tile(64, 64, 8, 2), 256
+MANY_HEADS_TILE, MANY_HEADS_PIECE = Tile(64, 64, 8, 2), 512
 TILES, PIECE = (Tile(16, 64, 4, 3), Tile(16, 64, 4, 2), Tile(16, 32, 4, 2), Tile(16, 16, 4, 2), Tile(16, 16, 4, 1)), 64
 FP8_TILES = (Tile(16, 32, 4, 1), Tile(16, 16, 4, 1))
-MODE = 0
 FEW_PROGRAMS = 32  # of 16 rows each; taller tiles would leave too few to fill the GPU
 MAX_RESIDENT = 4  # programs on a multiprocessor, which registers limit if shared memory does not
 MERGE_SPLITS = (4, 16, 64)
@@ -78,6 +77,7 @@ def plan_sparse_attention(
     kv_heads = 1 if fp8 else k_cache.shape[1]
     k_strides, v_strides = ((each.stride(0), 0, 1) if fp8 else each.stride() for each in (k_cache, v_cache))
     group = group_size(heads, kv_heads)
+    row_bytes = k_cache.shape[-1] * k_cache.element_size() if len(k_cache) and k_strides[2] == 1 else 0
 
     def plan(v_in_k: bool) -> Callable[..., None]:
         tile, piece, resident = _choose_tile(q, kv_heads, v_dim, v_in_k, fp8)
@@ -115,7 +115,7 @@ def plan_sparse_attention(
                 FORMAT=fp8_format(torch.float8_e4m3fn, device) if fp8 else None,
                 READ_AHEAD=tile in FP8_TILES and fp8,
                 PRECISION=precision,
-                MODE=MODE,
+                PREFETCH_BYTES=row_bytes if tile == MANY_HEADS_TILE else 0,
                 **tile.arguments() | common,
             ),
         )
