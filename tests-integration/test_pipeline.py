@@ -130,7 +130,12 @@ def test_prefill_of_8192_queries_over_32768_tokens_takes_little_but_the_scores(m
 
 @pytest.mark.parametrize(
     ("arguments", "status", "text"),
-    [("--help", 0, "--index-heads"), ("--top-k 0", 2, "positive integer"), ("--context 2", 2, "decode steps")],
+    [
+        ("--help", 0, "--index-heads"),
+        ("--top-k 0", 2, "positive integer"),
+        ("--context 2", 2, "decode steps"),
+        ("--backend torch --device cpu --index-heads 129", 2, "at most 128 heads"),
+    ],
 )
 def test_command_line(arguments, status, text, capsys):
     with pytest.raises(SystemExit) as exit:

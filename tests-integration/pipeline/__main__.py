@@ -61,7 +61,10 @@ def main(arguments: list[str] | None = None) -> int:
         place += ", in Triton's interpreter"
     print(f"Running on {place}: " + ", ".join(f"{name} {value}" for name, value in vars(sizes).items()), flush=True)
     torch.manual_seed(options.seed % 2**64)
-    record = serve(sizes, device, backend, options.path)
+    try:
+        record = serve(sizes, device, backend, options.path)
+    except ValueError as error:  # a size past a package's limit
+        parser.error(str(error))
     print(f"\n{record.table(backend)}")
     if mismatches := record.mismatches():
         print(f"MISMATCH with the dense computation in: {'; '.join(mismatches)}", file=sys.stderr)

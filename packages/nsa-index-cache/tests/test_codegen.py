@@ -32,9 +32,10 @@ def test_quantising_uses_fp8_units_only_where_there_are_some(target, in_hardware
     assert "e4m3x2.f16" not in driver.bound[-1].asm["ptx"]  # which would round twice
 
 
-def score(queries, heads, head_dim, table_width=8):
+def score(queries, heads, head_dim, table_width=8, page_size=64):
     q = torch.zeros(queries, heads, head_dim, dtype=torch.float8_e4m3fn)
-    cache, table = nsa_index_cache.allocate(2, head_dim=head_dim), torch.zeros(1, table_width, dtype=torch.int32)
+    cache = nsa_index_cache.allocate(2, page_size=page_size, head_dim=head_dim)
+    table = torch.zeros(1, table_width, dtype=torch.int64)
     rows = torch.zeros(queries, dtype=torch.int32)
     nsa_index_cache.scores(cache, table, q, torch.zeros(queries, heads), rows, rows=rows, fill=False)
 
@@ -43,7 +44,7 @@ def score(queries, heads, head_dim, table_width=8):
 @pytest.mark.parametrize(("heads", "head_dim"), [(64, 128), (128, 256)])
 def test_the_hungriest_windows_fit(heads, head_dim, target, offline):
     driver = offline(target)
-    score(8, heads, head_dim)
+    score(8, heads, head_dim, page_size=16)
     assert len(driver.launches) == 1
 
 

@@ -153,6 +153,8 @@ def host_workloads():
     scores = torch.randn(16, 4096, device="cuda")
     yield HostWorkload("`topk`", partial(sparse_pagetable.topk, scores, K, out=out))
     yield HostWorkload("`topk_slots`", partial(sparse_pagetable.topk_slots, scores, K, table, page_size=64, out=out))
+    long_rows = torch.randn(1, 131072, device="cuda")
+    yield HostWorkload("`topk`, rows of 131,072", partial(sparse_pagetable.topk, long_rows, K, out=out[:1]))
     yield HostWorkload(
         "`compat.triton_convert_req_index_to_global_index`",
         partial(sparse_pagetable.compat.triton_convert_req_index_to_global_index, rows, table, indices, out=out),

@@ -58,7 +58,7 @@ def test_small_cases(scores, k, expected, backend, place):
 
 @pytest.mark.parametrize(
     ("width", "k", "dtype"),
-    [(301, 100, torch.bfloat16), (1999, 128, torch.float16), (2603, 65, torch.float32), (20001, 2051, torch.float32)],
+    [(301, 100, torch.float32), (1999, 128, torch.float16), (2603, 65, torch.bfloat16), (20001, 2051, torch.float32)],
     ids=str,
 )
 def test_awkward_rows(width, k, dtype, backend, place):

@@ -135,6 +135,15 @@ def test_huge_equal_logits_share_the_probability(backend, device):
     assert (out.unique().tolist(), probs.unique().tolist()) == ([6e4], [1 / 128])
 
 
+@pytest.mark.parametrize("k", [1, 130])
+def test_an_infinite_sink_takes_all_the_probability(k, backend, device):
+    q, slots = torch.ones(2, 2, 16, device=device).half(), torch.tensor([[0], [-1]], device=device).expand(2, k)
+    sinks = torch.tensor([math.inf, 3e38], device=device)
+    out, lse = attn.sparse_attention(q, q, q, slots, sinks=sinks, backend=backend)
+    assert out.unique().tolist() == [0]
+    torch.testing.assert_close(lse, torch.full_like(lse, 1e38))
+
+
 def test_an_empty_cache_gives_zeros(backend, device):
     q, slots = torch.ones(1, 2, 16, device=device), torch.zeros(1, 3, dtype=torch.int32, device=device)
     out, lse = attn.sparse_attention(q, q[:0], q[:0], slots, backend=backend)

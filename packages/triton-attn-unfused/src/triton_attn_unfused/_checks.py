@@ -10,6 +10,7 @@ from ._runtime.checks import FLOAT_DTYPES, INDEX_DTYPES, Result, check_bool, che
 
 MAX_DIM = 576
 MAX_LENGTH = 2**30  # positions are 32-bit in the kernels, and two of them are added
+MAX_SINK = 1e38  # a larger sink counts as this, which stays finite in base 2
 
 
 def scale_or_default(scale: float | None, dim: int) -> float:

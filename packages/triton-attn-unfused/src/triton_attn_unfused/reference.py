@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from ._checks import (
+    MAX_SINK,
     check_attention,
     check_scores,
     check_softmax,
@@ -121,7 +122,7 @@ def _sparse_chunks(
     per_query = slots.shape[1] * (q.shape[1] + k_cache.shape[1:].numel() + v_cache.shape[1:].numel())
     step = max(_CHUNK_ELEMENTS // max(per_query, 1), 1)
     v_dim = mla_row.LATENT_DIM if v_cache.dtype in mla_row.CACHE_DTYPES else v_cache.shape[2]
-    sinks = q.new_full(q.shape[1:2], -torch.inf) if sinks is None else sinks
+    sinks = q.new_full(q.shape[1:2], -torch.inf) if sinks is None else sinks.float().clamp(max=MAX_SINK)
     for chunk in (slice(first, first + step) for first in range(0, len(q), step)):
         selected = slots[chunk].long()
         real = real_slots(selected, len(k_cache))

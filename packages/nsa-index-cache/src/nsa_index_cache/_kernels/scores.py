@@ -21,7 +21,8 @@ MAX_WINDOW = 4
 MAX_WINDOW_BYTES = 32768
 MAX_WINDOW_HEADS = 256
 TOKENS = 64
-STAGES = tl.constexpr(5)  # which are shared between the table's entries and the keys that they lead to
+# They are shared between the table's entries and the keys that they lead to. Wider keys leave room for fewer.
+STAGES, WIDE_KEY_STAGES = 5, 2
 FILL_TILE = tl.constexpr(1024)
 
 
@@ -79,7 +80,7 @@ def scores_kernel(
     cu_seqlens_stride, rows_stride, q_strides, weights_strides, lengths_stride, q_scales_strides, out_row_stride,
     out_column_stride, PAGE_STRIDE: tl.constexpr, PAGE_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr,
     HEADS: tl.constexpr, FORMAT: tl.constexpr, FILL: tl.constexpr, QUERIES: tl.constexpr, HEAD_BLOCK: tl.constexpr,
-    DIM_BLOCK: tl.constexpr, TOKENS: tl.constexpr, OVERLAP: tl.constexpr,
+    DIM_BLOCK: tl.constexpr, TOKENS: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     wait_for_earlier_kernels(OVERLAP)
     # Neighbouring programs take the same share of neighbouring windows, whose keys are then still in L2.
@@ -169,6 +170,7 @@ def plan_scores(
         HEAD_BLOCK=head_block,
         DIM_BLOCK=dim_block,
         TOKENS=TOKENS,
+        STAGES=STAGES if dim_block <= 128 else WIDE_KEY_STAGES,
         **table_arguments(queries, page_table, cu_seqlens, rows),
         **layout,
     )

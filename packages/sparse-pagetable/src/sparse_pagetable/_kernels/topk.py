@@ -51,17 +51,25 @@ def _tier_in_scratch(scratch_ptr, scratch_stride, query, tier, width):
 
 
 @triton.jit
+def _widened(x):
+    if INTERPRETED and x.dtype == tl.bfloat16:  # whose own cast garbles subnormals
+        x = (x.to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    return x.to(tl.float32)
+
+
+@triton.jit
 def _load_quads(tier_ptr, stride, quad, length, MAXIMA: tl.constexpr):
     """Entries `4 * quad:4 * quad + 4` of a tier in a row, with -inf past the length, or only the best of each row."""
     # The one quad that the length may cut is read apart, so that the others are read whole and need no test each.
     quad, cut, column = quad[:, None], length // 4, tl.arange(0, 4)[None, :]
-    whole = tl.load(tier_ptr + (quad * 4 + column).to(tl.int64) * stride, mask=quad < cut).to(tl.float32)
+    whole = tl.load(tier_ptr + (quad * 4 + column).to(tl.int64) * stride, mask=quad < cut)
     part = tl.load(tier_ptr + (cut * 4 + column).to(tl.int64) * stride, mask=column < length % 4, other=float("-inf"))
+    whole, part = _widened(whole), _widened(part)
     if MAXIMA:
         if INTERPRETED:  # `tl.max` passes over NaN, except in Triton 3.4's interpreter
             whole, part = tl.where(whole == whole, whole, float("-inf")), tl.where(part == part, part, float("-inf"))
-        whole, part = tl.max(whole, 1, keep_dims=True), tl.max(part.to(tl.float32))
-    return tl.where(quad < cut, whole, tl.where(quad == cut, part.to(tl.float32), float("-inf")))
+        whole, part = tl.max(whole, 1, keep_dims=True), tl.max(part)
+    return tl.where(quad < cut, whole, tl.where(quad == cut, part, float("-inf")))
 
 
 @triton.jit
