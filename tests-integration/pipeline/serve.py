@@ -63,6 +63,8 @@ def serve(
         for request, run, _ in batch.spans():
             if run.stop == lengths[request]:
                 pages.release(request)
+        if prompt_tokens:  # each check outgrows the blocks that the last one freed, which would pile up
+            torch.cuda.empty_cache()
         done += batch.size
         if _crosses_a_quarter(done - batch.size, done, total):
             mix = f"{prompt_tokens} prompt and {batch.size - prompt_tokens} decode"

@@ -115,6 +115,7 @@ def test_full_sizes_are_exact_and_repeat(width, dtype, k, device):
 def test_scratch_is_a_fraction_of_the_scores(queries, width, k, device):
     scores, out = torch.randn(queries, width, device=device), torch.empty(queries, k, dtype=torch.int32, device=device)
     torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
     sparse_pagetable.topk(scores, k, out=out)
-    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= scores.nbytes / 6
+    assert torch.cuda.max_memory_allocated() - before <= scores.nbytes / 6
     assert torch.equal(scores.gather(1, out.long()).sort(descending=True).values, scores.topk(k).values)

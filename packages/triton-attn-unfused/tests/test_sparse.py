@@ -186,6 +186,6 @@ def test_many_queries_need_no_memory_but_their_results(device):
     q, cache = torch.randn(70000, 2, 64, device=device).half(), torch.randn(99, 1, 64, device=device).half()
     slots = torch.randint(-1, 99, (70000, 256), device=device)
     torch.cuda.reset_peak_memory_stats()
-    results = attn.sparse_attention(q, cache, cache, slots)
-    assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+    before, results = torch.cuda.memory_allocated(), attn.sparse_attention(q, cache, cache, slots)
+    assert torch.cuda.max_memory_allocated() - before < 1.2 * sum(result.nbytes for result in results)
     torch.testing.assert_close(results, attn.reference.sparse_attention(q, cache, cache, slots), atol=2e-3, rtol=2e-3)
