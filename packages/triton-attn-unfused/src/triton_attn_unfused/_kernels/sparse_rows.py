@@ -15,7 +15,6 @@ from .blocks import load_vectors
 _GROUP_DIM = tl.constexpr(mla_row.GROUP_DIM)
 _SCALES_START, _ROPE_START = tl.constexpr(mla_row.SCALES_START), tl.constexpr(mla_row.ROPE_START)
 _SCAN = tl.constexpr(1024)
-_LINE = tl.constexpr(128)  # bytes in a line of L2
 
 
 @triton.jit
@@ -91,12 +90,14 @@ def prefetch_rows(
     cache_ptr, slots_ptr, stride, first, stop, num_slots, SLOT_STRIDE: tl.constexpr, KEYS: tl.constexpr,
     ROW_BYTES: tl.constexpr,
 ):  # fmt: skip
-    """Start a tile's rows on their way to L2, on NVIDIA GPUs. Four threads share a row, and padding asks for slot 0."""
+    """Start a tile's rows on their way to L2, on NVIDIA GPUs. Four threads share a row, and padding is clamped."""
     thread = tl.arange(0, 4 * KEYS)
     column = first + thread // 4
     slot = tl.load(slots_ptr + column.to(tl.int64) * stride, mask=column < stop, other=0)
-    slot = tl.where(names_a_row(slot, num_slots), slot, 0)
-    row_ptr = (cache_ptr + slot.to(tl.int64) * SLOT_STRIDE).to(tl.pointer_type(tl.int8))
-    for start in tl.static_range(0, ROW_BYTES, 4 * _LINE):
-        line_ptr = row_ptr + tl.minimum(start + thread % 4 * _LINE, ROW_BYTES - 1)
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [line_ptr], tl.int32, False, 1)
+    slot = tl.minimum(tl.maximum(slot, 0), num_slots - 1)
+    STEP: tl.constexpr = ROW_BYTES // 9  # a line of L2 for the widest row
+    line_ptr = (cache_ptr + slot.to(tl.int64) * SLOT_STRIDE).to(tl.pointer_type(tl.int8)) + thread % 4 * (2 * STEP)
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; prefetch.global.L2 [$2]; prefetch.global.L2 [$3]; mov.u32 $0, 0;",
+        "=r,l,l,l", [line_ptr, line_ptr + STEP, line_ptr + 2 * STEP], tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
