@@ -101,7 +101,7 @@ def draw_chart(all_results, path):
     axes.xaxis.set_major_formatter("{x:g}")
     axes.margins(x=0.1)
     axes.tick_params(labelsize=8)
-    axes.legend(loc="lower right")
+    axes.legend(loc="lower left")
     figure.savefig(path, dpi=110)
 
 
