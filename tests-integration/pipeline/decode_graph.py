@@ -7,18 +7,17 @@ import torch
 from .batch import Batch
 from .layer import Attended, PagedLayer, Step, Written, step_with_random_queries
 from .model import CONV_DIM
-from .record import Record
 
 
 class DecodeGraph:
     """It has room for a token from every request. The kernels find out from `cu_seqlens` which of them have one."""
 
-    def __init__(self, layer: PagedLayer, record: Record) -> None:
+    def __init__(self, layer: PagedLayer) -> None:
         full = Batch([range(1)] * layer.sizes.requests)
         self.inputs = step_with_random_queries(full, layer.conv_weight.new_zeros(full.size, CONV_DIM), layer.sizes)
-        self.graph, self.timed = torch.cuda.CUDAGraph(), record.timed
+        self.graph, self.timed = torch.cuda.CUDAGraph(), layer.timed
         gc.collect()  # an earlier graph that is freed during a capture would spoil it
-        with record.untimed(), torch.cuda.graph(self.graph):
+        with torch.cuda.graph(self.graph):
             self.results = layer.write(self.inputs), layer.attend(self.inputs)
 
     def replay(self, step: Step) -> tuple[Written, Attended]:

@@ -43,14 +43,13 @@ class Record:
         self.decode_steps: list[dict[str, float]] = []
         self.largest: dict[str, tuple[float, float]] = {}  # by stage, a difference and an expected value
         self.same_choices: list[bool] = []  # for each query, whether both paths chose the same slots
-        self._timing = True
 
     def start_step(self, prefills: bool) -> None:
         self.seconds = {}
         (self.prefill_steps if prefills else self.decode_steps).append(self.seconds)
 
     def _now(self) -> float:
-        if self._timing and self.device.type == "cuda":
+        if self.device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
             torch.cuda.synchronize(self.device)
         return time.perf_counter()
 
@@ -59,13 +58,6 @@ class Record:
         start = self._now()
         yield
         self.seconds[stage] = self._now() - start
-
-    @contextmanager
-    def untimed(self) -> Iterator[None]:
-        """For capturing a CUDA graph, which allows no synchronisation."""
-        self._timing = False
-        yield
-        self._timing = True
 
     def compare(self, stage: str, actual: torch.Tensor, expected: torch.Tensor) -> None:
         difference, value = self.largest.get(stage, (0.0, 1e-30))

@@ -36,7 +36,7 @@ def serve(
     conv_weight = torch.randn(CONV_DIM, STATE_LEN + 1, device=device).bfloat16() / 2
     layer = PagedLayer(sizes, pages, conv_weight, backend, record)
     dense = DenseCheck(layer, inputs, record)
-    graph = DecodeGraph(layer, record) if device.type == "cuda" and backend == "triton" and path != "staged" else None
+    graph = DecodeGraph(layer) if device.type == "cuda" and backend == "triton" and path != "staged" else None
 
     done, total = 0, sum(lengths)
     for number, (batch, prompt_tokens) in enumerate(schedule(prompts, sizes.steps, sizes.chunk), 1):
