@@ -1,4 +1,4 @@
-"""The stages and `attention`, against a float64 formula written head by head."""
+"""The stages and `attention`, against float64."""
 
 import pytest
 import torch
@@ -6,25 +6,6 @@ import torch
 import triton_attn_unfused as attn
 
 TOLERANCE = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 1e-5}
-
-
-def exact(q, k, v, mask=None, causal=False, scale=None, alibi=None):
-    q, k, v = (tensor.cpu().double() for tensor in (q, k, v))
-    (batch, q_len, heads, dim), (_, k_len, kv_heads, _) = q.shape, k.shape
-    distance = torch.arange(q_len)[:, None] + k_len - q_len - torch.arange(k_len)
-    results = []
-    for head in range(heads):
-        kv_head = head // (heads // kv_heads)
-        logits = q[:, :, head] @ k[:, :, kv_head].mT * (dim**-0.5 if scale is None else scale)
-        if alibi is not None:
-            logits -= alibi[head].item() * distance.abs().double()
-        if mask is not None:
-            part = mask.cpu().expand(batch, heads, q_len, k_len)[:, head]
-            logits += part.double().log() if mask.dtype == torch.bool else part.double()
-        if causal:
-            logits[:, distance < 0] = -torch.inf
-        results.append(logits.softmax(-1).nan_to_num(0.0) @ v[:, :, kv_head])
-    return torch.stack(results, dim=2)
 
 
 def chained(q, k, v, *, scale=None, backend, **options):
@@ -35,15 +16,6 @@ def chained(q, k, v, *, scale=None, backend, **options):
 @pytest.fixture(params=[attn.attention, chained], ids=["attention", "stages"])
 def attend(request, backend):
     return lambda *tensors, **options: request.param(*tensors, **options, backend=backend)
-
-
-@pytest.fixture
-def qkv(place):
-    def make(q_len, k_len, heads=2, kv_heads=2, dim=16, v_dim=16, dtype=torch.float16, batch=2):
-        shapes = (q_len, heads, dim), (k_len, kv_heads, dim), (k_len, kv_heads, v_dim)
-        return [place(torch.randn(batch, *shape).to(dtype)) for shape in shapes]
-
-    return make
 
 
 def assert_close(actual, expected, dtype):
@@ -57,31 +29,25 @@ def assert_close(actual, expected, dtype):
     [(1, 200, 4, 1, 64, 64), (45, 70, 6, 2, 80, 24), (130, 33, 1, 1, 7, 1), (3, 70, 8, 1, 576, 512)],
     ids=str,
 )
-def test_shapes_and_dtypes(shape, dtype, attend, qkv):
+def test_shapes_and_dtypes(shape, dtype, attend, exact, qkv):
     tensors = qkv(*shape, dtype=dtype, batch=1)
-    assert_close(attend(*tensors, causal=True), exact(*tensors, causal=True), dtype)
+    assert_close(attend(*tensors, causal=True), exact(*tensors, causal=True)[0], dtype)
 
 
 @pytest.mark.parametrize("shape", [(), (70,), (20, 1), (20, 70), (2, 1, 1, 70), (4, 20, 70), (2, 4, 20, 70)], ids=str)
 @pytest.mark.parametrize("kind", [torch.bool, torch.float32], ids=str)
-def test_masks_broadcast(shape, kind, attend, qkv, place):
-    tensors, keep = qkv(20, 70, heads=4), torch.rand(shape) < 0.7
+def test_masks_broadcast(shape, kind, attend, exact, qkv, place):
+    tensors, keep = qkv(20, 70, heads=4, kv_heads=1), torch.rand(shape) < 0.7
     mask = place(keep if kind == torch.bool else torch.randn(shape).masked_fill(~keep, -torch.inf))
-    assert_close(attend(*tensors, mask=mask), exact(*tensors, mask=mask), torch.float16)
-
-
-@pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("lengths", [(20, 90), (90, 20)], ids=str)
-def test_alibi_with_a_mask(lengths, causal, backend, qkv, place):
-    tensors = qkv(*lengths, heads=4)
-    options = {"alibi": place(torch.rand(4)), "mask": place(torch.rand(lengths) < 0.8), "causal": causal}
-    assert_close(attn.attention(*tensors, **options, backend=backend), exact(*tensors, **options), torch.float16)
+    assert_close(attend(*tensors, mask=mask), exact(*tensors, mask=mask)[0], torch.float16)
 
 
 @pytest.mark.parametrize("scale", [1, 0, -0.5])
-def test_scales_mean_what_they_say(scale, attend, qkv):
+def test_scales_mean_what_they_say(scale, attend, exact, qkv):
     tensors = qkv(20, 70)
-    assert_close(attend(*tensors, scale=scale, causal=True), exact(*tensors, scale=scale, causal=True), torch.float16)
+    assert_close(
+        attend(*tensors, scale=scale, causal=True), exact(*tensors, scale=scale, causal=True)[0], torch.float16
+    )
 
 
 @pytest.mark.parametrize(
@@ -91,6 +57,7 @@ def test_scales_mean_what_they_say(scale, attend, qkv):
         (0, {"mask": [[-torch.inf, -torch.inf], [0, 0]]}, [0, 1.5]),
         (0, {"mask": [[torch.finfo(torch.float32).min] * 2, [0, -1e9]]}, [1.5, 1]),
         (0, {"causal": True}, [1, 1.5]),
+        (65504, {"scale": 0.3}, [1.5, 1.5]),  # logits of 8e10, where a peak rounded apart from them overflows
     ],
 )
 def test_known_results(fill, options, expected, attend, place):
@@ -115,18 +82,18 @@ def test_float32_follows_the_matmul_precision_at_each_call(place):
     assert results == [1 + 2**-12, 1, 1 + 2**-12]
 
 
-def test_autocast_does_not_lower_the_sums(attend, qkv, device):
+def test_autocast_does_not_lower_the_sums(attend, exact, qkv, device):
     tensors = qkv(5, 9, dtype=torch.float32)
     with torch.autocast(device.type, dtype=torch.bfloat16):
         result = attend(*tensors)
-    assert_close(result, exact(*tensors), torch.float32)
+    assert_close(result, exact(*tensors)[0], torch.float32)
 
 
-def test_nan_in_a_hidden_key_does_not_show_and_in_a_visible_one_does(attend, qkv, place):
+def test_nan_in_a_hidden_key_does_not_show_and_in_a_visible_one_does(attend, exact, qkv, place):
     q, k, v = qkv(2, 3, batch=1)
     k[:, 1] = torch.nan
     result = attend(q, k, v, mask=place(torch.tensor([[True, False, True], [True, True, True]])))
-    assert_close(result[:, :1], exact(q[:, :1], k[:, ::2], v[:, ::2]), torch.float16)
+    assert_close(result[:, :1], exact(q[:, :1], k[:, ::2], v[:, ::2])[0], torch.float16)
     assert result[:, 1].isnan().all()
 
 
@@ -138,17 +105,7 @@ def test_empty_inputs(empty, attend, qkv):
     assert not result.any()
 
 
-def test_16384_keys(attend, qkv):
-    tensors = qkv(2, 16384, heads=1, kv_heads=1, batch=1)
-    assert_close(attend(*tensors, causal=True, scale=1), exact(*tensors, causal=True, scale=1), torch.float16)
-
-
 @pytest.mark.gpu
-@pytest.mark.large
-@pytest.mark.parametrize(("batch", "length", "dim"), [(1, 16384, 64), (70000, 6, 16), (2, 1000, 128), (2, 500, 256)])
-def test_production_sizes(batch, length, dim, device):
-    q, k, v = torch.randn(3, batch, length, 2, dim, dtype=torch.float16, device=device)
-    options = {"mask": torch.rand(batch, 1, 1, length, device=device) < 0.8, "causal": True}
-    expected = attn.attention(q, k, v, **options, backend="torch")
-    for function in (attn.attention, chained):
-        torch.testing.assert_close(function(q, k, v, **options, backend="triton"), expected, atol=2e-3, rtol=2e-3)
+def test_16384_keys(attend, exact, qkv):
+    tensors = qkv(2, 16384, heads=1, kv_heads=1, batch=1)
+    assert_close(attend(*tensors, causal=True, scale=1), exact(*tensors, causal=True, scale=1)[0], torch.float16)

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import triton_attn_unfused as attn
 
@@ -16,6 +17,12 @@ import triton_attn_unfused as attn
         ({"mask": (2, 1, 3, 5)}, "mask must broadcast"),
         ({"mask": (3, 4)}, "mask must broadcast"),
         ({"alibi": (2,)}, r"alibi must have shape \[4\]"),
+        ({"sinks": (4, 1)}, r"sinks must have shape \[4\]"),
+        ({"window": 3}, "window must come with causal=True"),
+        ({"window": 0, "causal": True}, "window must be at least 1"),
+        ({"softcap": 0}, "softcap must be positive"),
+        ({"softcap": -1.0}, "softcap must be positive"),
+        ({"softcap": torch.inf}, "softcap must be finite"),
         ({"scale": torch.nan}, "scale must be finite"),
         ({"scale": 1e39}, "scale must be finite"),
     ],
@@ -30,19 +37,42 @@ def test_bad_shapes_and_values(change, message, backend, device):
 
 
 @pytest.mark.parametrize(
+    ("function", "names"),
+    [
+        (attn.attention, "alibi sinks out"),
+        (attn.attention_with_probs, "alibi sinks"),
+        (attn.key_mass, "q k mask alibi sinks"),
+    ],
+)
+def test_a_gradient_that_does_not_exist_is_refused(function, names, backend, device):
+    for name in names.split():
+        given = {
+            each: torch.ones(1, 2, 2, 2, device=device) for each in ["q", "k", "v"][: 2 + (function != attn.key_mass)]
+        }
+        given[name] = torch.ones([2] if name in ("alibi", "sinks") else [1, 2, 2, 2], device=device, requires_grad=True)
+        with torch.no_grad():
+            assert function(**given, backend=backend)[0].isfinite().all()
+        with pytest.raises(ValueError, match=f"{name} must not require grad"):
+            function(**given, backend=backend)
+
+
+def test_out_is_refused_when_an_input_requires_grad(backend, device):
+    q, out = torch.ones(1, 2, 2, 2, device=device, requires_grad=True), torch.zeros(1, 2, 2, 2, device=device)
+    with pytest.raises(ValueError, match="out must be None when an input requires grad"):
+        attn.attention(q, q, q, out=out, backend=backend)
+    assert not out.any()
+
+
+@pytest.mark.parametrize(
     ("function", "count"), [(attn.scores, 2), (attn.softmax, 1), (attn.weighted_sum, 2), (attn.attention, 3)]
 )
-def test_results_are_never_silently_detached(function, count, backend, device):
-    for index in range(count):
-        tensors = [torch.ones(1, 2, 2, 2, device=device, requires_grad=i == index) for i in range(count)]
-        with torch.no_grad():
-            assert function(*tensors, backend=backend).isfinite().all()
-        with pytest.raises(ValueError, match="must not require grad"):
-            function(*tensors, backend=backend)
-
-
-def test_the_reference_that_the_refusal_points_to_is_differentiable():
-    q, k, v = (torch.randn(1, 5, 2, 8, requires_grad=True) for _ in range(3))
-    ours = attn.reference.attention(q, k, v, causal=True)
-    theirs = torch.nn.functional.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), is_causal=True)
-    torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), (q, k, v)) for out in (ours, theirs)))
+def test_other_derivatives_are_refused_and_the_reference_has_them(function, count, backend, device):
+    x, reference = torch.rand(1, 2, 2, 2, device=device, requires_grad=True), getattr(attn.reference, function.__name__)
+    with pytest.raises(RuntimeError, match="create_graph=True"):
+        torch.autograd.grad(function(*[x] * count, backend=backend).sum(), x, create_graph=True)
+    assert torch.autograd.grad(reference(*[x] * count).square().sum(), x, create_graph=True)[0].requires_grad
+    with torch.no_grad(), forward_ad.dual_level():
+        dual = forward_ad.make_dual(x.detach(), torch.rand_like(x))
+        with pytest.raises(ValueError, match="no forward-mode tangent"):
+            function(*[dual] * count, backend=backend)
+        assert forward_ad.unpack_dual(reference(*[dual] * count)).tangent.any()

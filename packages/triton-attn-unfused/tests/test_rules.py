@@ -27,19 +27,23 @@ def weighted_sum(size):
     return {"probs": half(3, 6, 5, size), "v": half(3, size, 3, 32)}
 
 
-def attention(size):
-    return {
-        "q": half(3, 5, 6, 32),
-        "k": half(3, size, 3, 32),
-        "v": half(3, size, 3, 16),
-        "mask": half(3, 6, 5, size),
-        "alibi": torch.rand(6) / 8,
-        "causal": True,
-    }
+def key_mass(size):
+    tensors = {"q": half(3, 5, 6, 32), "k": half(3, size, 3, 32), "mask": half(3, 6, 5, size)}
+    return tensors | {"alibi": torch.rand(6) / 8, "sinks": torch.randn(6), "causal": True, "window": 40, "softcap": 3.0}
 
 
-def self_attention(size):
-    return {"q": half(1, size, 1, 16), "k": half(1, size, 1, 16), "v": half(1, size, 1, 16)}
+def attention_with_probs(size):
+    return key_mass(size) | {"v": half(3, size, 3, 16)}
+
+
+def padded_self_attention(size):
+    q, k, v = (half(1, size, 1, 16) for _ in range(3))
+    return {"q": q, "k": k, "v": v, "mask": torch.arange(size) < size * 0.8, "causal": True, "window": 200}
+
+
+def long_context(size):
+    """So many keys for one query that they are split."""
+    return {"q": half(1, 1, 3, 16), "k": half(1, 520 + size, 1, 16), "v": half(1, 520 + size, 1, 16)}
 
 
 def selected(queries, k, heads, dim, dtype=torch.float16):
@@ -71,6 +75,7 @@ def attend_to_one_cache(k_cache, **arguments):
 
 
 TWO_LAUNCHES, LSE = {"launches": 2, "scratch": 1, "max_kernels": 5}, {"takes_out": True, "out_is_first": True}
+ATTENTION = {"takes_out": True, "tolerance": 2e-3}
 SPARSE_EXAMPLES = [
     Example("sparse_batch", triton_attn_unfused.sparse_attention, sparse_batch, tolerance=2e-3, **LSE),
     Example(
@@ -83,10 +88,10 @@ EXAMPLES = [
     Example("scores", triton_attn_unfused.scores, scores, tolerance=1e-4),
     Example("softmax", triton_attn_unfused.softmax, softmax, tolerance=1e-3, max_kernels=6),
     Example("weighted_sum", triton_attn_unfused.weighted_sum, weighted_sum, tolerance=2e-3),
-    Example("attention", triton_attn_unfused.attention, attention, takes_out=True, tolerance=2e-3),
-    Example(
-        "self_attention", triton_attn_unfused.attention, self_attention, takes_out=True, tolerance=2e-3, max_kernels=4
-    ),
+    Example("attention_with_probs", triton_attn_unfused.attention_with_probs, attention_with_probs, tolerance=2e-3),
+    Example("key_mass", triton_attn_unfused.key_mass, key_mass, tolerance=1e-4, **TWO_LAUNCHES),
+    Example("self_attention", triton_attn_unfused.attention, padded_self_attention, **ATTENTION, max_kernels=8),
+    Example("long_context", triton_attn_unfused.attention, long_context, **ATTENTION, **TWO_LAUNCHES),
 ]
 
 

@@ -1,13 +1,15 @@
-"""Attention that you can see into: whole, as three stages, or over selected slots of a cache."""
+"""Attention that you can see into: with its probabilities, as three stages, or over selected slots of a cache."""
 
 from . import compat, reference
-from ._attention import attention
+from ._attention import attention, attention_with_probs, key_mass
 from ._sparse import sparse_attention, sparse_attention_with_probs
 from ._stages import scores, softmax, weighted_sum
 
 __all__ = [
     "attention",
+    "attention_with_probs",
     "compat",
+    "key_mass",
     "reference",
     "scores",
     "softmax",

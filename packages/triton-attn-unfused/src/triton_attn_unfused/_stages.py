@@ -1,10 +1,14 @@
 """The three stages of attention. What passes between them is an ordinary tensor, free to read or edit."""
 
+from typing import Any
+
 import torch
 
-from . import reference
-from ._checks import check_scores, check_softmax, check_weighted_sum, refuse_gradients
+from . import _formulas, reference
+from ._autograd import apply, refuse_second_derivative, wants_gradient
+from ._checks import check_scores, check_softmax, check_weighted_sum, scale_or_default
 from ._runtime.backend import Backend
+from ._runtime.checks import Result
 from ._runtime.operation import Operation
 
 _scores: Operation[torch.Tensor] = Operation(
@@ -28,12 +32,101 @@ _softmax: Operation[torch.Tensor] = Operation(
 _weighted_sum: Operation[torch.Tensor] = Operation(
     "weighted_sum",
     "Tensor probs, Tensor v",
-    "",
+    "ScalarType? dtype",
     results=1,
     check=check_weighted_sum,
     plan="weighted_sum.plan_weighted_sum",
     reference=reference.weighted_sum,
 )
+softmax_gradient: Operation[torch.Tensor] = Operation(
+    "_softmax_gradient",
+    "Tensor probs, Tensor grad",
+    "ScalarType dtype",
+    results=1,
+    check=lambda probs, grad, dtype: [Result(tuple(probs.shape), dtype)],
+    plan="softmax.plan_softmax_gradient",
+    reference=_formulas.softmax_gradient,
+)
+
+
+def sum_over_keys(matrix: torch.Tensor, per_key: torch.Tensor, backend: Backend) -> torch.Tensor:
+    """`matrix @ per_key`, as float32 `[batch, q_len, heads, dim]`."""
+    return _weighted_sum((matrix, per_key), (torch.float32,), backend)
+
+
+def sum_over_queries(matrix: torch.Tensor, per_query: torch.Tensor, kv_heads: int, backend: Backend) -> torch.Tensor:
+    """`matrix.mT @ per_query`, summed over each key head's group too, as float32 `[batch, k_len, kv_heads, dim]`."""
+    batch, heads, q_len, k_len = matrix.shape
+    rows = heads // max(kv_heads, 1) * q_len
+    per_row = per_query.transpose(1, 2).reshape(batch, kv_heads, rows, per_query.shape[3]).transpose(1, 2)
+    return sum_over_keys(matrix.reshape(batch, kv_heads, rows, k_len).transpose(2, 3), per_row, backend)
+
+
+class _Scores(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: torch.Tensor, k: torch.Tensor, scale: float | None, dtype: torch.dtype, backend: Backend
+    ) -> torch.Tensor:
+        result = _scores((q, k), (scale, dtype), backend)
+        ctx.save_for_backward(q, k)
+        ctx.scale, ctx.backend = scale, backend
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        refuse_second_derivative()
+        (q, k), q_grad, k_grad = ctx.saved_tensors, None, None
+        scale = scale_or_default(ctx.scale, q.shape[3])
+        if ctx.needs_input_grad[0]:
+            q_grad = (sum_over_keys(grad, k, ctx.backend) * scale).to(q.dtype)
+        if ctx.needs_input_grad[1]:
+            k_grad = (sum_over_queries(grad, q, k.shape[2], ctx.backend) * scale).to(k.dtype)
+        return q_grad, k_grad, None, None, None
+
+
+class _Softmax(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        scores: torch.Tensor,
+        mask: torch.Tensor | None,
+        causal: bool,
+        dtype: torch.dtype | None,
+        backend: Backend,
+    ) -> torch.Tensor:
+        probs = _softmax((scores, mask), (causal, dtype), backend)
+        ctx.save_for_backward(probs, mask)
+        ctx.dtype, ctx.backend = scores.dtype, backend
+        return probs
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        refuse_second_derivative()
+        (probs, mask), for_mask = ctx.saved_tensors, ctx.needs_input_grad[1]
+        grad = softmax_gradient((probs, grad), (torch.float32 if for_mask else ctx.dtype,), ctx.backend)
+        return grad.to(ctx.dtype), grad.sum_to_size(mask.shape).to(mask.dtype) if for_mask else None, None, None, None
+
+
+class _WeightedSum(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, probs: torch.Tensor, v: torch.Tensor, dtype: torch.dtype | None, backend: Backend
+    ) -> torch.Tensor:
+        result = _weighted_sum((probs, v), (dtype,), backend)
+        ctx.save_for_backward(probs, v)
+        ctx.backend = backend
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        refuse_second_derivative()
+        (probs, v), probs_grad, v_grad = ctx.saved_tensors, None, None
+        if ctx.needs_input_grad[0]:
+            common = torch.promote_types(grad.dtype, v.dtype)
+            probs_grad = _scores((grad.to(common), v.to(common)), (1.0, probs.dtype), ctx.backend)
+        if ctx.needs_input_grad[1]:
+            v_grad = sum_over_queries(probs, grad, v.shape[2], ctx.backend).to(v.dtype)
+        return probs_grad, v_grad, None, None
 
 
 def scores(
@@ -53,7 +146,8 @@ def scores(
         dtype: of the result. Large scores overflow float16.
         backend: `"auto"`, `"triton"` or `"torch"`.
     """
-    refuse_gradients(q=q, k=k)
+    if wants_gradient(q, k):
+        return apply(_Scores, q, k, scale, dtype, backend)
     return _scores((q, k), (scale, dtype), backend)
 
 
@@ -74,17 +168,22 @@ def softmax(
         dtype: of the result; that of `scores` by default.
         backend: `"auto"`, `"triton"` or `"torch"`.
     """
-    refuse_gradients(scores=scores, mask=mask)
+    if wants_gradient(scores, mask):
+        return apply(_Softmax, scores, mask, causal, dtype, backend)
     return _softmax((scores, mask), (causal, dtype), backend)
 
 
-def weighted_sum(probs: torch.Tensor, v: torch.Tensor, *, backend: Backend = "auto") -> torch.Tensor:
-    """Return `probs @ v` as `[batch, q_len, heads, v_dim]` in v's dtype, summed in float32.
+def weighted_sum(
+    probs: torch.Tensor, v: torch.Tensor, *, dtype: torch.dtype | None = None, backend: Backend = "auto"
+) -> torch.Tensor:
+    """Return `probs @ v` as `[batch, q_len, heads, v_dim]`, summed in float32.
 
     Args:
         probs: `[batch, heads, q_len, k_len]`, in any of the three dtypes.
         v: `[batch, k_len, kv_heads, v_dim]`.
+        dtype: of the result; v's by default.
         backend: `"auto"`, `"triton"` or `"torch"`.
     """
-    refuse_gradients(probs=probs, v=v)
-    return _weighted_sum((probs, v), (), backend)
+    if wants_gradient(probs, v):
+        return apply(_WeightedSum, probs, v, dtype, backend)
+    return _weighted_sum((probs, v), (dtype,), backend)

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import torch
 
 from ._attention import attention
-from ._checks import check_attention, refuse_gradients
+from ._autograd import refuse_gradients
+from ._checks import check_attention
+from ._formulas import distances
 from ._runtime.checks import FLOAT_DTYPES, check_bool, check_int, check_tensor
 from ._runtime.compat import renaming
 from ._stages import scores, softmax, weighted_sum
@@ -29,12 +31,12 @@ def _chain_stages(
     scale: float | None,
     alibi: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    check_attention(q, k, v, mask, alibi, causal, scale)
+    check_attention(q, k, v, mask=mask, alibi=alibi, sinks=None, causal=causal, scale=scale, window=None, softcap=None)
     refuse_gradients(alibi=alibi)
     logits = scores(q, k, scale=scale)
     if alibi is not None:
         q_len, k_len = logits.shape[2:]
-        distance = torch.arange(k_len - q_len, k_len, device=q.device)[:, None] - torch.arange(k_len, device=q.device)
+        distance = distances(q_len, k_len, k_len - q_len, q.device)
         logits.addcmul_(alibi.float()[:, None, None], distance.abs().float(), value=-1)
     return weighted_sum(softmax(logits, mask=mask, causal=causal, dtype=v.dtype), v)
 

@@ -1,144 +1,178 @@
-"""`softmax(logits) @ v`, streaming over the keys with a running peak and total, so that no score is stored."""
+"""`softmax(logits) @ v` in one pass over the keys, with a running peak and total, then the probabilities in another.
 
-from collections.abc import Callable
+A program takes a tile of rows, and writes whichever results have a pointer. `stats` are each row's peak and
+normaliser. With `splits`, it takes a share of the keys: it leaves its first pass in `shares` for the merge, and a
+later launch makes the second pass from the merged stats. PADDING says that the mask is one boolean row for each
+batch entry.
+"""
 
-import torch
 import triton
 import triton.language as tl
 
-from .._checks import scale_or_default
-from .._runtime.device_functions import aligned, runtime_range, wait_for_earlier_kernels
-from .._runtime.launch import MIN_DOT, Launch, ceil_div, strides_of
-from .blocks import (
-    dot,
-    dot_queries_with_keys,
-    finite_or_zero,
-    load_vectors,
-    mask_logits,
-    matrix_rows,
-    reciprocal_or_one,
-    store_vectors,
-    tile_rows,
-)
-from .tiles import (
-    Tile,
-    dim_block,
-    first_that_fits,
-    follow_matmul_precision,
-    group_size,
-    matrix_arguments,
-    matrix_strides,
-)
-
-TILES = (Tile(64, 64, 4, 3), Tile(64, 64, 4, 2), Tile(64, 32, 4, 2), Tile(32, 32, 4, 1))
-FEW_ROWS_TILES = (Tile(MIN_DOT, 64, 4, 3), Tile(MIN_DOT, 32, 4, 2), Tile(MIN_DOT, 32, 4, 1))
-FLOAT32_TILES = (Tile(32, 32, 4, 2), Tile(32, 32, 4, 1))
-# Queries up to this wide stay on the chip; wider ones are read again for each tile of keys, a piece at a time.
-# Wider values are split among programs.
-BLOCK_BYTES = 512
-PIECE_BYTES = 128
+from .._runtime.device_functions import aligned, rounded_to, runtime_range, wait_for_earlier_kernels
+from .blocks import LOG2_E, dot, dot_vectors, load_vectors, rows_from, store_vectors, tile_start
+from .logits import LOWEST_PEAK, logits_of, normaliser, probability_of, unpadded_keys, visible_keys, weight_of
+from .matrices import key_order, matrix_rows, store_tile
+from .shares import PEAK, TOTAL, merged
+from .tiles import matrix_strides
 
 
-@triton.jit(do_not_specialize=["q_len", "k_len", "kv_heads", *matrix_strides("mask")])
+@triton.jit
+def _key_tile(start_ptr, stride, first, k_len, KEYS: tl.constexpr, RUN: tl.constexpr, WHOLE_TILES: tl.constexpr):
+    """A pointer to each key or value of a tile, and which exist."""
+    column = key_order(KEYS, RUN)
+    exists = tl.full([KEYS], 1, tl.int1) if WHOLE_TILES else column < k_len - first
+    return start_ptr + tl.cast(first, tl.int64) * stride + column.to(tl.int64) * stride, exists
+
+
+@triton.jit
+def _share_of(start, end, split, splits, KEYS: tl.constexpr):
+    if splits is not None:
+        share = tl.cdiv(end - start, splits * KEYS) * KEYS
+        start, end = start + split * share, tl.minimum(start + (split + 1) * share, end)
+    return start, end
+
+
+@triton.jit
+def _in_registers(queries):
+    """The same values as the result of a product, which Hopper then reads from registers and not shared memory."""
+    ROWS: tl.constexpr = queries.shape[0]
+    DIM: tl.constexpr = queries.shape[1]
+    nothing = tl.zeros([ROWS, 16], queries.dtype), tl.zeros([16, DIM], queries.dtype)
+    return tl.dot(nothing[0], nothing[1], queries.to(tl.float32)).to(queries.dtype)
+
+
+@triton.jit
+def _running_totals(totals, decay, weights):
+    """Four threads share a row. Each keeps a total of its own, so that the loop need not add across them."""
+    ROWS: tl.constexpr = weights.shape[0]
+    KEYS: tl.constexpr = weights.shape[1]
+    # The same `decay`, in the registers where the totals are. Triton 3.4 would move it there through shared memory.
+    decay = tl.max(tl.max(tl.broadcast_to(decay, ROWS, KEYS).reshape(ROWS, KEYS // 8, 4, 2), 3), 1)
+    return totals * decay + tl.sum(tl.sum(weights.reshape(ROWS, KEYS // 8, 4, 2), 3), 1)
+
+
+@triton.jit
+def _store_zeros(probs_ptr, row, exists, start, end, k_len, KEYS: tl.constexpr, ALIGN: tl.constexpr):
+    """In the tiles that start within this range."""
+    zeros = tl.zeros([row.shape[0], KEYS], tl.float32)
+    for tile in runtime_range(tl.cdiv(start, KEYS), tl.cdiv(end, KEYS)):
+        store_tile(probs_ptr, row * k_len, exists, tile * KEYS, k_len, zeros, 2, ALIGN)
+
+
+@triton.jit(do_not_specialize=["q_len", "k_len", "kv_heads", "offset", "window", "splits", *matrix_strides("mask")])
 def attention_kernel(
-    q_ptr, k_ptr, v_ptr, mask_ptr, alibi_ptr, out_ptr, scale, q_len, k_len, kv_heads, q_strides, k_strides, v_strides,
-    mask_batch_stride, mask_head_stride, mask_query_stride, mask_key_stride, alibi_stride, out_strides,
-    CAUSAL: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr,
-    V_DIM: tl.constexpr, V_BLOCK: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-    ALIGN: tl.constexpr, PRECISION: tl.constexpr, OVERLAP: tl.constexpr,
+    q_ptr, k_ptr, v_ptr, mask_ptr, alibi_ptr, sinks_ptr, out_ptr, probs_ptr, stats_ptr, shares_ptr,
+    scale, unit, softcap, window, offset, q_len, k_len, kv_heads, splits, q_strides, k_strides, v_strides,
+    mask_batch_stride, mask_head_stride, mask_query_stride, mask_key_stride, alibi_stride, sinks_stride, out_strides,
+    CAUSAL: tl.constexpr, PADDING: tl.constexpr, WHOLE_TILES: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
+    DIM_BLOCK: tl.constexpr, V_DIM: tl.constexpr, V_BLOCK: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
+    KEYS: tl.constexpr, MASK_RUN: tl.constexpr, PROBS_RUN: tl.constexpr, ALIGN: tl.constexpr,
+    MASK_STAGES: tl.constexpr, Q_IN_REGISTERS: tl.constexpr, PRECISION: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     wait_for_earlier_kernels(OVERLAP)
-    V_TILES: tl.constexpr = (V_DIM + V_BLOCK - 1) // V_BLOCK
+    V_TILES: tl.constexpr = (V_DIM + V_BLOCK - 1) // V_BLOCK if V_DIM else 1
+    tile, first_column, split = tl.program_id(0) // V_TILES, tl.program_id(0) % V_TILES * V_BLOCK, 0
+    if splits is not None:
+        tile, split = tile // splits, tile % splits
     k_len = aligned(k_len, ALIGN)
-    batch, kv_head, head, query = tile_rows(tl.program_id(0) // V_TILES, q_len, kv_heads, GROUP, ROWS)
-    first_column, row_exists = tl.program_id(0) % V_TILES * V_BLOCK, query < q_len
-    position = query.to(tl.int32) + (k_len - q_len)
+    batch, kv_head, first_row = tile_start(tile, q_len, kv_heads, GROUP, ROWS)
+    head, query = rows_from(first_row, kv_head, GROUP, ROWS)
+    row, exists = (batch * kv_heads * GROUP + head) * q_len + query, query < q_len
     query_ptr = q_ptr + batch * q_strides[0] + query * q_strides[1] + head * q_strides[2]
+    held = load_vectors(query_ptr, exists, 0, q_strides[3], DIM, DIM_BLOCK)
+    if Q_IN_REGISTERS:
+        held = _in_registers(held)
+    queries = (query_ptr, exists, q_strides[3], held)
     k_ptr += batch * k_strides[0] + kv_head * k_strides[2]
-    v_ptr += batch * v_strides[0] + kv_head * v_strides[2]
-    mask_rows = matrix_rows(batch, head, query, mask_batch_stride, mask_head_stride, mask_query_stride, ALIGN)
-    if DIM <= DIM_BLOCK:
-        queries = load_vectors(query_ptr, row_exists, 0, q_strides[3], DIM, DIM_BLOCK)
+
+    lowest = (first_row // GROUP).to(tl.int32) + offset
+    highest = ((first_row + ROWS - 1) // GROUP).to(tl.int32) + offset
+    positions, options = (query.to(tl.int32) + offset, lowest, highest), (k_len, scale, softcap, window)
+    start, end = visible_keys(lowest, highest, k_len, window, CAUSAL, KEYS)
+    slope, mask = None, None
     if alibi_ptr is not None:
         slope = tl.load(alibi_ptr + head * alibi_stride).to(tl.float32)
-    end = k_len
-    if CAUSAL:
-        end = tl.minimum(tl.max(position, 0) + 1, k_len)
+    if PADDING:
+        mask_ptr += batch * aligned(mask_batch_stride, ALIGN)
+        start, end, clear = unpadded_keys(mask_ptr, mask_key_stride, start, end, k_len, KEYS)
+        mask = (mask_ptr + tl.zeros([1], tl.int32), tl.full([1], 1, tl.int1), mask_key_stride, clear[0], clear[1])
+    elif mask_ptr is not None:
+        mask_ptr += matrix_rows(batch, head, query, mask_batch_stride, mask_head_stride, mask_query_stride, ALIGN)
+        mask = (mask_ptr, exists, mask_key_stride)
 
-    peak, total = tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
-    result = tl.zeros([ROWS, V_BLOCK], tl.float32)
-    for first in runtime_range(0, end, KEYS):
-        key = first + tl.arange(0, KEYS)
-        key_ptr = k_ptr + key.to(tl.int64) * k_strides[1]
-        if DIM <= DIM_BLOCK:
-            keys = load_vectors(key_ptr, key < k_len, 0, k_strides[3], DIM, DIM_BLOCK)
-            logits = dot(queries, tl.trans(keys), tl.zeros([ROWS, KEYS], tl.float32), PRECISION)
+    if splits is not None and shares_ptr is None:
+        peak, factor = tl.load(stats_ptr + 2 * row, mask=exists), tl.load(stats_ptr + 2 * row + 1, mask=exists)
+    else:
+        peak, totals = tl.full([ROWS], LOWEST_PEAK, tl.float32), tl.zeros([ROWS, 4], tl.float32)
+        sums = tl.zeros([ROWS, V_BLOCK], tl.float32)
+        if V_DIM:
+            v_ptr += batch * v_strides[0] + kv_head * v_strides[2]
+        low, high = _share_of(start, end, split, splits, KEYS)
+        # If the loop could be skipped, Hopper's assembler might wait for each matrix instruction in turn.
+        high = tl.maximum(high, low + 1)
+        tl.assume(high > low)
+        for first in runtime_range(low, high, KEYS, num_stages=MASK_STAGES):
+            key_ptr, key_exists = _key_tile(k_ptr, k_strides[1], first, k_len, KEYS, MASK_RUN, WHOLE_TILES)
+            products = dot_vectors(queries, (key_ptr, key_exists, k_strides[3], None), DIM, DIM_BLOCK, PRECISION)
+            logits = logits_of(products, first, positions, slope, mask, options, CAUSAL, WHOLE_TILES, MASK_RUN)
+            new_peak = tl.maximum(peak, tl.max(logits, 1))
+            weights, decay = weight_of(logits, new_peak[:, None], unit), weight_of(peak, new_peak, unit)[:, None]
+            peak, totals = new_peak, _running_totals(totals, decay, weights)
+            if V_DIM:
+                value_ptr, key_exists = _key_tile(v_ptr, v_strides[1], first, k_len, KEYS, MASK_RUN, WHOLE_TILES)
+                values = load_vectors(value_ptr, key_exists, first_column, v_strides[3], V_DIM, V_BLOCK)
+                sums = dot(weights, values, sums * decay, PRECISION)
+
+        total = tl.sum(totals, 1)
+        if shares_ptr is not None:
+            shares_ptr += (row * splits + split) * WIDTH
+            if V_DIM:
+                store_vectors(shares_ptr, sums, exists, first_column, 1, V_DIM, V_BLOCK)
+            tl.store(shares_ptr + V_DIM + PEAK, peak, mask=tl.where(first_column == 0, exists, False))
+            tl.store(shares_ptr + V_DIM + TOTAL, total, mask=tl.where(first_column == 0, exists, False))
         else:
-            logits = dot_queries_with_keys(
-                query_ptr, row_exists, q_strides[3], key_ptr, key < k_len, k_strides[3], DIM, DIM_BLOCK, PRECISION
-            )
-        logits *= scale
-        if alibi_ptr is not None:
-            logits -= slope[:, None] * tl.abs(position[:, None] - key[None, :]).to(tl.float32)
-        logits = mask_logits(logits, row_exists, position, key, k_len, mask_ptr, mask_rows, mask_key_stride, CAUSAL)
+            factor = normaliser(peak, total, unit, sinks_ptr, head * sinks_stride)
+            if V_DIM:
+                out_ptr += batch * out_strides[0] + query * out_strides[1] + head * out_strides[2]
+                store_vectors(out_ptr, sums * factor[:, None], exists, first_column, out_strides[3], V_DIM, V_BLOCK)
+            if stats_ptr is not None:
+                tl.store(stats_ptr + 2 * row, peak, mask=exists)
+                tl.store(stats_ptr + 2 * row + 1, factor, mask=exists)
 
-        new_peak = tl.maximum(peak, tl.max(logits, 1))
-        shift = finite_or_zero(new_peak)
-        weights, decay = tl.exp(logits - shift[:, None]), tl.exp(peak - shift)
-        value_ptr = v_ptr + key.to(tl.int64) * v_strides[1]
-        values = load_vectors(value_ptr, key < k_len, first_column, v_strides[3], V_DIM, V_BLOCK)
-        result = dot(weights, values, result * decay[:, None], PRECISION)
-        peak, total = new_peak, total * decay + tl.sum(weights, 1)
+    if probs_ptr is not None:
+        low, high = _share_of(k_len * 0, tl.where(first_column == 0, k_len, 0), split, splits, KEYS)
+        start, end = tl.minimum(tl.maximum(start, low), high), tl.minimum(tl.maximum(end, low), high)
+        for first in runtime_range(start, end, KEYS, num_stages=MASK_STAGES):
+            first = tl.multiple_of(first, KEYS)
+            key_ptr, key_exists = _key_tile(k_ptr, k_strides[1], first, k_len, KEYS, PROBS_RUN, WHOLE_TILES)
+            products = dot_vectors(queries, (key_ptr, key_exists, k_strides[3], None), DIM, DIM_BLOCK, PRECISION)
+            logits = logits_of(products, first, positions, slope, mask, options, CAUSAL, WHOLE_TILES, PROBS_RUN)
+            probs = probability_of(logits, peak[:, None], factor[:, None], unit, probs_ptr.dtype.element_ty)
+            store_tile(probs_ptr, row * k_len, exists, first, k_len, probs, PROBS_RUN, ALIGN)
+        if window is not None or PADDING:
+            _store_zeros(probs_ptr, row, exists, low, start, k_len, KEYS, ALIGN)
+        if CAUSAL or PADDING:
+            _store_zeros(probs_ptr, row, exists, end, high, k_len, KEYS, ALIGN)
 
-    out_ptr += batch * out_strides[0] + query * out_strides[1] + head * out_strides[2]
-    result *= reciprocal_or_one(total)[:, None]
-    store_vectors(out_ptr, result, row_exists, first_column, out_strides[3], V_DIM, V_BLOCK)
 
-
-def plan_attention(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    mask: torch.Tensor | None,
-    alibi: torch.Tensor | None,
-    causal: bool,
-    scale: float | None,
-    out: torch.Tensor,
-) -> Callable[..., None]:
-    (batch, q_len, heads, dim), (_, k_len, kv_heads, v_dim) = q.shape, v.shape
-    group, size = group_size(heads, kv_heads), q.element_size()
-    block = dim_block(dim, (BLOCK_BYTES if dim * size <= BLOCK_BYTES else PIECE_BYTES) // size)
-    v_block = dim_block(v_dim, BLOCK_BYTES // size)
-
-    def bytes_needed(tile: Tile) -> int:
-        stage = tile.keys * (block + v_block) * size + (0 if mask is None else tile.keys * tile.rows * 4)
-        queries = tile.rows * block * size * (1 if dim <= block else tile.num_stages)
-        return tile.num_stages * stage + queries + tile.rows * tile.keys * 4
-
-    tiles = FLOAT32_TILES if q.dtype == torch.float32 else FEW_ROWS_TILES if q_len * group <= MIN_DOT else TILES
-    tile = first_that_fits(tiles, bytes_needed, q.device)
-    return follow_matmul_precision(
-        q.dtype,
-        lambda precision: Launch(
-            attention_kernel,
-            batch * kv_heads * ceil_div(q_len * group, tile.rows) * ceil_div(v_dim, v_block),
-            scale=scale_or_default(scale, dim),
-            q_len=q_len,
-            k_len=k_len,
-            kv_heads=kv_heads,
-            q_strides=q.stride(),
-            k_strides=k.stride(),
-            v_strides=v.stride(),
-            alibi_stride=strides_of(alibi, 1)[0],
-            out_strides=out.stride(),
-            CAUSAL=causal,
-            GROUP=group,
-            DIM=dim,
-            DIM_BLOCK=block,
-            V_DIM=v_dim,
-            V_BLOCK=v_block,
-            PRECISION=precision,
-            **matrix_arguments((batch, heads, q_len, k_len), mask=mask),
-            **tile.arguments(),
-        ),
-    )
+@triton.jit(do_not_specialize=["q_len", "heads", "splits"])
+def merge_kernel(
+    shares_ptr, sinks_ptr, out_ptr, stats_ptr, unit, q_len, heads, splits, sinks_stride, out_strides,
+    V_DIM: tl.constexpr, WIDTH: tl.constexpr, SPLITS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    wait_for_earlier_kernels(OVERLAP)
+    TILES: tl.constexpr = (V_DIM + COLUMNS - 1) // COLUMNS if V_DIM else 1
+    row, first_column = tl.program_id(0) // TILES, tl.program_id(0) % TILES * COLUMNS
+    batch, head, query = (row // q_len // heads).to(tl.int64), (row // q_len % heads).to(tl.int64), row % q_len
+    row_ptr = shares_ptr + row.to(tl.int64) * splits * WIDTH
+    peak, total, sums = merged(row_ptr, splits, WIDTH, first_column, unit * LOG2_E, V_DIM, SPLITS, COLUMNS)
+    factor = normaliser(peak, total, unit, sinks_ptr, head * sinks_stride)
+    if V_DIM:
+        column = first_column + tl.arange(0, COLUMNS).to(tl.int64)
+        out_ptr += batch * out_strides[0] + query.to(tl.int64) * out_strides[1] + head * out_strides[2]
+        result = rounded_to(sums * factor, out_ptr.dtype.element_ty)
+        tl.store(out_ptr + column * out_strides[3], result, mask=column < V_DIM)
+    if stats_ptr is not None:
+        tl.store(stats_ptr + 2 * row, peak, mask=first_column == 0)
+        tl.store(stats_ptr + 2 * row + 1, factor, mask=first_column == 0)

@@ -7,24 +7,25 @@ of them: row r of a key head is query `r // GROUP` of head `r % GROUP` in its gr
 import triton
 import triton.language as tl
 
-from .._runtime.device_functions import INTERPRETED, aligned, rounded_to
+from .._runtime.device_functions import INTERPRETED, rounded_to
+
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def tile_rows(tile, q_len, kv_heads, GROUP: tl.constexpr, ROWS: tl.constexpr):
-    """The batch and key head of a tile of rows, and each row's head and query. Later queries come first."""
+def tile_start(tile, q_len, kv_heads, GROUP: tl.constexpr, ROWS: tl.constexpr):
+    """The batch, key head and first row of a tile of rows."""
     row_tiles = ((q_len.to(tl.int64) * GROUP + ROWS - 1) // ROWS).to(tl.int32)
     batch, kv_head = tile // row_tiles // kv_heads, tile // row_tiles % kv_heads
     # Under a causal mask the later queries have the most work, which is best started early.
-    row = (row_tiles - 1 - tile % row_tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    return batch.to(tl.int64), kv_head.to(tl.int64), kv_head.to(tl.int64) * GROUP + row % GROUP, row // GROUP
+    return batch.to(tl.int64), kv_head.to(tl.int64), (row_tiles - 1 - tile % row_tiles).to(tl.int64) * ROWS
 
 
 @triton.jit
-def matrix_rows(batch, head, query, batch_stride, head_stride, query_stride, ALIGN: tl.constexpr):
-    """The offset of each row of a `[batch, heads, q_len, k_len]` tensor."""
-    offset = batch * aligned(batch_stride, ALIGN) + head * aligned(head_stride, ALIGN)
-    return offset + query * aligned(query_stride, ALIGN)
+def rows_from(first_row, kv_head, GROUP: tl.constexpr, ROWS: tl.constexpr):
+    """Each row's head and query."""
+    row = first_row + tl.arange(0, ROWS)
+    return kv_head * GROUP + row % GROUP, row // GROUP
 
 
 @triton.jit
@@ -53,33 +54,26 @@ def dot(left, right, total, PRECISION: tl.constexpr):
 
 
 @triton.jit
-def dot_queries_with_keys(
-    query_ptr, query_exists, query_stride, key_ptr, key_exists, key_stride,
-    DIM: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr,
-):  # fmt: skip
-    """`q . k` for a tile, BLOCK elements at a time."""
-    total = tl.zeros([query_ptr.shape[0], key_ptr.shape[0]], tl.float32)
-    for first in range(0, DIM, BLOCK):
-        queries = load_vectors(query_ptr, query_exists, first, query_stride, DIM, BLOCK)
-        keys = load_vectors(key_ptr, key_exists, first, key_stride, DIM, BLOCK)
-        total = dot(queries, tl.trans(keys), total, PRECISION)
-    return total
+def _piece(vectors, first, DIM: tl.constexpr, BLOCK: tl.constexpr):
+    start_ptr, exists, stride, held = vectors
+    if held is not None and DIM <= BLOCK:
+        piece = held
+    else:
+        piece = load_vectors(start_ptr, exists, first, stride, DIM, BLOCK)
+    return piece
 
 
 @triton.jit
-def mask_logits(logits, row_exists, position, key, k_len, mask_ptr, mask_rows, mask_key_stride, CAUSAL: tl.constexpr):
-    """Apply the mask, and give -inf to keys a row may not see. `position` is the key level with each row's query."""
-    visible = (key < k_len)[None, :]
-    if mask_ptr is not None:
-        offset = mask_rows[:, None] + key.to(tl.int64)[None, :] * mask_key_stride
-        mask = tl.load(mask_ptr + offset, mask=row_exists[:, None] & visible, other=0)
-        if mask.dtype.is_floating():
-            logits += mask.to(tl.float32)
-        else:
-            visible &= mask != 0
-    if CAUSAL:
-        visible &= key[None, :] <= position[:, None]
-    return tl.where(visible, logits, float("-inf"))
+def dot_vectors(queries, keys, DIM: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr):
+    """`q . k` for a tile, BLOCK elements at a time.
+
+    Each side is its vectors' starts, which exist, their stride, and None or their first BLOCK elements. Those spare
+    a loop from loading them again, if they are the whole vectors.
+    """
+    total = tl.zeros([queries[0].shape[0], keys[0].shape[0]], tl.float32)
+    for first in range(0, DIM, BLOCK):
+        total = dot(_piece(queries, first, DIM, BLOCK), tl.trans(_piece(keys, first, DIM, BLOCK)), total, PRECISION)
+    return total
 
 
 @triton.jit

@@ -9,11 +9,11 @@ import triton.language as tl
 
 from .._checks import MAX_SINK
 from .._runtime.device_functions import aligned, rounded_to, runtime_range, wait_for_earlier_kernels
-from .blocks import dot, finite_or_zero, reciprocal_or_one, store_vectors
-from .sparse_merge import PEAK, TILE_PEAKS, TOTAL, WIDTH_STEP, log_sum_exp
+from .blocks import LOG2_E, dot, finite_or_zero, reciprocal_or_one, store_vectors
+from .shares import PEAK, TOTAL, WIDTH_STEP
+from .sparse_merge import TILE_PEAKS, log_sum_exp
 from .sparse_rows import decode_rows, end_of_real_slots, load_pieces, load_rows, load_slots, names_a_row, prefetch_rows
 
-_LOG2_E = tl.constexpr(1.4426950408889634)
 _MAX_SINK = tl.constexpr(MAX_SINK)
 _SCANNED_TILES = tl.constexpr(4)  # a share of no more is over too soon for a look ahead to pay
 
@@ -79,7 +79,7 @@ def sparse_attention_kernel(
         sums += (_zeros(ROWS, V_WIDTHS[i]),)
     if sinks_ptr is not None:  # a sink is a key with no value, which the first share has already seen
         sink = tl.load(sinks_ptr + head * sinks_stride, mask=exists, other=0).to(tl.float32)
-        peak = tl.where(split == 0, tl.where(sink > _MAX_SINK, _MAX_SINK, sink) * _LOG2_E, peak)
+        peak = tl.where(split == 0, tl.where(sink > _MAX_SINK, _MAX_SINK, sink) * LOG2_E, peak)
         total += tl.where(split == 0, 1.0 / total.shape[1], 0.0)
 
     # If the loop could be skipped, Hopper's assembler would wait for each of its matrix instructions in turn.
@@ -99,7 +99,7 @@ def sparse_attention_kernel(
             prefetch_rows(
                 k_ptr, slots_ptr, slots_stride, first + KEYS, stop, num_slots, K_SLOT_STRIDE, KEYS, PREFETCH_BYTES
             )
-        logits = _logits(q, keys, names_a_row(slot, num_slots), scale * _LOG2_E, share > 0, PRECISION)
+        logits = _logits(q, keys, names_a_row(slot, num_slots), scale * LOG2_E, share > 0, PRECISION)
         if V_IN_K:
             values = keys
         else:  # only now, so that they can take the shared memory of the keys

@@ -1,17 +1,16 @@
 """Join the shares into which a query's slots were split.
 
-For each query, head and share, scratch holds `width` floats: the share's weighted sum of values, its peak logit and
-its total weight. If probabilities are wanted, the peak that each tile's were written against follows.
+If probabilities are wanted, a share's scratch ends with the peak that each tile's were written against.
 """
 
 import triton
 import triton.language as tl
 
 from .._runtime.device_functions import aligned, rounded_to, runtime_range, wait_for_earlier_kernels
-from .blocks import finite_or_zero, load_vectors, reciprocal_or_one
+from .blocks import reciprocal_or_one
+from .shares import WIDTH_STEP, merged
 
-PEAK, TOTAL, TILE_PEAKS = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)  # places after the sum of values
-WIDTH_STEP = tl.constexpr(8)  # a width is whole 32-byte sectors
+TILE_PEAKS = tl.constexpr(2)  # their place after the sum of values
 _PROBS_TILE = tl.constexpr(1024)
 
 
@@ -31,16 +30,8 @@ def merge_kernel(
     row, tile = (tl.program_id(0) // TILES).to(tl.int64), tl.program_id(0) % TILES
     width = aligned(width, WIDTH_STEP)
     scratch_ptr += row * splits * width
-    split = tl.arange(0, SPLITS)
-    share_ptr, exists = scratch_ptr + split * width, split < splits
-    sums = load_vectors(share_ptr, exists, tile * COLUMNS, 1, V_DIM, COLUMNS)
-    peaks = tl.load(share_ptr + V_DIM + PEAK, mask=exists, other=float("-inf"))
-    totals = tl.load(share_ptr + V_DIM + TOTAL, mask=exists, other=0)
-
-    shift = finite_or_zero(tl.max(peaks))
-    weights = tl.exp2(peaks - shift)
-    total = tl.sum(totals * weights)
-    result = tl.sum(sums * weights[:, None], 0) * reciprocal_or_one(total)
+    shift, total, sums = merged(scratch_ptr, splits, width, tile * COLUMNS, 1.0, V_DIM, SPLITS, COLUMNS)
+    result = sums * reciprocal_or_one(total)
     column = tile * COLUMNS + tl.arange(0, COLUMNS)
     out_ptr += row // heads * out_strides[0] + row % heads * out_strides[1] + column.to(tl.int64) * out_strides[2]
     tl.store(out_ptr, rounded_to(result, out_ptr.dtype.element_ty), mask=column < V_DIM)

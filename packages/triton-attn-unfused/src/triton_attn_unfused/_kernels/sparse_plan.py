@@ -11,8 +11,9 @@ from .._checks import scale_or_default
 from .._runtime import mla_row
 from .._runtime.device_fp8 import fp8_format
 from .._runtime.launch import MIN_DOT, Launch, ceil_div, cuda_arch, multiprocessors, shared_memory, strides_of
+from .shares import merge_tile, share_width
 from .sparse import sparse_attention_kernel
-from .sparse_merge import TILE_PEAKS, WIDTH_STEP, merge_kernel
+from .sparse_merge import merge_kernel
 from .tiles import Tile, dim_block, follow_matmul_precision, group_size
 
 # Many heads on one key head are bound by arithmetic, and get Hopper's 64-row instructions.
@@ -22,8 +23,6 @@ FP8_TILES = (Tile(16, 32, 4, 1), Tile(16, 16, 4, 1))
 FEW_PROGRAMS = 32  # of 16 rows each; taller tiles would leave too few to fill the GPU
 MAX_RESIDENT = 4  # programs on a multiprocessor, which registers limit if shared memory does not
 MERGE_SPLITS = (4, 16, 64)
-MERGE_ELEMENTS = 4096
-MERGE_COLUMNS = 512
 
 
 def _piece_widths(dim: int, widest: int) -> tuple[int, ...]:
@@ -56,13 +55,6 @@ def _choose_tile(q: torch.Tensor, kv_heads: int, v_dim: int, v_in_k: bool, fp8: 
     return tile, piece, 1
 
 
-def _plan_merge(heads: int, rows: int, arguments: dict[str, Any]) -> Launch:
-    splits = next(count for count in MERGE_SPLITS if count >= arguments["splits"])
-    columns = dim_block(arguments["V_DIM"], min(MERGE_ELEMENTS // splits, MERGE_COLUMNS))
-    programs = rows * max(ceil_div(arguments["V_DIM"], columns), 1)
-    return Launch(merge_kernel, programs, heads=heads, SPLITS=splits, COLUMNS=columns, **arguments)
-
-
 def plan_sparse_attention(
     q: torch.Tensor,
     k_cache: torch.Tensor,
@@ -86,11 +78,12 @@ def plan_sparse_attention(
         most_splits = min(max(resident * multiprocessors(device) // max(programs, 1), 1), MERGE_SPLITS[-1])
         share = max(ceil_div(k, most_splits * tile.keys), 1) * tile.keys
         splits = max(ceil_div(k, share), 1)
-        width = ceil_div(v_dim + TILE_PEAKS.value + probs * share // tile.keys, WIDTH_STEP.value) * WIDTH_STEP.value
+        width = share_width(v_dim, probs * share // tile.keys)
         common = {"k": k, "splits": splits, "share": share, "width": width, "out_strides": out[0].stride()}
         common |= {"V_DIM": v_dim, "PROBS": probs, "KEYS": tile.keys}
         attend = follow_matmul_precision(
             q.dtype,
+            "ieee",
             lambda precision: Launch(
                 sparse_attention_kernel,
                 programs * splits,
@@ -121,7 +114,8 @@ def plan_sparse_attention(
         )
         if splits == 1 and not probs:
             return lambda operands, addresses: attend((*operands, None), (*addresses, None))
-        merge = _plan_merge(heads, queries * heads, common)
+        per_row, merge_shape = merge_tile(splits, v_dim, MERGE_SPLITS)
+        merge = Launch(merge_kernel, queries * heads * per_row, heads=heads, **merge_shape | common)
         allocate = partial(torch.empty, queries * heads * splits * width, dtype=torch.float32, device=device)
 
         def attend_and_merge(operands: tuple[Any, ...], addresses: tuple[Any, ...]) -> None:

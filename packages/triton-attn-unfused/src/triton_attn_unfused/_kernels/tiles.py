@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._runtime.launch import MIN_DOT, Launch, power_of_two_above, shared_memory
+from .._runtime.launch import MIN_DOT, Launch, cuda_arch, power_of_two_above, shared_memory
 
 ALIGNMENT = 16
 
@@ -15,9 +15,11 @@ class Tile(NamedTuple):
     keys: int
     num_warps: int
     num_stages: int
+    registers: int | None = None  # a cap for each thread, on NVIDIA GPUs
 
     def arguments(self) -> dict[str, Any]:
-        return {"ROWS": self.rows, "KEYS": self.keys, "num_warps": self.num_warps, "num_stages": self.num_stages}
+        shape = {"ROWS": self.rows, "KEYS": self.keys, "num_warps": self.num_warps, "num_stages": self.num_stages}
+        return shape if self.registers is None else shape | {"maxnreg": self.registers}
 
 
 def first_that_fits(tiles: Sequence[Tile], bytes_needed: Callable[[Tile], int], device: torch.device) -> Tile:
@@ -31,6 +33,15 @@ def dim_block(dim: int, limit: int) -> int:
 
 def group_size(heads: int, kv_heads: int) -> int:
     return heads // kv_heads if kv_heads else 0
+
+
+def row_alignment(*starts: int) -> int:
+    return ALIGNMENT if all(start % ALIGNMENT == 0 for start in starts) else 1
+
+
+def key_run(tile: Tile, q: torch.Tensor, alignment: int, wanted: int) -> int:
+    """The RUN of matrices.py. It pays where rows are aligned, and each warp holds whole rows of a 16-bit product."""
+    return wanted if alignment > 1 and q.element_size() == 2 and tile.rows >= MIN_DOT * tile.num_warps else 2
 
 
 def matrix_arguments(shape: Sequence[int], **matrices: torch.Tensor | None) -> dict[str, Any]:
@@ -47,7 +58,7 @@ def matrix_arguments(shape: Sequence[int], **matrices: torch.Tensor | None) -> d
         arguments |= dict(zip(matrix_strides(name), outer, strict=True))
         arguments[f"{name}_key_stride"] = strides[3] if shape[3] > 1 or matrix is None else 1
         row_starts += outer
-    arguments["ALIGN"] = ALIGNMENT if all(start % ALIGNMENT == 0 for start in row_starts) else 1
+    arguments["ALIGN"] = row_alignment(*row_starts)
     return arguments
 
 
@@ -56,11 +67,22 @@ def matrix_strides(*names: str) -> list[str]:
     return [f"{name}_{axis}_stride" for name in names for axis in ("batch", "head", "query")]
 
 
-def follow_matmul_precision(dtype: torch.dtype, make_launch: Callable[[str], Launch]) -> Callable[..., None]:
+def exact_precision(device: torch.device) -> str:
+    """How the dense kernels multiply float32 in full. Hopper's tensor cores do it in parts, faster and more exactly."""
+    if cuda_arch(device) != 90:
+        return "ieee"
+    from triton.backends.nvidia.compiler import CUDAOptions
+
+    return "bf16x6" if "bf16x6" in CUDAOptions.allowed_dot_input_precisions else "tf32x3"
+
+
+def follow_matmul_precision(
+    dtype: torch.dtype, in_full: str, make_launch: Callable[[str], Launch]
+) -> Callable[..., None]:
     """A launch whose float32 products follow torch's setting at the time of each call."""
     if dtype != torch.float32:
         return make_launch("tf32")
-    exact, fast = make_launch("ieee"), make_launch("tf32")
+    exact, fast = make_launch(in_full), make_launch("tf32")
     # Unlike `get_float32_matmul_precision`, this reflects that setting and also its successor from torch 2.9.
     matmul = torch.backends.cuda.matmul
     if hasattr(matmul, "fp32_precision"):

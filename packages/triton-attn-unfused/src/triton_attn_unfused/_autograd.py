@@ -1,0 +1,42 @@
+"""When a call records a gradient, and the gradients that are refused so that none is silently lost."""
+
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+_USE_REFERENCE = "use triton_attn_unfused.reference, which has every derivative"
+
+
+def wants_gradient(*inputs: Any) -> bool:
+    """Whether autograd follows any of these. They are unchecked, so may not be tensors."""
+    if forward_ad._current_level >= 0:  # a tangent needs neither grad mode nor `requires_grad`
+        for each in inputs:
+            if isinstance(each, torch.Tensor) and forward_ad.unpack_dual(each).tangent is not None:
+                raise ValueError(f"an input must have no forward-mode tangent, got one that has: {_USE_REFERENCE}")
+    if torch.is_grad_enabled():
+        for each in inputs:
+            if each is not None and getattr(each, "requires_grad", False):
+                return True
+    return False
+
+
+def refuse_gradients(**inputs: Any) -> None:
+    for name, each in inputs.items():
+        if wants_gradient(each):
+            raise ValueError(
+                f"{name} must not require grad, got a tensor that does: detach it, call under torch.no_grad(), "
+                f"or {_USE_REFERENCE}"
+            )
+
+
+def refuse_second_derivative() -> None:
+    """Call this first in a backward pass, where grad mode is on only if that pass is itself to be differentiated."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(f"the backward pass has no gradient of its own, got create_graph=True: {_USE_REFERENCE}")
+
+
+def apply(function: Any, *arguments: Any) -> Any:
+    if torch.compiler.is_compiling():  # which refuses to give an autograd function one tensor twice
+        arguments = tuple(each.view_as(each) if isinstance(each, torch.Tensor) else each for each in arguments)
+    return function.apply(*arguments)

@@ -1,0 +1,72 @@
+"""The arithmetic of attention in plain PyTorch, with no checks, for the references to share."""
+
+import torch
+
+from ._checks import MAX_SINK, scale_or_default
+from ._runtime.torch_functions import float32_matmul
+
+
+def grouped_matmul(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """`[batch, heads, rows, n] @ [batch, kv_heads, n, columns]` in float32, without repeating the key heads."""
+    batch, heads, rows, inner = left.shape
+    kv_heads, columns = right.shape[1], right.shape[3]
+    grouped = left.reshape(batch, kv_heads, heads // max(kv_heads, 1) * rows, inner)
+    return float32_matmul(grouped, right).view(batch, heads, rows, columns)
+
+
+def distances(q_len: int, k_len: int, offset: int, device: torch.device) -> torch.Tensor:
+    """`i - j` for each query and key, where the first query is at position `offset`."""
+    return torch.arange(offset, offset + q_len, device=device)[:, None] - torch.arange(k_len, device=device)
+
+
+def masked(
+    logits: torch.Tensor, mask: torch.Tensor | None, distance: torch.Tensor | None, window: int | None = None
+) -> torch.Tensor:
+    """Apply the mask, and given the `distances`, hide later keys and those outside the window."""
+    if mask is not None:
+        logits = logits.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else logits + mask
+    if distance is not None:
+        logits = logits.masked_fill(
+            distance < 0 if window is None else (distance < 0) | (distance >= window), -torch.inf
+        )
+    return logits
+
+
+def with_sink_column(logits: torch.Tensor, sinks: torch.Tensor | None) -> torch.Tensor:
+    if sinks is None:
+        return logits
+    return torch.cat([logits, sinks.float().clamp(max=MAX_SINK)[:, None, None].expand(*logits.shape[:3], 1)], -1)
+
+
+def softmax_with_sinks(logits: torch.Tensor, sinks: torch.Tensor | None) -> torch.Tensor:
+    k_len, logits = logits.shape[3], with_sink_column(logits, sinks)
+    nothing_to_attend = (logits == -torch.inf).all(-1, keepdim=True)
+    return logits.masked_fill(nothing_to_attend, 0).softmax(-1)[..., :k_len].masked_fill(nothing_to_attend, 0)
+
+
+def probabilities(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    mask: torch.Tensor | None,
+    alibi: torch.Tensor | None,
+    sinks: torch.Tensor | None,
+    causal: bool,
+    scale: float | None,
+    window: int | None,
+    softcap: float | None,
+    offset: int,
+) -> torch.Tensor:
+    """In float32, for queries whose first is at position `offset`."""
+    distance = distances(q.shape[1], k.shape[1], offset, q.device)
+    logits = grouped_matmul(q.transpose(1, 2), k.permute(0, 2, 3, 1)) * scale_or_default(scale, q.shape[3])
+    if softcap is not None:
+        logits = softcap * torch.tanh(logits / softcap)
+    if alibi is not None:
+        logits = logits - alibi.float()[:, None, None] * distance.abs()
+    return softmax_with_sinks(masked(logits, mask, distance if causal else None, window), sinks)
+
+
+def softmax_gradient(probs: torch.Tensor, grad: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """That of the logits. A probability of zero passes none back, even an infinite one such as an entropy's."""
+    probs, grad = probs.float(), grad.float().masked_fill(probs == 0, 0)
+    return (probs * (grad - (probs * grad).sum(-1, keepdim=True))).to(dtype).contiguous()

@@ -1,0 +1,70 @@
+"""Tiles and splits for the streaming dense kernels. Hopper's were measured; the others are the largest that fit."""
+
+import torch
+
+from .._runtime.launch import MIN_DOT, cuda_arch, multiprocessors
+from .tiles import Tile, dim_block, first_that_fits, group_size
+
+TILES = (Tile(64, 64, 4, 3), Tile(64, 64, 4, 2), Tile(64, 32, 4, 2), Tile(32, 32, 4, 1))
+FEW_ROWS_TILES = (Tile(MIN_DOT, 64, 4, 3), Tile(MIN_DOT, 32, 4, 2), Tile(MIN_DOT, 32, 4, 1))
+FLOAT32_TILES = (Tile(32, 32, 4, 2), Tile(32, 32, 4, 1))
+TALL_TILE = Tile(128, 128, 8, 3)
+# Vectors up to this wide stay on the chip; wider ones are read again for each tile, a piece at a time.
+# Wider values are split among programs.
+BLOCK_BYTES = 512
+PIECE_BYTES = 128
+MIN_SHARE = 128
+RESIDENT = 2  # programs on a multiprocessor that keep memory busy
+MERGE_SPLITS = (16, 256)
+
+
+def vector_blocks(q: torch.Tensor, v_dim: int) -> tuple[int, int]:
+    """How many elements of a key, and of a value, a tile holds."""
+    dim, size = q.shape[3], q.element_size()
+    block = dim_block(dim, (BLOCK_BYTES if dim * size <= BLOCK_BYTES else PIECE_BYTES) // size)
+    return block, dim_block(v_dim, BLOCK_BYTES // size)
+
+
+def _hopper_tile(q: torch.Tensor, rows: int, v_dim: int, mask_bytes: int, tall: bool) -> Tile | None:
+    widest, many_rows = max(q.shape[3], v_dim), rows > 64
+    if q.dtype == torch.float32:
+        if rows <= MIN_DOT:
+            return Tile(MIN_DOT, 64 if widest <= 128 else 32, 4, 2)
+        return Tile(64, 64, 4, 2) if widest <= 64 else Tile(128, 32, 8, 2) if many_rows else Tile(64, 32, 4, 2)
+    if rows <= MIN_DOT or widest > 256:
+        return None
+    if widest <= 64:
+        return Tile(64, 64, 4, 3, registers=128)  # four programs to a multiprocessor
+    if widest <= 128:
+        return TALL_TILE if tall else Tile(128, 64, 8, 3) if mask_bytes == 4 and many_rows else Tile(64, 64, 4, 3)
+    return Tile(128, 32, 8, 3) if many_rows else None
+
+
+def choose_tile(q: torch.Tensor, kv_heads: int, v_dim: int, mask_bytes: int = 0, all_probs: bool = False) -> Tile:
+    """`mask_bytes` is the size of a mask's element if every tile reads it. `all_probs` says that none is skipped."""
+    (batch, q_len, heads, dim), size = q.shape, q.element_size()
+    rows, (block, v_block) = q_len * group_size(heads, kv_heads), vector_blocks(q, v_dim)
+    tall = all_probs and batch * kv_heads * (rows // TALL_TILE.rows) >= 4 * multiprocessors(q.device)
+    if cuda_arch(q.device) == 90 and (tile := _hopper_tile(q, rows, v_dim, mask_bytes, tall)):
+        return tile
+
+    def bytes_needed(tile: Tile) -> int:
+        stage = tile.keys * ((block + v_block) * size + tile.rows * mask_bytes)
+        queries = tile.rows * block * size * (1 if dim <= block else tile.num_stages)
+        return tile.num_stages * stage + queries + tile.rows * tile.keys * 4
+
+    tiles = FLOAT32_TILES if size == 4 else FEW_ROWS_TILES if rows <= MIN_DOT else TILES
+    return first_that_fits(tiles, bytes_needed, q.device)
+
+
+def keeps_queries_in_registers(q: torch.Tensor, tile: Tile, mask_bytes: int) -> bool:
+    """It pays where their shared memory lets a second program in, or where its bandwidth is short."""
+    crowded = tile == TALL_TILE or (tile.rows == 64 and mask_bytes > 0)
+    return crowded and cuda_arch(q.device) == 90 and q.element_size() == 2 and 64 < q.shape[3] <= 128
+
+
+def count_splits(programs: int, keys: int, device: torch.device) -> int:
+    """Into how many shares to split the keys that each program sees, so that the GPU is full."""
+    wanted = RESIDENT * multiprocessors(device) // max(programs, 1)
+    splits = min(wanted, keys // MIN_SHARE, MERGE_SPLITS[-1])
+    return splits if splits > 1 and keys > 4 * MIN_SHARE else 1  # fewer keys are done before a merge could start

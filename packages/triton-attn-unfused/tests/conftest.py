@@ -1,0 +1,41 @@
+import pytest
+import torch
+
+
+def _exact(q, k, v, mask=None, causal=False, scale=None, window=None, alibi=None, softcap=None, sinks=None):
+    q, k, v = (tensor.cpu().double() for tensor in (q, k, v))
+    (batch, q_len, heads, dim), (_, k_len, kv_heads, _) = q.shape, k.shape
+    distance = torch.arange(q_len)[:, None] + k_len - q_len - torch.arange(k_len)
+    outs, all_probs = [], []
+    for head in range(heads):
+        kv_head = head // (heads // kv_heads)
+        logits = q[:, :, head] @ k[:, :, kv_head].mT * (dim**-0.5 if scale is None else scale)
+        if softcap is not None:
+            logits = softcap * (logits / softcap).tanh()
+        if alibi is not None:
+            logits = logits - alibi[head].item() * distance.abs().double()
+        if mask is not None:
+            part = mask.cpu().expand(batch, heads, q_len, k_len)[:, head]
+            logits = logits + (part.double().log() if mask.dtype == torch.bool else part.double())
+        if causal:
+            logits = logits.masked_fill((distance < 0) | (distance >= (window or k_len)), -torch.inf)
+        peak = logits.detach().amax(-1, keepdim=True).clamp(min=-1e300)
+        weights, sink = (logits - peak).exp(), 0 if sinks is None else (sinks[head].item() - peak).exp().nan_to_num()
+        all_probs.append(weights / (weights.sum(-1, keepdim=True) + sink).clamp(min=0.5))
+        outs.append(all_probs[-1] @ v[:, :, kv_head])
+    return torch.stack(outs, dim=2), torch.stack(all_probs, dim=1)
+
+
+@pytest.fixture
+def exact():
+    """The output and probabilities of dense attention in float64, written head by head. It is differentiable."""
+    return _exact
+
+
+@pytest.fixture
+def qkv(place):
+    def make(q_len, k_len, heads=2, kv_heads=2, dim=16, v_dim=16, dtype=torch.float16, batch=2):
+        shapes = (q_len, heads, dim), (k_len, kv_heads, dim), (k_len, kv_heads, v_dim)
+        return [place(torch.randn(batch, *shape).to(dtype)) for shape in shapes]
+
+    return make

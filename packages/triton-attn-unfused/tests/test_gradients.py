@@ -1,0 +1,125 @@
+"""Gradients through the output, the probabilities and each stage, against float64."""
+
+import pytest
+import torch
+
+import triton_attn_unfused as attn
+from triton_attn_unfused import _attention_backward
+from triton_attn_unfused.compat import self_attention_compute_using_triton
+
+TOLERANCE = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 5e-6}
+
+
+def stages(q, k, v, *, scale=None, backend="triton", **options):
+    probs = attn.softmax(attn.scores(q, k, scale=scale, backend=backend), **options, backend=backend)
+    return attn.weighted_sum(probs, v, backend=backend), probs
+
+
+def gradients(results, inputs, used=(0, 1)):
+    """Of a loss that weighs each element of these results differently."""
+    waves = [torch.arange(each.numel()).cos().bfloat16().view(each.shape).to(each) for each in results]
+    loss = sum((results[i] * waves[i]).sum() for i in used)
+    return torch.autograd.grad(loss, inputs, materialize_grads=True)
+
+
+def assert_near(found, expected):
+    for grad, truth in zip(found, expected, strict=True):
+        assert (grad.shape, grad.dtype) == (truth.shape, truth.dtype)
+        assert (grad.double() - truth.double()).norm() <= TOLERANCE[found[0].dtype] * truth.double().norm()
+
+
+@pytest.fixture
+def inputs(qkv, place):
+    def make(q_len, k_len, mask_shape, dtype=torch.float32):
+        mask = place(torch.randn(mask_shape).masked_fill(torch.rand(mask_shape) < 0.2, -torch.inf).to(dtype))
+        return [each.requires_grad_() for each in (*qkv(q_len, k_len, 4, 2, 24, 8, dtype, batch=1), mask)]
+
+    return make
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+@pytest.mark.parametrize("function", [attn.attention_with_probs, stages], ids=["whole", "stages"])
+def test_q_k_v_and_mask_through_both_results(function, dtype, backend, inputs, exact):
+    *tensors, mask = leaves = inputs(20, 16, (20, 16), dtype)  # the first queries see no key
+    options = {"mask": mask, "causal": True, "scale": -0.3}
+    found = gradients(function(*tensors, **options, backend=backend), leaves)
+    assert_near(found, gradients(exact(*tensors, **options), leaves))
+
+
+@pytest.mark.parametrize(
+    ("mask_shape", "bounds", "used"),
+    [((4, 21, 70), {"causal": True, "window": 9}, (0, 1)), ((70,), {}, (0,)), ((1, 1, 21, 70), {"causal": True}, (1,))],
+    ids=str,
+)
+def test_every_option_in_chunks(mask_shape, bounds, used, backend, inputs, exact, place, monkeypatch):
+    monkeypatch.setattr(_attention_backward, "CHUNK_ELEMENTS", 1)
+    monkeypatch.setattr(_attention_backward, "MIN_CHUNK_QUERIES", 13)
+    *tensors, mask = leaves = inputs(21, 70, mask_shape)
+    options = {
+        "mask": mask,
+        "alibi": place(torch.rand(4) / 8),
+        "softcap": 1.5,
+        "sinks": place(torch.randn(4)),
+        **bounds,
+    }
+    found = gradients(attn.attention_with_probs(*tensors, **options, backend=backend), leaves, used)
+    assert_near(found, gradients(exact(*tensors, **options), leaves, used))
+
+
+@pytest.mark.parametrize("index", range(4), ids=["q", "k", "v", "mask"])
+def test_one_input_alone(index, backend, inputs, exact):
+    *tensors, mask = given = [each.requires_grad_(i == index) for i, each in enumerate(inputs(3, 5, (3, 5)))]
+    expected = gradients(exact(*tensors, mask=mask), [given[index]], [0])
+    for out in attn.attention(*tensors, mask=mask, backend=backend), stages(*tensors, mask=mask, backend=backend)[0]:
+        assert_near(gradients([out], [given[index]], [0]), expected)
+
+
+def test_what_passes_between_the_stages_can_be_edited_and_differentiated(backend, place):
+    def run(module, **how):
+        scores = module.scores(q, q, dtype=torch.float16, **how)
+        scores[..., 0] -= 1
+        probs = module.softmax(scores, **how)
+        return gradients([module.weighted_sum(probs * gate, q, **how).mul_(2)], [q, scores, probs, gate], [0])
+
+    q, gate = place(torch.randn(1, 6, 1, 8).half()).requires_grad_(), place(torch.rand(6)).requires_grad_()
+    assert_near(run(attn, backend=backend), run(attn.reference))
+
+
+def test_softmax_of_long_rows(backend, place):
+    scores = place(torch.randn(1, 1, 2, 9000)).requires_grad_()
+    found = gradients([attn.softmax(scores, backend=backend)], [scores], [0])
+    assert_near(found, gradients([scores.double().softmax(-1)], [scores], [0]))
+
+
+@pytest.mark.parametrize("function", [attn.attention_with_probs, stages], ids=["whole", "stages"])
+def test_entropy_of_a_causal_map_has_a_finite_gradient(function, backend, qkv, exact):
+    q, k, v = (each.requires_grad_() for each in qkv(5, 5, dtype=torch.float32, batch=1))
+    found = torch.autograd.grad(torch.special.entr(function(q, k, v, causal=True, backend=backend)[1]).sum(), (q, k))
+    probs = exact(q, k, v, causal=True)[1]
+    assert_near(found, torch.autograd.grad(torch.special.entr(probs[probs > 0]).sum(), (q, k)))
+
+
+@pytest.mark.parametrize("empty", ["batch", "q_len", "k_len", "heads"])
+@pytest.mark.parametrize("function", [attn.attention_with_probs, stages], ids=["whole", "stages"])
+def test_empty_inputs(function, empty, backend, qkv):
+    leaves = [each.requires_grad_() for each in qkv(**{"q_len": 3, "k_len": 3, empty: 0})]
+    assert_near(gradients(function(*leaves, backend=backend), leaves), [torch.zeros_like(each) for each in leaves])
+
+
+def test_the_drop_in_names(place):
+    qkv, alibi = place(torch.randn(1, 5, 24)).requires_grad_(), place(torch.rand(1))
+    outs = [self_attention_compute_using_triton(qkv, None, None, alibi, 0.3, 8, True, flash) for flash in (False, True)]
+    assert_near(*(gradients([out], [qkv], [0]) for out in outs))
+
+
+def test_torch_compile(trace, place):
+    def both(x, mask):
+        options = {"mask": mask, "causal": True}
+        out, probs = attn.attention_with_probs(x, x, x, **options, window=4)
+        return out + attn.attention(x, x, x) + stages(x, x, x, **options)[0], probs
+
+    compiled = trace(both)
+    for length in (5, 7):
+        leaves = [place(torch.randn(shape)).clone().requires_grad_() for shape in [(1, length, 2, 8), (length,)]]
+        with torch._dynamo.config.patch(error_on_recompile=length > 5):
+            assert_near(gradients(compiled(*leaves), leaves), gradients(both(*leaves), leaves))
