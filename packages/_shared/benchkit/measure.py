@@ -38,6 +38,13 @@ def verify(workload, contenders, inputs):
             raise RuntimeError(f"{name} gives a wrong result for {workload.name}")
 
 
+def _peak_over_results(call):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    results = call()
+    return (torch.cuda.max_memory_allocated() - before) / sum(result.nbytes for result in results)
+
+
 def measure(workload):
     """The workload's row of the results file. Times are in microseconds."""
     contenders = {"ours": partial(workload.ours, backend="triton"), **workload.peers}
@@ -49,7 +56,7 @@ def measure(workload):
         calls |= timing.copy_calls(workload.moved_bytes, workload.inputs_in_l2)
     if workload.decode_write:
         calls |= timing.empty_kernel_calls()
-    times = timing.device_times({name: timing.capture(each) for name, each in calls.items()})
+    times = timing.device_times({name: timing.capture(each, workload.calls_per_graph) for name, each in calls.items()})
     peers = {name: times[name] for name in workload.peers}
     row = {"name": workload.name, "moved_bytes": workload.moved_bytes, "ours": times["ours"], "peers": peers}
 
@@ -62,6 +69,8 @@ def measure(workload):
             targets["copy"] = workload.copy_limit
     if workload.decode_write:
         row["empty kernel"], targets["empty kernel"] = times["empty kernel"], 1.5
+    if workload.memory_limit:
+        row["memory"] = {"ratio": _peak_over_results(calls["ours"][0]), "limit": workload.memory_limit}
     return row | {"targets": targets}
 
 

@@ -17,6 +17,10 @@ def _time(microseconds):
     return f"{microseconds:,.0f}" if microseconds >= 100 else f"{microseconds:#.3g}"
 
 
+def _verdict(text, ratio, limit):
+    return text if ratio <= limit else f"**missed: {text}**"
+
+
 def _verdicts(row):
     for against, limit in row["targets"].items():
         ratio = row["ours"] / (row["peers"] | row)[against]
@@ -24,7 +28,9 @@ def _verdicts(row):
             text = f"{1 / ratio:.2f} x as fast as {against} (at least {1 / limit:.2f})"
         else:
             text = f"{ratio:.2f} x {against} (at most {limit:.2f})"
-        yield text if ratio <= limit else f"**missed: {text}**"
+        yield _verdict(text, ratio, limit)
+    if memory := row.get("memory"):
+        yield _verdict("peak memory {ratio:.2f} x results (at most {limit:.2f})".format(**memory), **memory)
 
 
 def _markdown(columns):

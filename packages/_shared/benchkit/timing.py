@@ -3,6 +3,7 @@
 import statistics
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import torch
 import triton
@@ -19,12 +20,14 @@ def sets_needed(moved_bytes):
     return min(max(4 * torch.cuda.get_device_properties().L2_cache_size // moved_bytes + 1, 2), MAX_SETS)
 
 
-def capture(calls):
+def capture(calls, at_least=8):
     """A CUDA graph that makes each call in turn, and the results, which give each call memory of its own."""
     calls[0]()  # compiles
+    if not at_least:
+        return SimpleNamespace(replay=calls[0]), [None]
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        results = [call() for call in calls * max(8 // len(calls), 1)]
+        results = [call() for call in calls * max(at_least // len(calls), 1)]
     return graph, results
 
 

@@ -26,6 +26,8 @@ class Workload:
     decode_write: bool = False  # its target is set by an empty kernel
     inputs_in_l2: bool = False  # reuse one set, as when the kernel before has just produced it
     speedups: dict[str, float] = field(default_factory=dict)  # targets against single peers
+    memory_limit: float | None = None  # its target for peak memory, as a multiple of its results
+    calls_per_graph: int = 8  # at least; each keeps its results. With 0 it is timed as eager calls
     tolerance: float = 0.0
     decode_fp8: Callable[..., object] | None = None  # results to floats, for peers that round fp8 in their own way
     agree: Callable[..., bool] | None = None  # takes the inputs, the results and the reference's, for a looser check

@@ -32,6 +32,7 @@ def pytest_configure(config):
     from testkit import interpreter, memcheck
 
     interpreter.mend()
+    interpreter.hasten()
     memcheck.install()
 
 

@@ -128,7 +128,7 @@ class ArgumentRules:
         """They are written in place with a new version for autograd, and refused if they overlap themselves."""
         destinations = {n: t for n, t in tensors_of(valid).items() if n in example.writes or n.startswith("out")}
         for name, tensor in destinations.items():
-            axis = int(len(tensor) == 1)
+            axis = next(axis for axis, size in enumerate(tensor.shape) if size > 1)
             bad = replace(valid, name, tensor.narrow(axis, 0, 1).expand(tensor.shape))
             self.assert_refused(example, (valid, bad), ValueError, "must not overlap itself", backend)
         versions = [tensor._version for tensor in destinations.values()]

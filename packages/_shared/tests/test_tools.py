@@ -51,8 +51,10 @@ def test_the_interpreter_notices_an_unused_read_past_a_tensor():
 
 def test_a_missed_target_is_published_as_missed():
     row = {"name": "w", "ours": 12.0, "copy": 10.0, "peers": {"P": 24.0}, "targets": {"copy": 1.12, "P": 1.03}}
+    row["memory"] = {"ratio": 1.5, "limit": 1.1}
     text = table({"gpu": "G", "torch": "2", "triton": "3", "rows": [row], "host_rows": []})
     assert "**missed: 1.20 x copy (at most 1.12)**; 2.00 x as fast as P (at least 0.97)" in text
+    assert "**missed: peak memory 1.50 x results (at most 1.10)**" in text
 
 
 def test_the_two_halves_share_out_the_cases_and_drop_no_test():

@@ -13,15 +13,41 @@ pytestmark = pytest.mark.compiler
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(
     ("dtype", "q_len", "dim"),
-    [(torch.bfloat16, 64, 256), (torch.bfloat16, 1, 256), (torch.bfloat16, 64, 576), (torch.float32, 64, 128)],
+    [(torch.bfloat16, 80, 256), (torch.bfloat16, 1, 256), (torch.bfloat16, 64, 576), (torch.float32, 80, 128)],
     ids=str,
 )
 def test_the_hungriest_tiles_fit_in_shared_memory(dtype, q_len, dim, target, offline):
-    driver, k = offline(target), torch.zeros(1, 64, 1, dim, dtype=dtype)
-    matrix = torch.zeros(1, 1, q_len, 64)
-    attn.attention(k[:, :q_len], k, k, mask=matrix)
+    driver, k = offline(target), torch.zeros(1, 80, 1, dim, dtype=dtype)
+    matrix = torch.zeros(1, 1, q_len, 80)
+    attn.attention_with_probs(k[:, :q_len], k, k, mask=matrix)
     attn.weighted_sum(matrix, k)
     assert len(driver.launches) == 2
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_backward_pass_compiles(target, offline):
+    driver, q = offline(target), torch.zeros(1, 32, 1, 128, dtype=torch.bfloat16, requires_grad=True)
+    attn.attention(q, q, q).backward(q.detach())
+    assert len(driver.launches) == 7
+
+
+@pytest.mark.parametrize("shape", [(32, 512, 12, 64), (4, 1024, 32, 128)], ids=str)
+def test_hopper_stores_probabilities_straight_from_registers(shape, offline, monkeypatch):
+    monkeypatch.undo()  # results this large are not worth poisoning
+    driver, q = offline(), torch.empty(shape, dtype=torch.float16)
+    attn.attention_with_probs(q, q, q)
+    sass = driver.bound[-1].asm["sass"]
+    assert sass.count("WARPGROUP.DEPBAR") < sass.count("HGMMA") / 2  # it does not wait for each product in turn
+    second_pass = sass[sass.rindex("HGMMA") :]
+    assert "STG.E.128" in second_pass
+    assert not re.search(r"\bSTSM?\b", second_pass)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(32, 8), (8, 1)])
+def test_one_query_on_a_long_context_fills_the_gpu(heads, kv_heads, offline):
+    driver, k = offline(), torch.empty(1, 1, kv_heads, 64, dtype=torch.float16).expand(-1, 65536, -1, -1)
+    attn.attention(k.new_zeros(1, 1, heads, 64), k, k)
+    assert driver.launches[0].grid[0] >= 132
 
 
 def test_aligned_lengths_move_16_bytes_at_a_time(offline):

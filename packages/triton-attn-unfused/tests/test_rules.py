@@ -37,8 +37,9 @@ def attention_with_probs(size):
 
 
 def padded_self_attention(size):
-    q, k, v = (half(1, size, 1, 16) for _ in range(3))
-    return {"q": q, "k": k, "v": v, "mask": torch.arange(size) < size * 0.8, "causal": True, "window": 200}
+    """Past 512 tokens there are heads enough to fill a GPU, so that no size is split."""
+    q, k, v = (half(1, size, 1, 16).expand(-1, -1, 32 if size > 512 else 1, -1) for _ in range(3))
+    return {"q": q, "k": k, "v": v, "mask": torch.arange(size) < size * 0.8, "causal": True}
 
 
 def long_context(size):
@@ -90,7 +91,7 @@ EXAMPLES = [
     Example("weighted_sum", triton_attn_unfused.weighted_sum, weighted_sum, tolerance=2e-3),
     Example("attention_with_probs", triton_attn_unfused.attention_with_probs, attention_with_probs, tolerance=2e-3),
     Example("key_mass", triton_attn_unfused.key_mass, key_mass, tolerance=1e-4, **TWO_LAUNCHES),
-    Example("self_attention", triton_attn_unfused.attention, padded_self_attention, **ATTENTION, max_kernels=8),
+    Example("self_attention", triton_attn_unfused.attention, padded_self_attention, **ATTENTION, max_kernels=6),
     Example("long_context", triton_attn_unfused.attention, long_context, **ATTENTION, **TWO_LAUNCHES),
 ]
 

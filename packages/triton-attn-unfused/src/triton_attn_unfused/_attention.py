@@ -1,6 +1,6 @@
 """The three stages as one operation, with or without its probabilities."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -101,8 +101,7 @@ def attention(
     refuse_gradients(alibi=alibi, sinks=sinks, out=out)
     if out is not None:
         raise ValueError("out must be None when an input requires grad, got one: leave it out, or use torch.no_grad()")
-    result: torch.Tensor = apply(_Attention, *inputs, *settings, backend, False)
-    return result
+    return cast(torch.Tensor, apply(_Attention, *inputs, *settings, backend, False))
 
 
 def attention_with_probs(
@@ -128,8 +127,8 @@ def attention_with_probs(
     if not wants_gradient(*inputs):
         return _attention_with_probs(inputs, settings, backend)
     refuse_gradients(alibi=alibi, sinks=sinks)
-    results: tuple[torch.Tensor, torch.Tensor] = apply(_Attention, *inputs, *settings, backend, True)
-    return results
+    out, probs = apply(_Attention, *inputs, *settings, backend, True)
+    return out, probs
 
 
 def key_mass(

@@ -1,6 +1,6 @@
 """The three stages of attention. What passes between them is an ordinary tensor, free to read or edit."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -147,7 +147,7 @@ def scores(
         backend: `"auto"`, `"triton"` or `"torch"`.
     """
     if wants_gradient(q, k):
-        return apply(_Scores, q, k, scale, dtype, backend)
+        return cast(torch.Tensor, apply(_Scores, q, k, scale, dtype, backend))
     return _scores((q, k), (scale, dtype), backend)
 
 
@@ -169,7 +169,7 @@ def softmax(
         backend: `"auto"`, `"triton"` or `"torch"`.
     """
     if wants_gradient(scores, mask):
-        return apply(_Softmax, scores, mask, causal, dtype, backend)
+        return cast(torch.Tensor, apply(_Softmax, scores, mask, causal, dtype, backend))
     return _softmax((scores, mask), (causal, dtype), backend)
 
 
@@ -185,5 +185,5 @@ def weighted_sum(
         backend: `"auto"`, `"triton"` or `"torch"`.
     """
     if wants_gradient(probs, v):
-        return apply(_WeightedSum, probs, v, dtype, backend)
+        return cast(torch.Tensor, apply(_WeightedSum, probs, v, dtype, backend))
     return _weighted_sum((probs, v), (dtype,), backend)

@@ -28,7 +28,7 @@ class LazyMask(torch.Tensor):
         return self.built
 
     @classmethod
-    def __torch_dispatch__(cls, operator: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+    def __torch_dispatch__(cls, operator: Any, types: Any, arguments: Any, keywords: Any = None) -> Any:  # type: ignore[override]
         arguments, keywords = tree_map_only(cls, cls.matrix, (arguments, keywords or {}))
         return operator(*arguments, **keywords)
 
@@ -68,7 +68,8 @@ def make_mask(
 ) -> torch.Tensor | None:
     """Take what transformers' own mask makers do, and return what eager attention's would."""
     sizes = batch_size, q_length, kv_length, q_offset, kv_offset
-    build: Callable[[], Any] = partial(masking_utils.eager_mask, *sizes, mask_function, attention_mask, **others)
+    build: Callable[[], torch.Tensor]
+    build = partial(masking_utils.eager_mask, *sizes, mask_function, attention_mask, **others)
     # A cache of fixed size has empty slots past the last query. Its masks also enter compiled code, as no subclass may.
     if is_tracing() or not isinstance(q_offset, int) or q_length == 1:
         return build()
@@ -80,8 +81,8 @@ def make_mask(
         options["mask"] = padding[:, None, None, kv_offset : kv_offset + kv_length].bool()
     elif not options and others.get("allow_is_bidirectional_skip"):
         return None
-    shape, placement = (batch_size, 1, q_length, kv_length), {name: others.get(name) for name in ("dtype", "device")}
-    mask: LazyMask = torch.Tensor._make_wrapper_subclass(LazyMask, shape, **placement)
+    shape = batch_size, 1, q_length, kv_length
+    mask = torch.Tensor._make_wrapper_subclass(LazyMask, shape, dtype=others.get("dtype"), device=others.get("device"))
     mask.options, mask.build = options, build
     return mask
 

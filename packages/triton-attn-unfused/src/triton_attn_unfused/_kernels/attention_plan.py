@@ -140,7 +140,7 @@ def plan_attention(out: torch.Tensor, **inputs: Any) -> Launcher:
 
 
 def plan_attention_with_probs(out: Sequence[torch.Tensor], **inputs: Any) -> Launcher:
-    return _plan_passes(inputs, *out)
+    return _plan_passes(inputs, out[0], out[1])
 
 
 def plan_probabilities(out: torch.Tensor, **inputs: Any) -> Launcher:

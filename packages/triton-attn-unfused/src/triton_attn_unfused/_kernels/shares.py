@@ -4,6 +4,7 @@ A share leaves `width` floats: its weighted sum of values, its peak logit and it
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -36,7 +37,7 @@ def share_width(v_dim: int, extra: int = 0) -> int:
     return ceil_div(v_dim + 2 + extra, WIDTH_STEP.value) * int(WIDTH_STEP.value)
 
 
-def merge_tile(splits: int, v_dim: int, sizes: Sequence[int]) -> tuple[int, dict[str, int]]:
+def merge_tile(splits: int, v_dim: int, sizes: Sequence[int]) -> tuple[int, dict[str, Any]]:
     """The programs that merge one row, and their tile, whose height is one of `sizes`."""
     height = next(size for size in sizes if size >= splits)
     columns = dim_block(v_dim, min(MERGE_ELEMENTS // height, MERGE_COLUMNS))

@@ -79,8 +79,8 @@ def plan_sparse_attention(
         share = max(ceil_div(k, most_splits * tile.keys), 1) * tile.keys
         splits = max(ceil_div(k, share), 1)
         width = share_width(v_dim, probs * share // tile.keys)
-        common = {"k": k, "splits": splits, "share": share, "width": width, "out_strides": out[0].stride()}
-        common |= {"V_DIM": v_dim, "PROBS": probs, "KEYS": tile.keys}
+        common: dict[str, Any] = {"k": k, "splits": splits, "share": share, "width": width}
+        common |= {"out_strides": out[0].stride(), "V_DIM": v_dim, "PROBS": probs, "KEYS": tile.keys}
         attend = follow_matmul_precision(
             q.dtype,
             "ieee",

@@ -1,0 +1,222 @@
+"""Dense attention, in float16 unless named, as batch x heads x length x dim."""
+
+from functools import partial
+from types import SimpleNamespace
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import AutoModel, LlamaConfig
+
+import triton_attn_unfused as attn
+from benchkit.workload import HostWorkload, Workload
+from triton_attn_unfused.transformers import register
+
+SHORT, MEDIUM, LONG = SHAPES = (32, 12, 512, 64), (2, 32, 2048, 128), (1, 32, 8192, 128)
+SDPA = {
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "cuDNN": SDPBackend.CUDNN_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
+torch._dynamo.config.recompile_limit = 64  # each shape gets code of its own
+
+
+def all_near(inputs, results, expected):
+    norm = partial(torch.linalg.vector_norm, dtype=torch.float32)
+    return all(norm(result - wanted) <= 1e-2 * norm(wanted) for result, wanted in zip(results, expected, strict=True))
+
+
+def options_for(kind, batch, length):
+    if kind == "padded":  # on the right, by up to a quarter
+        lengths = torch.linspace(length, length * 3 // 4, batch, device="cuda")
+        return {"mask": torch.arange(length, device="cuda") < lengths[:, None, None, None]}
+    if kind == "masked":
+        return {"mask": torch.rand(batch, 1, length, length, device="cuda") < 0.8}
+    return {"causal": True} if kind == "causal" else {}
+
+
+def workload(title, shape, ours, peers, kind="", matrix=None, by_head=False, **settings):
+    """With `by_head` tensors are stored as `[batch, heads, length, dim]`, which PyTorch's products need not copy."""
+    batch, heads, length, dim = shape
+    randn = partial(torch.randn, dtype=torch.float32 if kind == "float32" else torch.float16, device="cuda")
+
+    def make():
+        q, k, v = randn(3, *shape).transpose(2, 3) if by_head else randn(3, batch, length, heads, dim)
+        made = matrix and matrix(randn(batch, heads, length, length))
+        return SimpleNamespace(q=q, k=k, v=v, matrix=made, options=options_for(kind, batch, length))
+
+    name = f"{kind} {title} {' x '.join(f'{size:,}' for size in shape)}".strip()
+    settings |= {"data_movement": False, "agree": all_near, "calls_per_graph": 2 if shape == LONG else 8}
+    return Workload(name, make, ours, peers, 8 * batch * heads * length * dim, **settings)
+
+
+def eager_scores(q, k):
+    return (q * q.shape[3] ** -0.5).transpose(1, 2) @ k.permute(0, 2, 3, 1)
+
+
+def eager_probs(q, k, mask=None, causal=False, dtype=None):
+    scores, position = eager_scores(q, k), torch.arange(q.shape[1], device=q.device)
+    mask = position[:, None] >= position if causal else mask
+    return (scores if mask is None else torch.where(mask, scores, -torch.inf)).softmax(-1, dtype=dtype)
+
+
+def eager_weighted_sum(probs, v):
+    return (probs.to(v.dtype) @ v.transpose(1, 2)).transpose(1, 2)
+
+
+def eager_attention(q, k, v, **options):
+    probs = eager_probs(q, k, **options)
+    return eager_weighted_sum(probs, v), probs
+
+
+def eager_mass(q, k, v, **options):
+    return eager_probs(q, k, **options).sum(2, dtype=torch.float32)
+
+
+def eager_and_compiled(function):
+    ways = {"eager": function, "torch.compile": torch.compile(function, fullgraph=True, dynamic=False)}
+    return {name: lambda a, way=way: way(a.q, a.k, a.v, **a.options) for name, way in ways.items()}
+
+
+def sdpa(kernel, q, k, v, mask=None, causal=False):
+    with sdpa_kernel(SDPA[kernel]):
+        by_head = [tensor.transpose(1, 2) for tensor in (q, k, v)]
+        options = {"attn_mask": mask, "is_causal": causal, "enable_gqa": q.shape[2] != k.shape[2]}
+        return torch.nn.functional.scaled_dot_product_attention(*by_head, **options).transpose(1, 2)
+
+
+def sdpa_peers(*kernels):
+    return {f"SDPA {name}": lambda a, name=name: sdpa(name, a.q, a.k, a.v, **a.options) for name in kernels}
+
+
+def our_attention(a, backend):
+    return attn.attention(a.q, a.k, a.v, **a.options, backend=backend)
+
+
+def attention(shape, kind=""):
+    peers = sdpa_peers("efficient" if kind in ("padded", "masked") else "flash", "cuDNN")
+    return workload("`attention`", shape, our_attention, peers, kind, speedups={} if kind else {"SDPA flash": 1.35})
+
+
+def one_query(length):
+    def make():
+        k, v = torch.randn(2, 1, length, 8, 128, dtype=torch.float16, device="cuda")
+        return SimpleNamespace(q=k.new_empty(1, 1, 32, 128).normal_(), k=k, v=v, options={})
+
+    name = f"`attention` of one query, 32 heads on 8 x {length:,} x 128"
+    return Workload(name, make, our_attention, sdpa_peers("flash", "cuDNN"), 4096 * length, False, agree=all_near)
+
+
+def with_probs(shape, kind="", speedup=None):
+    return workload(
+        "`attention_with_probs`",
+        shape,
+        lambda a, backend: attn.attention_with_probs(a.q, a.k, a.v, **a.options, backend=backend),
+        eager_and_compiled(eager_attention),
+        kind,
+        by_head=True,
+        **({"speedups": {"torch.compile": speedup}, "memory_limit": 1.1} if speedup else {}),
+    )
+
+
+def key_mass(shape):
+    def ours(a, backend):
+        return attn.key_mass(a.q, a.k, **a.options, backend=backend)
+
+    return workload("`key_mass`", shape, ours, eager_and_compiled(eager_mass), "causal", by_head=True)
+
+
+def stages(shape):
+    yield workload(
+        "`scores`",
+        shape,
+        lambda a, backend: attn.scores(a.q, a.k, dtype=torch.float16, backend=backend),
+        {"eager": lambda a: eager_scores(a.q, a.k)},
+        by_head=True,
+    )
+    yield workload(
+        "`softmax`",
+        shape,
+        lambda a, backend: attn.softmax(a.matrix, backend=backend),
+        {"eager": lambda a: a.matrix.softmax(-1)},
+        matrix=lambda scores: 4 * scores,
+    )
+    yield workload(
+        "`weighted_sum`",
+        shape,
+        lambda a, backend: attn.weighted_sum(a.matrix, a.v, backend=backend),
+        {"eager": lambda a: eager_weighted_sum(a.matrix, a.v)},
+        matrix=lambda scores: (4 * scores).softmax(-1),
+        by_head=True,
+    )
+
+
+def chained(shape, dtype=torch.float16):
+    def ours(a, backend):
+        probs = attn.softmax(attn.scores(a.q, a.k, dtype=dtype, backend=backend), backend=backend)
+        return attn.weighted_sum(probs, a.v, backend=backend)
+
+    peers = {"eager": lambda a: eager_attention(a.q, a.k, a.v, dtype=dtype)[0]}
+    title = "three stages" + " with float32 between," * (dtype == torch.float32)
+    return workload(title, shape, ours, peers, by_head=True, speedups={"eager": 1.0})
+
+
+def forward_and_backward(shape):
+    def gradients(attend, a, **options):
+        leaves = [tensor.detach().requires_grad_() for tensor in (a.q, a.k, a.v)]
+        return torch.autograd.grad(attend(*leaves, **a.options, **options), leaves, a.v)
+
+    peers = {
+        "eager": partial(gradients, lambda *tensors, **options: eager_attention(*tensors, **options)[0]),
+        "SDPA flash": partial(gradients, partial(sdpa, "flash")),
+    }
+    return workload(
+        "`attention` and its backward pass", shape, partial(gradients, attn.attention), peers, "causal", by_head=True
+    )
+
+
+def whole_model(length):
+    """Llama 3.2 1B's shape, with random weights."""
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_key_value_heads": 8}
+    with torch.device("cuda"):
+        model = AutoModel.from_config(LlamaConfig(**sizes, num_attention_heads=32), dtype=torch.float16).eval()
+
+    @torch.no_grad()
+    def run(implementation, a, backend="triton"):
+        register(backend=backend)
+        model.config._attn_implementation = implementation
+        result = model(a.tokens, output_attentions=True, use_cache=False)
+        return result.last_hidden_state, result.attentions[-1]
+
+    return Workload(
+        f"a Llama of 1B with `output_attentions=True`, {length:,} tokens",
+        lambda: SimpleNamespace(tokens=torch.randint(32000, (1, length), device="cuda")),
+        partial(run, "triton_unfused"),
+        {"eager": partial(run, "eager")},
+        moved_bytes=16 * 32 * length**2 * 2,
+        data_movement=False,
+        calls_per_graph=0,
+        agree=all_near,
+    )
+
+
+def workloads():
+    yield from (with_probs(shape, speedup=speedup) for shape, speedup in zip(SHAPES, (2.1, 1.5, 1.35), strict=True))
+    yield from (with_probs(MEDIUM, kind) for kind in ("causal", "padded", "masked"))
+    yield with_probs((32, 12, 577, 64))
+    yield with_probs(SHORT, "float32")
+    yield whole_model(4096)
+    yield from map(attention, SHAPES)
+    yield from (attention(MEDIUM, kind) for kind in ("causal", "padded", "masked"))
+    yield one_query(131072)
+    yield forward_and_backward(MEDIUM)
+    yield key_mass(LONG)
+    yield from stages(MEDIUM)
+    yield from map(chained, SHAPES)
+    yield chained(MEDIUM, torch.float32)
+
+
+def host_workloads():
+    q, out = torch.randn(2, 8, 1, 8, 64, dtype=torch.float16, device="cuda")
+    for length in (64, 1024):
+        k, v = torch.randn(2, 8, length, 8, 64, dtype=torch.float16, device="cuda")
+        yield HostWorkload(f"`attention` to {length:,} keys", partial(attn.attention, q, k, v, out=out))

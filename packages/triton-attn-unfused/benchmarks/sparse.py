@@ -1,0 +1,73 @@
+"""bfloat16 MLA, as queries x heads, with 2,048 slots each."""
+
+from functools import partial
+from types import SimpleNamespace
+
+import torch
+
+import triton_attn_unfused as attn
+from benchkit import peers, plain
+from benchkit.workload import HostWorkload, Workload, within
+
+K, CONTEXT, SCALE = 2048, 32768, 576**-0.5
+
+
+def sparse_inputs(queries, heads, requests, fp8=False):
+    """Each query has 2,048 of its request's 32,768 slots, in order."""
+    chosen = torch.rand(queries, CONTEXT, device="cuda").topk(K).indices.sort().values
+    slots = chosen + torch.arange(queries, device="cuda")[:, None] % requests * CONTEXT
+    cache = torch.randn(requests * CONTEXT, 1, 576, dtype=torch.bfloat16, device="cuda")
+    if fp8:
+        parts = cache[..., :512].to(torch.float8_e4m3fn), torch.ones(len(cache), 1, 4, device="cuda"), cache[..., 512:]
+        cache = torch.cat([part.view(torch.uint8) for part in parts], 2)
+    q = torch.randn(queries, heads, 576, dtype=torch.bfloat16, device="cuda")
+    return SimpleNamespace(q=q, cache=cache, slots=slots.int(), lengths=slots.new_full((queries,), K).int())
+
+
+def sglang_decode(a):
+    decode = peers.load("triton_sparse_mla_decode.py").triton_sparse_mla_decode_splitk
+    # It would not split 128 heads, and its unsplit kernel does not compile with Triton 3.6.
+    splits = 2 if a.q.shape[1] == 128 else None
+    return decode(a.q[..., :512], a.q[..., 512:], a.cache, a.slots[:, None], SCALE, kv_splits=splits)[0]
+
+
+def sglang_prefill(a):
+    prefill = peers.load("triton_sparse_mla_prefill.py").sparse_mla_prefill
+    return prefill(a.q, a.cache, a.slots, SCALE, topk_length=a.lengths)
+
+
+def sparse(queries, heads, speedups=None, fp8=False, probs=False):
+    function = attn.sparse_attention_with_probs if probs else attn.sparse_attention
+    prefill = queries > 256
+    rivals = {}
+    if not fp8:
+        rivals["torch"] = lambda a: plain.sparse_attention(a.q, a.cache[:, 0], a.slots)
+    if not probs:
+        rivals["SGLang"] = sglang_prefill if prefill else sglang_decode
+    return Workload(
+        f"`{function.__name__}` {queries:,} x {heads}" + ", one request" * prefill + ", fp8 cache" * fp8,
+        partial(sparse_inputs, queries, heads, 1 if prefill else queries, fp8),
+        lambda a, backend: function(a.q, a.cache, a.cache if fp8 else a.cache[..., :512], a.slots, backend=backend),
+        rivals,
+        moved_bytes=queries * K * (656 if fp8 else 1152),
+        data_movement=False,
+        speedups=speedups or {},
+        agree=within(2e-2),
+    )
+
+
+def workloads():
+    yield sparse(1, 16, {"SGLang": 1.0})
+    yield sparse(64, 16, {"SGLang": 1.25})
+    yield sparse(64, 128, {"torch": 2.0})
+    yield sparse(4096, 16, {"SGLang": 1.1})
+    yield sparse(4096, 128, {"torch": 2.0})
+    yield sparse(64, 16, fp8=True)
+    yield sparse(64, 128, fp8=True)
+    yield sparse(64, 16, probs=True)
+
+
+def host_workloads():
+    a, out = sparse_inputs(1, 16, 1), torch.empty(1, 16, 512, dtype=torch.bfloat16, device="cuda")
+    ours = partial(attn.sparse_attention, a.q, a.cache, a.cache[..., :512], a.slots, out=out)
+    yield HostWorkload("`sparse_attention`", ours, {"SGLang": partial(sglang_decode, a)})
