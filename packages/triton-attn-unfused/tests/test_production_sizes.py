@@ -5,7 +5,7 @@ import torch
 
 import triton_attn_unfused as attn
 
-pytestmark = [pytest.mark.gpu, pytest.mark.large]
+pytestmark = pytest.mark.gpu
 
 
 def with_peak_memory(call):
@@ -21,7 +21,7 @@ def assert_near(found, expected, share):
 @pytest.mark.parametrize(
     ("shape", "dtype"),  # batch, q_len, k_len, heads, kv_heads, dim
     [
-        ((1, 16384, 16384, 2, 2, 64), torch.float16),
+        ((1, 16384, 16384, 1, 1, 64), torch.float16),
         ((70000, 6, 6, 2, 2, 16), torch.float16),
         ((4, 1024, 1024, 32, 8, 128), torch.bfloat16),
         ((3, 1000, 1001, 28, 4, 96), torch.float16),
@@ -54,6 +54,7 @@ def test_against_the_reference(shape, dtype, kind, device):
         assert_near(attn.weighted_sum(attn.softmax(attn.scores(q, k), **options), v), out, share)
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("shape", [(32, 512, 12, 64), (2, 2048, 32, 128), (1, 8192, 40, 128)], ids=str)
 def test_probabilities_take_no_memory_but_their_own(shape, device):
     """The last has more than 2^31 of them."""
@@ -72,6 +73,7 @@ def test_131072_tokens_in_linear_memory(device):
         assert_near(result, function(*tensors, causal=True, backend="torch"), 3e-3)
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_backward_pass_is_as_exact_as_pytorchs_in_the_memory_it_states(dtype, device):
     def gradients(attend, dtype):

@@ -1,9 +1,8 @@
 """transformers' masks, without the memory of a `[q_len, k_len]` matrix where options can say the same."""
 
 from collections.abc import Callable
-from functools import partial
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -68,8 +67,10 @@ def make_mask(
 ) -> torch.Tensor | None:
     """Take what transformers' own mask makers do, and return what eager attention's would."""
     sizes = batch_size, q_length, kv_length, q_offset, kv_offset
-    build: Callable[[], torch.Tensor]
-    build = partial(masking_utils.eager_mask, *sizes, mask_function, attention_mask, **others)
+
+    def build() -> torch.Tensor:
+        return cast(torch.Tensor, masking_utils.eager_mask(*sizes, mask_function, attention_mask, **others))
+
     # A cache of fixed size has empty slots past the last query. Its masks also enter compiled code, as no subclass may.
     if is_tracing() or not isinstance(q_offset, int) or q_length == 1:
         return build()

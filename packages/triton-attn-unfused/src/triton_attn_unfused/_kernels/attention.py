@@ -12,17 +12,9 @@ import triton.language as tl
 from .._runtime.device_functions import aligned, rounded_to, runtime_range, wait_for_earlier_kernels
 from .blocks import LOG2_E, dot, dot_vectors, load_vectors, rows_from, store_vectors, tile_start
 from .logits import LOWEST_PEAK, logits_of, normaliser, probability_of, unpadded_keys, visible_keys, weight_of
-from .matrices import key_order, matrix_rows, store_tile
+from .matrices import key_tile, matrix_rows, store_tile
 from .shares import PEAK, TOTAL, merged
 from .tiles import matrix_strides
-
-
-@triton.jit
-def _key_tile(start_ptr, stride, first, k_len, KEYS: tl.constexpr, RUN: tl.constexpr, WHOLE_TILES: tl.constexpr):
-    """A pointer to each key or value of a tile, and which exist."""
-    column = key_order(KEYS, RUN)
-    exists = tl.full([KEYS], 1, tl.int1) if WHOLE_TILES else column < k_len - first
-    return start_ptr + tl.cast(first, tl.int64) * stride + column.to(tl.int64) * stride, exists
 
 
 @triton.jit
@@ -113,14 +105,14 @@ def attention_kernel(
         high = tl.maximum(high, low + 1)
         tl.assume(high > low)
         for first in runtime_range(low, high, KEYS, num_stages=MASK_STAGES):
-            key_ptr, key_exists = _key_tile(k_ptr, k_strides[1], first, k_len, KEYS, MASK_RUN, WHOLE_TILES)
+            key_ptr, key_exists = key_tile(k_ptr, k_strides[1], first, k_len, KEYS, MASK_RUN, WHOLE_TILES)
             products = dot_vectors(queries, (key_ptr, key_exists, k_strides[3], None), DIM, DIM_BLOCK, PRECISION)
             logits = logits_of(products, first, positions, slope, mask, options, CAUSAL, WHOLE_TILES, MASK_RUN)
             new_peak = tl.maximum(peak, tl.max(logits, 1))
             weights, decay = weight_of(logits, new_peak[:, None], unit), weight_of(peak, new_peak, unit)[:, None]
             peak, totals = new_peak, _running_totals(totals, decay, weights)
             if V_DIM:
-                value_ptr, key_exists = _key_tile(v_ptr, v_strides[1], first, k_len, KEYS, MASK_RUN, WHOLE_TILES)
+                value_ptr, key_exists = key_tile(v_ptr, v_strides[1], first, k_len, KEYS, MASK_RUN, WHOLE_TILES)
                 values = load_vectors(value_ptr, key_exists, first_column, v_strides[3], V_DIM, V_BLOCK)
                 sums = dot(weights, values, sums * decay, PRECISION)
 
@@ -145,7 +137,7 @@ def attention_kernel(
         start, end = tl.minimum(tl.maximum(start, low), high), tl.minimum(tl.maximum(end, low), high)
         for first in runtime_range(start, end, KEYS, num_stages=MASK_STAGES):
             first = tl.multiple_of(first, KEYS)
-            key_ptr, key_exists = _key_tile(k_ptr, k_strides[1], first, k_len, KEYS, PROBS_RUN, WHOLE_TILES)
+            key_ptr, key_exists = key_tile(k_ptr, k_strides[1], first, k_len, KEYS, PROBS_RUN, WHOLE_TILES)
             products = dot_vectors(queries, (key_ptr, key_exists, k_strides[3], None), DIM, DIM_BLOCK, PRECISION)
             logits = logits_of(products, first, positions, slope, mask, options, CAUSAL, WHOLE_TILES, PROBS_RUN)
             probs = probability_of(logits, peak[:, None], factor[:, None], unit, probs_ptr.dtype.element_ty)

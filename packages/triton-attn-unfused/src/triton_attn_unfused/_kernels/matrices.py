@@ -28,6 +28,14 @@ def key_order(KEYS: tl.constexpr, RUN: tl.constexpr):
 
 
 @triton.jit
+def key_tile(start_ptr, stride, first, k_len, KEYS: tl.constexpr, RUN: tl.constexpr, WHOLE_TILES: tl.constexpr):
+    """A pointer to each key or value of a tile in `key_order`, and which exist."""
+    column = key_order(KEYS, RUN)
+    exists = tl.full([KEYS], 1, tl.int1) if WHOLE_TILES else column < k_len - first
+    return start_ptr + tl.cast(first, tl.int64) * stride + column.to(tl.int64) * stride, exists
+
+
+@triton.jit
 def in_key_order(tile, RUN: tl.constexpr):
     ROWS: tl.constexpr = tile.shape[0]
     KEYS: tl.constexpr = tile.shape[1]
