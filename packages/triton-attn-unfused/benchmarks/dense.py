@@ -50,7 +50,8 @@ def workload(title, shape, ours, peers, kind="", matrix=None, by_head=False, **s
 
 
 def eager_scores(q, k):
-    return (q * q.shape[3] ** -0.5).transpose(1, 2) @ k.permute(0, 2, 3, 1)
+    q, k, scale = q.transpose(1, 2), k.permute(0, 2, 3, 1), q.shape[3] ** -0.5
+    return q @ k * scale if torch.compiler.is_compiling() else q * scale @ k  # each is the faster for its peer
 
 
 def eager_probs(q, k, mask=None, causal=False, dtype=None):

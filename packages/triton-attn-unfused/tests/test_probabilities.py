@@ -1,6 +1,7 @@
 """`attention_with_probs` and `key_mass`, with every option and on every path through the kernels, against float64."""
 
 import itertools
+import math
 
 import pytest
 import torch
@@ -78,6 +79,28 @@ def test_padding_anywhere(kept, check, qkv, place):
     check(qkv(17, 256, 1, 1), mask=place(torch.stack([mask, ~mask])[:, None, None]))
 
 
+@pytest.mark.parametrize("level", [-1e4, -100, -50, 60, 100, 1e4])
+def test_one_row_of_logits_far_from_zero(level, check, qkv):
+    """A first pass takes the peak to be zero, and has to notice where that will not do."""
+    q, k, v = qkv(20, 80, 1, 1, dtype=torch.bfloat16, batch=1)
+    q, k = q.round(), k.round()  # so that the products are exact
+    q[..., 0], k[..., 0] = 0, 4
+    q[0, 7, 0, 0] = level
+    check((q, k, v))
+
+
+def test_equal_logits_too_large_for_a_fused_exponent(backend, place):
+    q = place(torch.full((1, 32, 1, 64), 65504, dtype=torch.float16))
+    assert (attn.attention_with_probs(q, q, q, scale=0.3, backend=backend)[1] == 1 / 32).all()
+
+
+def test_probabilities_too_small_for_float16_still_weigh_their_values(backend, place):
+    q, v = place(torch.zeros(1, 1100, 1, 16).half()), place(torch.full((1, 1100, 1, 16), 1e4).half())
+    out, probs = attn.attention_with_probs(q[:, :260], q, v, sinks=place(torch.tensor([18.0])), backend=backend)
+    assert not probs.any()
+    assert out.flatten().tolist() == pytest.approx([1100 * 1e4 / (1100 + math.exp(18))] * out.numel(), rel=2e-3)
+
+
 @pytest.mark.parametrize(("sink", "share"), [(-torch.inf, 0.5), (0, 0.25), (1e4, 0), (torch.inf, 0)])
 def test_extreme_sinks(sink, share, backend, place):
     q, mask = place(torch.zeros(1, 2, 1, 16)), place(torch.tensor([[False, False], [True, True]]))
@@ -114,13 +137,13 @@ def test_blocks_that_are_ruled_out_are_not_read(qkv, place):
         ((64, 128), 64, 2),
         *(
             pytest.param(*each, marks=pytest.mark.gpu)
-            for each in itertools.product([(1, 5000), (1024, 1024), (333, 777)], [64, 128, 256], [1, 4])
+            for each in itertools.product([(1, 2000), (1024, 1024), (333, 777), (256, 8192)], [64, 128, 256], [1, 4])
         ),
     ],
     ids=str,
 )
 def test_error_is_at_most_twice_pytorchs(lengths, dim, spread, dtype, qkv, exact):
-    q, k, v = qkv(*lengths, dim=dim, v_dim=dim, dtype=dtype, batch=1)
+    q, k, v = qkv(*lengths, dim=dim, v_dim=dim, dtype=dtype, batch=32 if lengths[0] == 1 else 1)
     q *= spread
     out, probs = exact(q, k, v)
     by_head = [tensor.transpose(1, 2) for tensor in (q, k, v)]

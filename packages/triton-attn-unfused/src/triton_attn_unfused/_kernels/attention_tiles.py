@@ -8,7 +8,6 @@ from .tiles import Tile, dim_block, first_that_fits, group_size
 TILES = (Tile(64, 64, 4, 3), Tile(64, 64, 4, 2), Tile(64, 32, 4, 2), Tile(32, 32, 4, 1))
 FEW_ROWS_TILES = (Tile(MIN_DOT, 64, 4, 3), Tile(MIN_DOT, 32, 4, 2), Tile(MIN_DOT, 32, 4, 1))
 FLOAT32_TILES = (Tile(32, 32, 4, 2), Tile(32, 32, 4, 1))
-TALL_TILE = Tile(128, 128, 8, 3)
 # Vectors up to this wide stay on the chip; wider ones are read again for each tile, a piece at a time.
 # Wider values are split among programs.
 BLOCK_BYTES = 512
@@ -25,7 +24,7 @@ def vector_blocks(q: torch.Tensor, v_dim: int) -> tuple[int, int]:
     return block, dim_block(v_dim, BLOCK_BYTES // size)
 
 
-def _hopper_tile(q: torch.Tensor, rows: int, v_dim: int, mask_bytes: int, tall: bool) -> Tile | None:
+def _hopper_tile(q: torch.Tensor, rows: int, v_dim: int, mask_bytes: int) -> Tile | None:
     widest, many_rows = max(q.shape[3], v_dim), rows > 64
     if q.dtype == torch.float32:
         if rows <= MIN_DOT:
@@ -36,16 +35,15 @@ def _hopper_tile(q: torch.Tensor, rows: int, v_dim: int, mask_bytes: int, tall: 
     if widest <= 64:
         return Tile(64, 64, 4, 3, registers=128)  # four programs to a multiprocessor
     if widest <= 128:
-        return TALL_TILE if tall else Tile(128, 64, 8, 3) if mask_bytes == 4 and many_rows else Tile(64, 64, 4, 3)
+        return Tile(128, 64, 8, 3) if mask_bytes == 4 and many_rows else Tile(64, 64, 4, 3)
     return Tile(128, 32, 8, 3) if many_rows else None
 
 
-def choose_tile(q: torch.Tensor, kv_heads: int, v_dim: int, mask_bytes: int = 0, all_probs: bool = False) -> Tile:
-    """`mask_bytes` is the size of a mask's element if every tile reads it. `all_probs` says that none is skipped."""
-    (batch, q_len, heads, dim), size = q.shape, q.element_size()
+def choose_tile(q: torch.Tensor, kv_heads: int, v_dim: int, mask_bytes: int = 0) -> Tile:
+    """`mask_bytes` is the size of a mask's element if every tile reads it."""
+    (_, q_len, heads, dim), size = q.shape, q.element_size()
     rows, (block, v_block) = q_len * group_size(heads, kv_heads), vector_blocks(q, v_dim)
-    tall = all_probs and batch * kv_heads * (rows // TALL_TILE.rows) >= 4 * multiprocessors(q.device)
-    if cuda_arch(q.device) == 90 and (tile := _hopper_tile(q, rows, v_dim, mask_bytes, tall)):
+    if cuda_arch(q.device) == 90 and (tile := _hopper_tile(q, rows, v_dim, mask_bytes)):
         return tile
 
     def bytes_needed(tile: Tile) -> int:
@@ -58,9 +56,9 @@ def choose_tile(q: torch.Tensor, kv_heads: int, v_dim: int, mask_bytes: int = 0,
 
 
 def keeps_queries_in_registers(q: torch.Tensor, tile: Tile, mask_bytes: int) -> bool:
-    """It pays where their shared memory lets a second program in, or where its bandwidth is short."""
-    crowded = tile == TALL_TILE or (tile.rows == 64 and mask_bytes > 0)
-    return crowded and cuda_arch(q.device) == 90 and q.element_size() == 2 and 64 < q.shape[3] <= 128
+    """It pays where a mask needs their shared memory, or a second program would not fit."""
+    crowded = tile.rows == 64 and mask_bytes > 0 and 64 < q.shape[3] <= 128
+    return crowded and cuda_arch(q.device) == 90 and q.element_size() == 2
 
 
 def count_splits(programs: int, keys: int, device: torch.device) -> int:

@@ -94,15 +94,14 @@ def unpadded_keys(row_ptr, stride, start, end, k_len, KEYS: tl.constexpr):
 
 @triton.jit
 def logits_of(
-    products, first, positions, slope, mask, options, CAUSAL: tl.constexpr, WHOLE_TILES: tl.constexpr, RUN: tl.constexpr
+    products, first, slope, mask, options, CAUSAL: tl.constexpr, WHOLE_TILES: tl.constexpr, RUN: tl.constexpr
 ):
     """The logits of a tile of `q . k` for the keys from `first`, in `key_order`.
 
-    `positions` are each row's, then the lowest and the highest of them. `mask` is None, or its rows' pointers, which
+    `lowest` and `highest` bound the rows' positions. `mask` is None, or its rows' pointers, which of them
     exist and its key stride, perhaps followed by a range of keys that it is known to leave alone.
     """
-    position, lowest, highest = positions
-    k_len, scale, softcap, window = options
+    k_len, position, lowest, highest, scale, softcap, window = options
     KEYS: tl.constexpr = products.shape[1]
     logits = products
     if scale is not None:
@@ -142,13 +141,3 @@ def normaliser(peak, total, unit, sinks_ptr, sinks_offset):
         sink = tl.load(sinks_ptr + sinks_offset).to(tl.float32)
         denominator += tl.exp(sink - peak * unit)
     return tl.where(total == 0, 0.0, 1 / denominator)
-
-
-@triton.jit
-def probability_of(logit, peak, factor, unit, dtype: tl.constexpr):
-    """The weight times the `normaliser`, as exact as `dtype` needs."""
-    if dtype == tl.float32:
-        result = weight_of(logit, peak, unit) * factor
-    else:
-        result = tl.exp2((logit - peak) * (unit * LOG2_E) + tl.log2(factor))
-    return result

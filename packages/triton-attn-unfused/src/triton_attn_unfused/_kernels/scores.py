@@ -8,15 +8,16 @@ import triton.language as tl
 
 from .._checks import scale_or_default
 from .._runtime.device_functions import aligned, runtime_range, wait_for_earlier_kernels
-from .._runtime.launch import Launch, ceil_div, multiprocessors
+from .._runtime.launch import Launch, ceil_div, cuda_arch, multiprocessors
 from .attention_tiles import choose_tile, vector_blocks
 from .blocks import dot_vectors, load_vectors, rows_from, tile_start
 from .matrices import key_tile, store_tile
-from .tiles import exact_precision, follow_matmul_precision, group_size, key_run, row_alignment
+from .tiles import Tile, exact_precision, follow_matmul_precision, group_size, key_run, row_alignment
 
 # A program takes a tile of rows and a share of the keys, small enough to give each multiprocessor this many programs.
 WAVES = 8
-MAX_SHARE = 1024
+MAX_SHARE = 2048
+TALL_TILE = Tile(128, 64, 8, 4)  # with no values to keep, there is room for it
 
 
 @triton.jit(do_not_specialize=["q_len", "k_len", "kv_heads", "share"])
@@ -46,6 +47,8 @@ def plan_scores(
 ) -> Callable[..., None]:
     (batch, q_len, heads, dim), (_, k_len, kv_heads, _) = q.shape, k.shape
     group, tile = group_size(heads, kv_heads), choose_tile(q, kv_heads, 0)
+    if cuda_arch(q.device) == 90 and q.element_size() == 2 and q_len * group > 64 and 64 < dim <= 128:
+        tile = TALL_TILE
     row_tiles = batch * kv_heads * ceil_div(q_len * group, tile.rows)
     share = min(ceil_div(row_tiles * k_len + 1, WAVES * multiprocessors(q.device) * tile.keys) * tile.keys, MAX_SHARE)
     return follow_matmul_precision(

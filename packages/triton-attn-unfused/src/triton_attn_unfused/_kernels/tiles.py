@@ -17,9 +17,12 @@ class Tile(NamedTuple):
     num_stages: int
     registers: int | None = None  # a cap for each thread, on NVIDIA GPUs
 
+    def compiler_options(self) -> dict[str, Any]:
+        options = {"num_warps": self.num_warps, "num_stages": self.num_stages}
+        return options if self.registers is None else options | {"maxnreg": self.registers}
+
     def arguments(self) -> dict[str, Any]:
-        shape = {"ROWS": self.rows, "KEYS": self.keys, "num_warps": self.num_warps, "num_stages": self.num_stages}
-        return shape if self.registers is None else shape | {"maxnreg": self.registers}
+        return {"ROWS": self.rows, "KEYS": self.keys} | self.compiler_options()
 
 
 def first_that_fits(tiles: Sequence[Tile], bytes_needed: Callable[[Tile], int], device: torch.device) -> Tile:
