@@ -25,6 +25,13 @@ def test_the_hungriest_tiles_fit_in_shared_memory(dtype, q_len, dim, target, off
 
 
 @pytest.mark.parametrize("target", TARGETS)
+def test_the_hungriest_key_mass_fits_in_shared_memory(target, offline):
+    driver, k = offline(target), torch.zeros(1, 80, 1, 256, dtype=torch.bfloat16)
+    attn.key_mass(k, k, mask=torch.zeros(80, 80))
+    assert len(driver.launches) == 2
+
+
+@pytest.mark.parametrize("target", TARGETS)
 def test_the_backward_pass_compiles(target, offline):
     driver, q = offline(target), torch.zeros(1, 32, 1, 128, dtype=torch.bfloat16, requires_grad=True)
     attn.attention(q, q, q).backward(q.detach())

@@ -143,14 +143,17 @@ def test_blocks_that_are_ruled_out_are_not_read(qkv, place):
     ids=str,
 )
 def test_error_is_at_most_twice_pytorchs(lengths, dim, spread, dtype, qkv, exact):
+    """`attention` is held to SDPA, and `attention_with_probs` to the eager formula, which also has probabilities."""
     q, k, v = qkv(*lengths, dim=dim, v_dim=dim, dtype=dtype, batch=32 if lengths[0] == 1 else 1)
     q *= spread
     out, probs = exact(q, k, v)
     by_head = [tensor.transpose(1, 2) for tensor in (q, k, v)]
     sdpa = torch.nn.functional.scaled_dot_product_attention(*by_head).transpose(1, 2)
-    eager = (by_head[0] @ by_head[1].mT * dim**-0.5).softmax(-1)
+    eager_probs = (by_head[0] @ by_head[1].mT * dim**-0.5).softmax(-1)
+    eager = (eager_probs @ by_head[2]).transpose(1, 2)
     ours = attn.attention(q, k, v), *attn.attention_with_probs(q, k, v)
-    for result, theirs, truth in zip(ours, (sdpa, sdpa, eager), (out, out, probs), strict=True):
+    for result, theirs, truth in zip(ours, (sdpa, eager, eager_probs), (out, out, probs), strict=True):
         error, their_error = ((each.cpu() - truth).abs() for each in (result, theirs))
         assert error.mean() <= 2 * their_error.mean()
         assert error.max() <= 2 * their_error.max()
+    assert (ours[1].cpu() - out).abs().mean() <= 2 * (sdpa.cpu() - out).abs().mean()

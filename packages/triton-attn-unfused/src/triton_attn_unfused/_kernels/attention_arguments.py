@@ -100,8 +100,9 @@ def attention_arguments(
     v_dim, many_rows = 0 if out is None else out.shape[3], tile.rows > MIN_DOT and problem.splits == 1
     align = problem.align if problem.mask is not None else 1 if probs is None else row_alignment(k_len)
     guess = two_passes and many_rows and q.element_size() == 2
-    roomy = guess and arguments["scale"] is None and problem.mask is None and q.shape[3] <= problem.v_block
-    first_keys = 2 * tile.keys if roomy and v_dim else tile.keys
+    plain = arguments["scale"] is None and problem.mask is None
+    one_plain_pass = plain and many_rows and not two_passes
+    first_keys = 2 * tile.keys if guess and plain and v_dim and q.shape[3] <= problem.v_block else tile.keys
     shape = Shape(
         causal=problem.causal,
         whole_tiles=many_rows and k_len > 0 and k_len % first_keys == 0,
@@ -127,7 +128,7 @@ def attention_arguments(
         "WIDTH": share_width(v_dim),
         "PADDING": problem.padding,
         "GUESS": guess,
-        "Q_IN_REGISTERS": keeps_queries_in_registers(q, tile, problem.mask_bytes),
+        "Q_IN_REGISTERS": keeps_queries_in_registers(q, tile, problem.mask_bytes, one_plain_pass),
     }
     return problem.row_tiles * problem.splits * max(ceil_div(v_dim, problem.v_block), 1), arguments
 
@@ -135,7 +136,8 @@ def attention_arguments(
 def key_mass_arguments(problem: Problem) -> tuple[int, dict[str, Any]]:
     """The programs and arguments of `key_mass_kernel`."""
     q, mask, (batch, _, heads, dim) = problem.q, problem.mask, problem.q.shape
-    tile = choose_tile(q, heads, 0, 0 if mask is None else mask.element_size())
+    # Here it is the queries that are read ahead, which leaves no room for a tall tile.
+    tile = choose_tile(q[:, :64], heads, 0, 0 if mask is None else mask.element_size())
     align = 1 if mask is None else problem.align
     shape = Shape(problem.causal, dim, problem.block, tile.rows, tile.keys, align, tile.num_stages)
     programs = batch * heads * ceil_div(problem.k.shape[1], tile.keys)

@@ -20,7 +20,9 @@ MERGE_SPLITS = (16, 256)
 def vector_blocks(q: torch.Tensor, v_dim: int) -> tuple[int, int]:
     """How many elements of a key, and of a value, a tile holds."""
     dim, size = q.shape[3], q.element_size()
-    block = dim_block(dim, (BLOCK_BYTES if dim * size <= BLOCK_BYTES else PIECE_BYTES) // size)
+    # PyTorch sums a lone float32 query's products as a tree. Only short pieces are about as exact.
+    whole = BLOCK_BYTES // 2 if size == 4 and q.shape[1] == 1 else BLOCK_BYTES
+    block = dim_block(dim, (whole if dim * size <= whole else PIECE_BYTES) // size)
     return block, dim_block(v_dim, BLOCK_BYTES // size)
 
 
@@ -55,10 +57,11 @@ def choose_tile(q: torch.Tensor, kv_heads: int, v_dim: int, mask_bytes: int = 0)
     return first_that_fits(tiles, bytes_needed, q.device)
 
 
-def keeps_queries_in_registers(q: torch.Tensor, tile: Tile, mask_bytes: int) -> bool:
-    """It pays where a mask needs their shared memory, or a second program would not fit."""
-    crowded = tile.rows == 64 and mask_bytes > 0 and 64 < q.shape[3] <= 128
-    return crowded and cuda_arch(q.device) == 90 and q.element_size() == 2
+def keeps_queries_in_registers(q: torch.Tensor, tile: Tile, mask_bytes: int, one_plain_pass: bool) -> bool:
+    """It lets a second program in beside a wide one with a mask, and takes 4% off a narrow one without."""
+    if cuda_arch(q.device) != 90 or q.element_size() != 2 or tile.rows != 64:
+        return False
+    return 64 < q.shape[3] <= 128 if mask_bytes else one_plain_pass and tile.registers is not None
 
 
 def count_splits(programs: int, keys: int, device: torch.device) -> int:
