@@ -7,7 +7,7 @@ import torch
 
 from .._checks import scale_or_default
 from .._runtime.launch import MIN_DOT, ceil_div, strides_of
-from .attention_tiles import choose_tile, count_splits, keeps_queries_in_registers, vector_blocks
+from .attention_tiles import THREE_PROGRAMS, choose_tile, count_splits, keeps_queries_in_registers, vector_blocks
 from .shares import share_width
 from .tiles import group_size, key_run, matrix_arguments, row_alignment
 
@@ -99,6 +99,8 @@ def attention_arguments(
     q, tile, k_len, arguments = problem.q, problem.tile, problem.k.shape[1], _logit_arguments(problem)
     v_dim, many_rows = 0 if out is None else out.shape[3], tile.rows > MIN_DOT and problem.splits == 1
     align = problem.align if problem.mask is not None else 1 if probs is None else row_alignment(k_len)
+    if tile.registers and probs is not None and align == 1:  # it stores element by element, from more addresses
+        tile = tile._replace(registers=THREE_PROGRAMS)
     guess = two_passes and many_rows and q.element_size() == 2
     plain = arguments["scale"] is None and problem.mask is None
     one_plain_pass = plain and many_rows and not two_passes

@@ -8,6 +8,7 @@ from .tiles import Tile, dim_block, first_that_fits, group_size
 TILES = (Tile(64, 64, 4, 3), Tile(64, 64, 4, 2), Tile(64, 32, 4, 2), Tile(32, 32, 4, 1))
 FEW_ROWS_TILES = (Tile(MIN_DOT, 64, 4, 3), Tile(MIN_DOT, 32, 4, 2), Tile(MIN_DOT, 32, 4, 1))
 FLOAT32_TILES = (Tile(32, 32, 4, 2), Tile(32, 32, 4, 1))
+THREE_PROGRAMS, FOUR_PROGRAMS = 168, 128  # the registers with which so many of four warps fit a multiprocessor
 # Vectors up to this wide stay on the chip; wider ones are read again for each tile, a piece at a time.
 # Wider values are split among programs.
 BLOCK_BYTES = 512
@@ -35,7 +36,7 @@ def _hopper_tile(q: torch.Tensor, rows: int, v_dim: int, mask_bytes: int) -> Til
     if rows <= MIN_DOT or widest > 256:
         return None
     if widest <= 64:
-        return Tile(64, 64, 4, 3, registers=128)  # four programs to a multiprocessor
+        return Tile(64, 64, 4, 3, THREE_PROGRAMS if mask_bytes else FOUR_PROGRAMS)
     if widest <= 128:
         return Tile(128, 64, 8, 3) if mask_bytes == 4 and many_rows else Tile(64, 64, 4, 3)
     return Tile(128, 32, 8, 3) if many_rows else None
