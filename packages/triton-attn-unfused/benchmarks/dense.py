@@ -218,6 +218,6 @@ def workloads():
 
 def host_workloads():
     q, out = torch.randn(2, 8, 1, 8, 64, dtype=torch.float16, device="cuda")
-    for length in (64, 1024):
+    for length in (1024, 64):  # the last is recognised first, as a lone shape is
         k, v = torch.randn(2, 8, length, 8, 64, dtype=torch.float16, device="cuda")
         yield HostWorkload(f"`attention` to {length:,} keys", partial(attn.attention, q, k, v, out=out))

@@ -25,7 +25,8 @@ def _launch(kernel: Any, q: torch.Tensor, programs: int, arguments: dict[str, An
     def make(precision: str) -> Launch:
         # In Triton 3.4 to 3.6, an item that is not itself a constexpr cannot be passed on or used as a size.
         shape = Shape._make(map(tl.constexpr, arguments["SHAPE"]._replace(precision=precision)))
-        return Launch(kernel, programs, **arguments | dict.fromkeys(absent) | {"SHAPE": shape})
+        given: dict[str, Any] = arguments | dict.fromkeys(absent) | {"SHAPE": shape}
+        return Launch(kernel, programs, **given)
 
     return follow_matmul_precision(q.dtype, exact_precision(q.device), make)
 
@@ -93,17 +94,16 @@ def plan_probabilities(out: torch.Tensor, **inputs: Any) -> Launcher:
 
 def plan_key_mass(out: torch.Tensor, **inputs: Any) -> Launcher:
     problem = Problem(**inputs)
-    allocate = _stats_allocator(problem.q)
+    allocate, no_probs = _stats_allocator(problem.q), [None] * (problem.splits == 1)
     if problem.splits > 1:
         find_stats = _plan_merged_shares(problem, None, stats=True)
     else:
-        launch = _launch(attention_kernel, problem.q, *attention_arguments(problem, None), "shares_ptr")
-        find_stats = lambda operands, _: _run(launch, *operands[:7], None, operands[7])  # noqa: E731
+        find_stats = _launch(attention_kernel, problem.q, *attention_arguments(problem, None), "shares_ptr")
     add_up = _launch(key_mass_kernel, problem.q, *key_mass_arguments(problem))
 
     def find_stats_and_add_up(operands: tuple[Any, ...], addresses: tuple[Any, ...]) -> None:
         (q, k, mask, alibi, sinks, mass), stats = operands, allocate()
-        _run(find_stats, q, k, None, mask, alibi, sinks, None, stats)
+        _run(find_stats, q, k, None, mask, alibi, sinks, None, *no_probs, stats)
         _run(add_up, q, k, mask, alibi, stats, mass)
 
     return find_stats_and_add_up

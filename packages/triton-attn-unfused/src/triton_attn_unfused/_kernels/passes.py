@@ -65,15 +65,14 @@ def stream(start, end, queries, keys, values, first_column, slope, mask, options
 
 @triton.jit
 def guess_total(start, end, queries, keys, slope, mask, options, unit, SHAPE: tl.constexpr):
-    """Each row's total weight against a peak of zero, and whether that will do for all. For most models it does."""
+    """Each row's total weight against a peak of zero, and whether that will do for all."""
     totals = tl.zeros([SHAPE.rows, 4], tl.float32)
     for first in runtime_range(start, _at_least_one_tile(start, end), SHAPE.first_keys, num_stages=SHAPE.stages):
         logits = _tile_of_logits(first, queries, keys, slope, mask, options, SHAPE.first_keys, SHAPE.mask_run, SHAPE)
         totals += tl.sum(tl.sum(_by_thread(tl.exp2(logits * (unit * LOG2_E))), 3), 1)
     total = tl.sum(totals, 1)
-    return total, tl.min(
-        tl.where(queries[1], (total > _LEAST_TOTAL) & (total < _GREATEST_TOTAL), True).to(tl.int32)
-    ) > 0
+    in_range = (total > _LEAST_TOTAL) & (total < _GREATEST_TOTAL)
+    return total, tl.min(tl.where(queries[1], in_range, True).to(tl.int32)) > 0
 
 
 @triton.jit
@@ -85,7 +84,6 @@ def write_probs(
 
     `target` is the matrix, its rows' offsets and which of them to write.
     """
-    DTYPE: tl.constexpr = target[0].dtype.element_ty
     sums = tl.zeros([SHAPE.rows, SHAPE.v_block], tl.float32)
     log_factor = tl.log2(factor)[:, None] + SHAPE.boost
     for first in runtime_range(start, end, SHAPE.keys, num_stages=SHAPE.stages):
@@ -93,17 +91,13 @@ def write_probs(
         logits = _tile_of_logits(first, queries, keys, slope, mask, options, SHAPE.keys, SHAPE.probs_run, SHAPE)
         if not peak_is_zero:
             logits -= peak[:, None]
-        if tl.float32 == DTYPE:
+        if target[0].dtype.element_ty == tl.float32:
             probs = tl.exp2(logits * (unit * LOG2_E)) * factor[:, None]
         else:  # one instruction fewer, and exact enough
             probs = tl.exp2(logits * (unit * LOG2_E) + log_factor)
         if values is not None:
-            sums = dot(
-                probs,
-                _tile_of_values(first, values, first_column, options[0], SHAPE.probs_run, SHAPE),
-                sums,
-                SHAPE.precision,
-            )
+            tile = _tile_of_values(first, values, first_column, options[0], SHAPE.probs_run, SHAPE)
+            sums = dot(probs, tile, sums, SHAPE.precision)
         if SHAPE.boost:
             probs *= 0.5**SHAPE.boost
         store_tile(target[0], target[1], target[2], first, options[0], probs, SHAPE.probs_run, SHAPE.align)
