@@ -1,5 +1,7 @@
 """`attn_implementation="triton_unfused"` gives what transformers' eager attention does."""
 
+import copy
+import pickle
 import re
 import runpy
 import sys
@@ -22,6 +24,7 @@ CONFIGS = {
     "llama": DECODER | {"num_hidden_layers": 1},
     "gemma2": DECODER | {"sliding_window": 3, "attn_logit_softcapping": 1.0},
     "gpt_oss": DECODER | {"sliding_window": 3, "num_local_experts": 2, "num_experts_per_tok": 1},  # it has sinks
+    "opt": SMALL | {"ffn_dim": 16, "word_embed_proj_dim": 32, "init_std": 0.3},  # it drops `output_attentions`
     "bloom": SMALL | {"initializer_range": 0.3},  # it adds the mask to its scores itself
 }
 
@@ -72,7 +75,6 @@ def pretrained_pair(name, model_class, device):
 @pytest.mark.pretrained
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_pretrained_decoders_generate_from_a_padded_batch(name, device):
-    register(always_return_probs="gpt2" in name, backend="triton")
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
     batch = tokenizer(SENTENCES, padding=True, return_tensors="pt").to(device)
@@ -132,7 +134,9 @@ def test_packed_sequences_chunks_and_a_mask_of_ones_own(device):
 def test_training_through_the_logits_and_the_maps(device):
     def gradients(model):
         result = model.train()(tokens, labels=tokens, output_attentions=True)
-        return torch.autograd.grad(result.loss + result.attentions[0].square().mean(), list(model.parameters()))
+        return torch.autograd.grad(
+            result.loss + result.attentions[0].square().mean(), [result.attentions[0], *model.parameters()]
+        )
 
     tokens = torch.randint(1, 50, (1, 7), device=device)
     torch.testing.assert_close(*map(gradients, random_pair("llama", device)), atol=1e-4, rtol=1e-4)
@@ -151,6 +155,24 @@ def test_torch_compile(device, trace):
     (model, eager), batch = random_pair("llama", device), padded_batch(device)
     logits = [each(**batch, use_cache=False).logits for each in (trace(model), eager)]
     torch.testing.assert_close(*logits, atol=1e-4, rtol=1e-4)
+
+
+@torch.no_grad()
+def test_hooks_can_keep_the_mask_and_always_see_the_maps(device):
+    def seen_by_a_hook(model):
+        seen = []
+        model.model.layers[0].self_attn.register_forward_hook(
+            lambda module, _, given, results: seen.extend([given["attention_mask"], results[1]]), with_kwargs=True
+        )
+        model(tokens)
+        return seen
+
+    register(always_return_probs=True, backend="triton")
+    tokens = torch.randint(1, 50, (1, 7), device=device)
+    (mask, probs), (eager_mask, eager_probs) = map(seen_by_a_hook, random_pair("llama", device))
+    torch.testing.assert_close(probs, eager_probs, atol=1e-4, rtol=1e-4)
+    for kept in mask, copy.deepcopy(mask), pickle.loads(pickle.dumps(mask)), mask.numpy(force=True):
+        assert kept.tolist() == eager_mask.tolist()
 
 
 def test_what_cannot_be_honoured_is_refused(device):

@@ -48,7 +48,12 @@ def test_q_k_v_and_mask_through_both_results(function, dtype, backend, inputs, e
 
 @pytest.mark.parametrize(
     ("mask_shape", "bounds", "used"),
-    [((4, 21, 70), {"causal": True, "window": 9}, (0, 1)), ((70,), {}, (0,)), ((1, 1, 21, 70), {"causal": True}, (1,))],
+    [
+        ((4, 21, 70), {"causal": True, "window": 9}, (0, 1)),
+        ((70,), {}, (0,)),
+        ((21, 70), {"causal": True, "window": 30}, (0,)),
+        ((1, 1, 21, 70), {"causal": True}, (1,)),
+    ],
     ids=str,
 )
 def test_every_option_in_chunks(mask_shape, bounds, used, backend, inputs, exact, place, monkeypatch):
@@ -62,7 +67,10 @@ def test_every_option_in_chunks(mask_shape, bounds, used, backend, inputs, exact
         "sinks": place(torch.randn(4)),
         **bounds,
     }
-    found = gradients(attn.attention_with_probs(*tensors, **options, backend=backend), leaves, used)
+    if used == (0,):
+        found = gradients([attn.attention(*tensors, **options, backend=backend)], leaves, used)
+    else:
+        found = gradients(attn.attention_with_probs(*tensors, **options, backend=backend), leaves, used)
     assert_near(found, gradients(exact(*tensors, **options), leaves, used))
 
 
@@ -83,6 +91,13 @@ def test_what_passes_between_the_stages_can_be_edited_and_differentiated(backend
 
     q, gate = place(torch.randn(1, 6, 1, 8).half()).requires_grad_(), place(torch.rand(6)).requires_grad_()
     assert_near(run(attn, backend=backend), run(attn.reference))
+
+
+def test_the_outputs_gradient_passes_through_the_probabilities(backend, qkv):
+    q, k, v = (each.requires_grad_() for each in qkv(3, 5, dtype=torch.float32, batch=1))
+    out, probs = attn.attention_with_probs(q, k, v, backend=backend)
+    found = torch.autograd.grad(out.mul_(2).sum(), probs)
+    assert_near(found, [2 * v.sum(3).transpose(1, 2)[:, :, None].expand(probs.shape)])
 
 
 def test_softmax_of_long_rows(backend, place):

@@ -10,6 +10,7 @@ from ._autograd import apply, refuse_gradients, refuse_second_derivative, wants_
 from ._checks import OPTION_SETTINGS, OPTION_TENSORS, check_attention, check_attention_with_probs, check_key_mass
 from ._runtime.backend import Backend
 from ._runtime.operation import Operation
+from ._stages import WeightedSum
 
 _PARAMETERS = f"Tensor q, Tensor k, Tensor v, {OPTION_TENSORS}", OPTION_SETTINGS
 
@@ -41,22 +42,24 @@ _key_mass: Operation[torch.Tensor] = Operation(
 
 
 class _Attention(torch.autograd.Function):
-    """Keeps only its inputs. They are followed by the settings, the back end, and whether to return probs."""
+    """Keeps only its inputs. They are followed by the settings, the back end, and whether to return probs.
+
+    Only its last result has a gradient. An output beside probabilities gets its own through them, as in the formula.
+    """
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
-        inputs, ctx.settings, ctx.backend, with_probs = arguments[:6], arguments[6:10], *arguments[10:]
-        results = (_attention_with_probs if with_probs else _attention)(inputs, ctx.settings, ctx.backend)
+        inputs, ctx.settings, ctx.backend, ctx.with_probs = arguments[:6], arguments[6:10], *arguments[10:]
+        results = (_attention_with_probs if ctx.with_probs else _attention)(inputs, ctx.settings, ctx.backend)
         ctx.save_for_backward(*inputs)
-        if not torch.compiler.is_compiling():  # which cannot trace this
-            ctx.set_materialize_grads(False)
         return results
 
     @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
+    def backward(ctx: Any, *grads: torch.Tensor) -> Any:
         refuse_second_derivative()
         wanted = list(ctx.needs_input_grad[:4])
-        found = attention_gradients(*(*grads, None)[:2], *ctx.saved_tensors, *ctx.settings, wanted, ctx.backend)
+        wanted[2] = wanted[2] and not ctx.with_probs
+        found = attention_gradients(grads[-1], *ctx.saved_tensors, *ctx.settings, ctx.with_probs, wanted, ctx.backend)
         return *[grad if needed else None for grad, needed in zip(found, wanted, strict=True)], *[None] * 8
 
 
@@ -121,14 +124,14 @@ def attention_with_probs(
     """Return `attention`'s output, and the probabilities `[batch, heads, q_len, k_len]` in q's dtype.
 
     They are written once, and nothing else of their size is. There is no column for a sink, so with one a row sums to
-    less than 1. Gradients flow through both results.
+    less than 1. Gradients flow through both results, and those of the output pass through `probs`.
     """
     inputs, settings = (q, k, v, mask, alibi, sinks), (causal, scale, window, softcap)
     if not wants_gradient(*inputs):
         return _attention_with_probs(inputs, settings, backend)
     refuse_gradients(alibi=alibi, sinks=sinks)
     out, probs = apply(_Attention, *inputs, *settings, backend, True)
-    return out, probs
+    return apply(WeightedSum, probs, v, None, backend, out.detach()), probs
 
 
 def key_mass(

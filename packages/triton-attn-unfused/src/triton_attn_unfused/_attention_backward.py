@@ -53,8 +53,7 @@ def _allocate(inputs: tuple[Any, ...], wanted: list[bool], dtype: torch.dtype | 
 
 
 def _gradients(
-    out_grad: torch.Tensor | None,
-    probs_grad: torch.Tensor | None,
+    incoming: torch.Tensor,
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
@@ -65,9 +64,11 @@ def _gradients(
     scale: float | None,
     window: int | None,
     softcap: float | None,
+    of_probs: bool,
     wanted: list[bool],
     backend: Backend,
 ) -> list[torch.Tensor]:
+    """Those of q, k, v and the mask, from the gradient of the output or, with `of_probs`, of the probabilities."""
     inputs: tuple[Any, ...] = q, k, v, mask
     q_grad, k_grad, v_grad, mask_grad = totals = _allocate(inputs, wanted, torch.float32)
     (for_q, for_k, for_v, for_mask), scale = wanted, scale_or_default(scale, q.shape[3])
@@ -77,16 +78,15 @@ def _gradients(
         q_part, k_part, offset = q[:, queries], k[:, keys], queries.start - keys.start + k_len - q.shape[1]
         parts = q_part, k_part, None if mask is None else _part(mask, queries, keys), alibi, sinks
         probs = _probabilities(parts, (causal, scale, window, softcap, offset), backend)
-        if for_v and out_grad is not None:
-            v_grad[:, keys] += sum_over_queries(probs, out_grad[:, queries], kv_heads, backend)
+        if for_v:
+            v_grad[:, keys] += sum_over_queries(probs, incoming[:, queries], kv_heads, backend)
         if not (for_q or for_k or for_mask):
             return
 
-        grad = None if probs_grad is None else probs_grad[:, :, queries, keys]
-        if out_grad is not None:
-            through_out = scores(out_grad[:, queries], v[:, keys], scale=1.0, backend=backend)
-            grad = through_out if grad is None else through_out.add_(grad)
-            del through_out
+        if of_probs:
+            grad = incoming[:, :, queries, keys]
+        else:
+            grad = scores(incoming[:, queries], v[:, keys], scale=1.0, backend=backend)
         grad = softmax_gradient((probs, grad), (torch.float32,), backend)
         del probs
         if for_mask:
@@ -99,9 +99,8 @@ def _gradients(
         if for_k:
             k_grad[:, keys].add_(sum_over_queries(grad, q_part, kv_heads, backend), alpha=scale)
 
-    if out_grad is not None or probs_grad is not None:
-        for chunk in _chunks(q, k_len, causal, window):
-            add_chunk(*chunk)
+    for chunk in _chunks(q, k_len, causal, window):
+        add_chunk(*chunk)
     return [
         total.to(like.dtype) if needed else total for total, like, needed in zip(totals, inputs, wanted, strict=True)
     ]
@@ -110,11 +109,11 @@ def _gradients(
 # Traced, the loop over chunks would fix every size, so torch.compile sees one operator instead.
 _library = torch.library.Library(NAMESPACE, "FRAGMENT")
 _library.define(
-    f"_attention_gradients(Tensor? out_grad, Tensor? probs_grad, Tensor q, Tensor k, Tensor v, {OPTION_TENSORS}, "
-    f"{OPTION_SETTINGS}, bool[] wanted, str backend) -> Tensor[]"
+    f"_attention_gradients(Tensor incoming, Tensor q, Tensor k, Tensor v, {OPTION_TENSORS}, "
+    f"{OPTION_SETTINGS}, bool of_probs, bool[] wanted, str backend) -> Tensor[]"
 )
 _library.impl("_attention_gradients", _gradients, "CompositeExplicitAutograd")
 torch.library.register_fake(
-    f"{NAMESPACE}::_attention_gradients", lambda *arguments: _allocate(arguments[2:6], arguments[-2]), lib=_library
+    f"{NAMESPACE}::_attention_gradients", lambda *arguments: _allocate(arguments[1:5], arguments[-2]), lib=_library
 )
 attention_gradients = getattr(torch.ops, NAMESPACE)._attention_gradients.default

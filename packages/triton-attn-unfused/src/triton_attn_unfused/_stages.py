@@ -107,12 +107,19 @@ class _Softmax(torch.autograd.Function):
         return grad.to(ctx.dtype), grad.sum_to_size(mask.shape).to(mask.dtype) if for_mask else None, None, None, None
 
 
-class _WeightedSum(torch.autograd.Function):
+class WeightedSum(torch.autograd.Function):
+    """`known` is the result, if another kernel has it already."""
+
     @staticmethod
     def forward(
-        ctx: Any, probs: torch.Tensor, v: torch.Tensor, dtype: torch.dtype | None, backend: Backend
+        ctx: Any,
+        probs: torch.Tensor,
+        v: torch.Tensor,
+        dtype: torch.dtype | None,
+        backend: Backend,
+        known: torch.Tensor | None,
     ) -> torch.Tensor:
-        result = _weighted_sum((probs, v), (dtype,), backend)
+        result = _weighted_sum((probs, v), (dtype,), backend) if known is None else known.clone()
         ctx.save_for_backward(probs, v)
         ctx.backend = backend
         return result
@@ -126,7 +133,7 @@ class _WeightedSum(torch.autograd.Function):
             probs_grad = _scores((grad.to(common), v.to(common)), (1.0, probs.dtype), ctx.backend)
         if ctx.needs_input_grad[1]:
             v_grad = sum_over_queries(probs, grad, v.shape[2], ctx.backend).to(v.dtype)
-        return probs_grad, v_grad, None, None
+        return probs_grad, v_grad, None, None, None
 
 
 def scores(
@@ -185,5 +192,5 @@ def weighted_sum(
         backend: `"auto"`, `"triton"` or `"torch"`.
     """
     if wants_gradient(probs, v):
-        return cast(torch.Tensor, apply(_WeightedSum, probs, v, dtype, backend))
+        return cast(torch.Tensor, apply(WeightedSum, probs, v, dtype, backend, None))
     return _weighted_sum((probs, v), (dtype,), backend)

@@ -26,6 +26,19 @@ class LazyMask(torch.Tensor):
             self.built = self.build()
         return self.built
 
+    # These read a tensor's memory without an operator.
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.matrix().numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self.matrix().tolist()
+
+    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+        return self.matrix().clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.matrix().__reduce_ex__(protocol)
+
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, arguments: Any, keywords: Any = None) -> Any:  # type: ignore[override]
         arguments, keywords = tree_map_only(cls, cls.matrix, (arguments, keywords or {}))

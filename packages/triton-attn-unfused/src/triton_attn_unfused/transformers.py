@@ -29,10 +29,16 @@ def _refuse_what_would_be_ignored(module: torch.nn.Module, arguments: dict[str, 
     code = getattr(getattr(sys.modules.get(type(module).__module__), "eager_attention_forward", None), "__code__", None)
     named = () if code is None else code.co_varnames[: code.co_argcount]
     for name, given in arguments.items():
-        if given is not None and (
-            name in _REFUSED or (name in named and name != "sliding_window")
-        ):  # it is in the mask
+        # A sliding window is already in the mask.
+        if given is not None and name != "sliding_window" and (name in _REFUSED or name in named):
             raise ValueError(f"{name} must be None, got one that triton_unfused cannot honour: use eager attention")
+
+
+def _maps_are_being_recorded() -> bool:
+    """Several models drop `output_attentions` on the way here. transformers' recorder knows, but is private."""
+    recorder = getattr(sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None)
+    wanted = None if recorder is None else recorder.get()
+    return any("attentions" in name for name in wanted or ())
 
 
 def _attend(
@@ -61,7 +67,7 @@ def _attend(
         q, k, v = (tensor.to(torch.get_autocast_dtype(q.device.type)) for tensor in (q, k, v))
     options = options_of(attention_mask, position_bias, k.shape[1])
     options |= {"scale": scaling, "softcap": softcap, "sinks": s_aux, "backend": backend}
-    if always_return_probs or output_attentions:
+    if always_return_probs or output_attentions or _maps_are_being_recorded():
         return attention_with_probs(q, k, v, **options)
     return attention(q, k, v, **options), None
 
@@ -69,11 +75,11 @@ def _attend(
 def register(name: str = "triton_unfused", *, always_return_probs: bool = False, backend: Backend = "auto") -> None:
     """Make `attn_implementation=name` available. Registering a name again also changes the models that use it.
 
-    A call with `output_attentions=True` gets the probabilities. Without it, attention takes memory linear in length.
+    A call with `output_attentions=True` gets the probabilities. Without it they are never stored.
 
     Args:
         name: what to call this implementation.
-        always_return_probs: compute them in every call, for models such as GPT-2 that do not pass that keyword on.
+        always_return_probs: compute them in every call, for hooks and for models that do not pass that request on.
         backend: `"auto"`, `"triton"` or `"torch"`.
     """
     if not isinstance(name, str):
