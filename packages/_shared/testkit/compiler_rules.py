@@ -11,6 +11,7 @@ from testkit.buffers import LAYOUTS
 from testkit.examples import SIZE, map_tensors, tensors_of
 from testkit.offline import TARGETS
 from testkit.runtime import forget_plans
+from testkit.sass import operands_carried_into_loops
 
 
 def _is_address(value):
@@ -24,6 +25,7 @@ class CompilerRules:
         driver = offline(target)
         example.function(**example.make(SIZE))
         assert len(driver.launches) == example.launches
+        assert_safe_products(driver)
         for kernel in driver.bound:
             if kernel.metadata.target.backend == "cuda" and kernel.metadata.launch_pdl:
                 # Such a kernel starts early, so it must wait before its first access to memory.
@@ -91,3 +93,9 @@ def assert_wide_copies(driver):
     ptx = driver.bound[-1].asm["ptx"].splitlines()
     for access in ("ld.global", "st.global"):
         assert any(access in line and (".v4.b32" in line or ".v2.b64" in line) for line in ptx), access
+
+
+def assert_safe_products(driver):
+    for kernel in driver.bound:
+        if "wgmma" in kernel.asm.get("ptx", ""):
+            assert operands_carried_into_loops(kernel.asm["sass"]) == []

@@ -11,6 +11,7 @@ from benchkit.report import table
 from sync import sync
 from testkit.buffers import Arena
 from testkit.plugin import _other_half
+from testkit.sass import operands_carried_into_loops
 
 
 def test_sync_finds_and_mends_edited_missing_and_left_over_copies(tmp_path):
@@ -65,3 +66,9 @@ def test_the_two_halves_share_out_the_cases_and_drop_no_test():
     items += [case("traces", example=example) for example in ("scatter", "gather")]
     assert _other_half(items, 1) == set(items[2:4])
     assert _other_half(items, 2) == {*items[:2], *items[4:6]}
+
+
+def test_an_operand_that_is_set_before_its_loop_is_noticed():
+    first, second = (f"HGMMA.64x64x16.F32 {registers}, gdesc[UR20], RZ;" for registers in ("R24, R88", "R56, R88"))
+    pack = "F2FP.F16.F32.PACK_AB R88, R25, R24;"
+    assert operands_carried_into_loops("\n".join([pack, "LBB1:", first, pack, second, "@!P4 BRA LBB1;"])) == [first]

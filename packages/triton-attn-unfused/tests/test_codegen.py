@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import triton_attn_unfused as attn
-from testkit.compiler_rules import assert_wide_copies
+from testkit.compiler_rules import assert_safe_products, assert_wide_copies
 from testkit.offline import TARGETS
 
 pytestmark = pytest.mark.compiler
@@ -22,6 +22,7 @@ def test_the_hungriest_tiles_fit_in_shared_memory(dtype, q_len, dim, target, off
     attn.attention_with_probs(k[:, :q_len], k, k, mask=matrix)
     attn.weighted_sum(matrix, k)
     assert len(driver.launches) == 2
+    assert_safe_products(driver)
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -29,6 +30,7 @@ def test_the_hungriest_key_mass_fits_in_shared_memory(target, offline):
     driver, k = offline(target), torch.zeros(1, 80, 1, 256, dtype=torch.bfloat16)
     attn.key_mass(k, k, mask=torch.zeros(80, 80))
     assert len(driver.launches) == 2
+    assert_safe_products(driver)
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -36,6 +38,7 @@ def test_the_backward_pass_compiles(target, offline):
     driver, q = offline(target), torch.zeros(1, 32, 1, 128, dtype=torch.bfloat16, requires_grad=True)
     attn.attention(q, q, q).backward(q.detach())
     assert len(driver.launches) == 7
+    assert_safe_products(driver)
 
 
 @pytest.mark.parametrize("shape", [(32, 512, 12, 64), (4, 1024, 32, 128)], ids=str)
@@ -48,6 +51,14 @@ def test_hopper_stores_probabilities_straight_from_registers(shape, offline, mon
     second_pass = sass[sass.rindex("HGMMA") :]
     assert "STG.E.128" in second_pass
     assert not re.search(r"\bSTSM?\b", second_pass)
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_hoppers_causal_attention_is_safe_from_its_assembler(dim, offline):
+    driver, q = offline(), torch.zeros(1, 128, 1, dim, dtype=torch.float16)
+    attn.attention(q, q, q, causal=True)
+    assert "wgmma" in driver.bound[0].asm["ptx"]
+    assert_safe_products(driver)
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(32, 8), (8, 1)])
@@ -78,6 +89,7 @@ def test_sparse_tiles_fit_in_shared_memory(kind, dtype, target, offline):
     driver = offline(target)
     attend_to_latents(8, 128, kind, dtype)
     assert len(driver.launches) == 2
+    assert_safe_products(driver)
 
 
 def test_mla_rows_are_read_once_and_hoppers_products_overlap(offline):

@@ -29,10 +29,12 @@ def assert_near(found, expected, share):
         ((1, 1, 131072, 32, 8, 128), torch.float16),
         ((1, 70, 20000, 4, 1, 128), torch.float16),
         ((8, 512, 512, 8, 8, 128), torch.float32),
+        ((8, 500, 512, 8, 8, 64), torch.float32),
+        ((8, 577, 577, 12, 12, 64), torch.bfloat16),
     ],
     ids=str,
 )
-@pytest.mark.parametrize("kind", ["plain", "padded", "boolean", "additive"])
+@pytest.mark.parametrize("kind", ["plain", "causal", "window", "padded", "boolean", "additive"])
 def test_against_the_reference(shape, dtype, kind, device):
     batch, q_len, k_len, heads, kv_heads, dim = shape
     q = torch.randn(batch, q_len, heads, dim, dtype=dtype, device=device)
@@ -40,6 +42,8 @@ def test_against_the_reference(shape, dtype, kind, device):
     starts = torch.randint(k_len, (batch, 1, 1, 1), device=device)
     options = {
         "plain": {},
+        "causal": {"causal": True},
+        "window": {"causal": True, "window": k_len // 3, "sinks": torch.randn(heads, device=device)},
         "padded": {"mask": torch.arange(k_len, device=device) >= starts, "causal": True},
         "boolean": {"mask": torch.rand(q_len, k_len, device=device) < 0.8, "causal": True, "window": k_len // 2},
         "additive": {"mask": torch.randn(q_len, k_len, device=device)},

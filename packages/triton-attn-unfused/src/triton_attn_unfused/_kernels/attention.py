@@ -27,22 +27,13 @@ def _share_of(start, end, split, splits, KEYS: tl.constexpr):
     return start, end
 
 
-@triton.jit
-def _in_registers(queries):
-    """The same values as the result of a product, which Hopper then reads from registers and not shared memory."""
-    ROWS: tl.constexpr = queries.shape[0]
-    DIM: tl.constexpr = queries.shape[1]
-    nothing = tl.zeros([ROWS, 16], queries.dtype), tl.zeros([16, DIM], queries.dtype)
-    return tl.dot(nothing[0], nothing[1], queries.to(tl.float32)).to(queries.dtype)
-
-
 @triton.jit(do_not_specialize=["q_len", "k_len", "kv_heads", "offset", "window", "splits", *matrix_strides("mask")])
 def attention_kernel(
     q_ptr, k_ptr, v_ptr, mask_ptr, alibi_ptr, sinks_ptr, out_ptr, probs_ptr, stats_ptr, shares_ptr,
     scale, unit, softcap, window, offset, q_len, k_len, kv_heads, splits, q_strides, k_strides, v_strides,
     mask_batch_stride, mask_head_stride, mask_query_stride, mask_key_stride, alibi_stride, sinks_stride, out_strides,
     SHAPE: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, PADDING: tl.constexpr, GUESS: tl.constexpr,
-    Q_IN_REGISTERS: tl.constexpr, OVERLAP: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     wait_for_earlier_kernels(OVERLAP)
     V_TILES: tl.constexpr = (SHAPE.v_dim + SHAPE.v_block - 1) // SHAPE.v_block if SHAPE.v_dim else 1
@@ -57,8 +48,6 @@ def attention_kernel(
 
     query_ptr = q_ptr + batch * q_strides[0] + query * q_strides[1] + head * q_strides[2]
     held = load_vectors(query_ptr, exists, 0, q_strides[3], SHAPE.dim, SHAPE.dim_block)
-    if Q_IN_REGISTERS:
-        held = _in_registers(held)
     queries = (query_ptr, exists, q_strides[3], held)
     keys, values = (k_ptr + batch * k_strides[0] + kv_head * k_strides[2], k_strides[1], k_strides[3]), None
     if SHAPE.v_dim:

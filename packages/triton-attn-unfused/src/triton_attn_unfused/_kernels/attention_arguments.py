@@ -7,7 +7,7 @@ import torch
 
 from .._checks import scale_or_default
 from .._runtime.launch import MIN_DOT, ceil_div, strides_of
-from .attention_tiles import THREE_PROGRAMS, choose_tile, count_splits, keeps_queries_in_registers, vector_blocks
+from .attention_tiles import THREE_PROGRAMS, choose_tile, count_splits, vector_blocks
 from .shares import share_width
 from .tiles import group_size, key_run, matrix_arguments, row_alignment
 
@@ -103,7 +103,6 @@ def attention_arguments(
         tile = tile._replace(registers=THREE_PROGRAMS)
     guess = two_passes and many_rows and q.element_size() == 2
     plain = arguments["scale"] is None and problem.mask is None
-    one_plain_pass = plain and many_rows and not two_passes
     first_keys = 2 * tile.keys if guess and plain and v_dim and q.shape[3] <= problem.v_block else tile.keys
     shape = Shape(
         causal=problem.causal,
@@ -130,7 +129,6 @@ def attention_arguments(
         "WIDTH": share_width(v_dim),
         "PADDING": problem.padding,
         "GUESS": guess,
-        "Q_IN_REGISTERS": keeps_queries_in_registers(q, tile, problem.mask_bytes, one_plain_pass),
     }
     return problem.row_tiles * problem.splits * max(ceil_div(v_dim, problem.v_block), 1), arguments
 

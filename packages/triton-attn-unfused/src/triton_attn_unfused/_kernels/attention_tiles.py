@@ -38,7 +38,7 @@ def _hopper_tile(q: torch.Tensor, rows: int, v_dim: int, mask_bytes: int) -> Til
     if widest <= 64:
         return Tile(64, 64, 4, 3, THREE_PROGRAMS if mask_bytes else FOUR_PROGRAMS)
     if widest <= 128:
-        return Tile(128, 64, 8, 3) if mask_bytes == 4 and many_rows else Tile(64, 64, 4, 3)
+        return Tile(128, 64, 8, 3) if mask_bytes and many_rows else Tile(64, 64, 4, 3)
     return Tile(128, 32, 8, 3) if many_rows else None
 
 
@@ -56,13 +56,6 @@ def choose_tile(q: torch.Tensor, kv_heads: int, v_dim: int, mask_bytes: int = 0)
 
     tiles = FLOAT32_TILES if size == 4 else FEW_ROWS_TILES if rows <= MIN_DOT else TILES
     return first_that_fits(tiles, bytes_needed, q.device)
-
-
-def keeps_queries_in_registers(q: torch.Tensor, tile: Tile, mask_bytes: int, one_plain_pass: bool) -> bool:
-    """It lets a second program in beside a wide one with a mask, and takes 4% off a narrow one without."""
-    if cuda_arch(q.device) != 90 or q.element_size() != 2 or tile.rows != 64:
-        return False
-    return 64 < q.shape[3] <= 128 if mask_bytes else one_plain_pass and tile.registers is not None
 
 
 def count_splits(programs: int, keys: int, device: torch.device) -> int:

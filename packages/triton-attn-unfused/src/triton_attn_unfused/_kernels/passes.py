@@ -14,6 +14,7 @@ from .matrices import key_tile, store_tile
 
 # Weights that sum to within this range neither overflowed nor lost anything that counts.
 _LEAST_TOTAL, _GREATEST_TOTAL = tl.constexpr(2.0**-80), tl.constexpr(2.0**100)
+_BEFORE_3_6 = tl.constexpr(triton.__version__.startswith(("3.4.", "3.5.")))
 
 
 @triton.jit
@@ -54,9 +55,10 @@ def stream(start, end, queries, keys, values, first_column, slope, mask, options
         logits = _tile_of_logits(first, queries, keys, slope, mask, options, SHAPE.keys, SHAPE.mask_run, SHAPE)
         new_peak = tl.maximum(peak, tl.max(logits, 1))
         weights, decay = weight_of(logits, new_peak[:, None], unit), weight_of(peak, new_peak, unit)[:, None]
-        # The same `decay`, in the registers where the totals are. Triton 3.4 would move it through shared memory.
-        totals *= tl.max(tl.max(_by_thread(tl.broadcast_to(decay, SHAPE.rows, SHAPE.keys)), 3), 1)
-        peak, totals = new_peak, totals + tl.sum(tl.sum(_by_thread(weights), 3), 1)
+        per_thread = decay
+        if _BEFORE_3_6:  # the same values, reshaped as the totals are, or they would pass through shared memory
+            per_thread = tl.max(tl.max(_by_thread(tl.broadcast_to(decay, SHAPE.rows, SHAPE.keys)), 3), 1)
+        peak, totals = new_peak, totals * per_thread + tl.sum(tl.sum(_by_thread(weights), 3), 1)
         if values is not None:
             tile = _tile_of_values(first, values, first_column, options[0], SHAPE.mask_run, SHAPE)
             sums = dot(weights, tile, sums * decay, SHAPE.precision)
