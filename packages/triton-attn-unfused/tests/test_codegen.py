@@ -48,7 +48,9 @@ def test_hopper_stores_probabilities_straight_from_registers(shape, offline, mon
     attn.attention_with_probs(q, q, q)
     sass = driver.bound[-1].asm["sass"]
     assert sass.count("WARPGROUP.DEPBAR") < sass.count("HGMMA") / 2  # it does not wait for each product in turn
-    second_pass = sass[sass.rindex("HGMMA") :]
+    last = sass.rindex("HGMMA")
+    end = re.compile(r"BRA (LBB\d+)").search(sass, last)
+    second_pass = sass[sass.index(f"{end[1]}:") : end.start()]
     assert "STG.E.128" in second_pass
     assert not re.search(r"\bSTSM?\b", second_pass)
 
