@@ -107,7 +107,7 @@ def draw_chart(all_results, path):
     axes.xaxis.set_major_formatter("{x:g}")
     axes.margins(x=0.1)
     axes.tick_params(labelsize=8)
-    axes.legend(loc="lower left")
+    figure.legend(loc="outside upper center", ncols=3)
     figure.savefig(path, dpi=110)
 
 
