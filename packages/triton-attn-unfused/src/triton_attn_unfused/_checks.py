@@ -17,13 +17,13 @@ MAX_SINK = 1e38  # a larger sink counts as this, which stays finite in base 2
 class Options(NamedTuple):
     """What makes probabilities of q and k, in the order that the operations take it: tensors, then settings."""
 
-    mask: torch.Tensor | None = None
-    alibi: torch.Tensor | None = None
-    sinks: torch.Tensor | None = None
-    causal: bool = False
-    scale: float | None = None
-    window: int | None = None
-    softcap: float | None = None
+    mask: torch.Tensor | None
+    alibi: torch.Tensor | None
+    sinks: torch.Tensor | None
+    causal: bool
+    scale: float | None
+    window: int | None
+    softcap: float | None
 
 
 OPTION_TENSORS = "Tensor? mask, Tensor? alibi, Tensor? sinks"

@@ -14,6 +14,10 @@ def grouped_matmul(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     return float32_matmul(grouped, right).view(batch, heads, rows, columns)
 
 
+def scaled_products(q: torch.Tensor, k: torch.Tensor, scale: float | None) -> torch.Tensor:
+    return grouped_matmul(q.transpose(1, 2), k.permute(0, 2, 3, 1)) * scale_or_default(scale, q.shape[3])
+
+
 def distances(q_len: int, k_len: int, offset: int, device: torch.device) -> torch.Tensor:
     """`i - j` for each query and key, where the first query is at position `offset`."""
     return torch.arange(offset, offset + q_len, device=device)[:, None] - torch.arange(k_len, device=device)
@@ -58,7 +62,7 @@ def probabilities(
 ) -> torch.Tensor:
     """In float32, for queries whose first is at position `offset`."""
     distance = distances(q.shape[1], k.shape[1], offset, q.device)
-    logits = grouped_matmul(q.transpose(1, 2), k.permute(0, 2, 3, 1)) * scale_or_default(scale, q.shape[3])
+    logits = scaled_products(q, k, scale)
     if softcap is not None:
         logits = softcap * torch.tanh(logits / softcap)
     if alibi is not None:

@@ -15,9 +15,16 @@ from ._checks import (
     check_sparse_attention,
     check_sparse_attention_with_probs,
     check_weighted_sum,
-    scale_or_default,
 )
-from ._formulas import distances, grouped_matmul, masked, probabilities, softmax_with_sinks, with_sink_column
+from ._formulas import (
+    distances,
+    grouped_matmul,
+    masked,
+    probabilities,
+    scaled_products,
+    softmax_with_sinks,
+    with_sink_column,
+)
 from ._runtime import mla_row
 from ._runtime.checks import check_out
 from ._runtime.torch_functions import bits, real_slots
@@ -41,7 +48,7 @@ def scores(
 ) -> torch.Tensor:
     """See `triton_attn_unfused.scores`."""
     check_scores(q, k, scale, dtype)
-    return (grouped_matmul(q.transpose(1, 2), k.permute(0, 2, 3, 1)) * scale_or_default(scale, q.shape[3])).to(dtype)
+    return scaled_products(q, k, scale).to(dtype)
 
 
 def softmax(

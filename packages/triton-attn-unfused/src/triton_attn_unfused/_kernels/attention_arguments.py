@@ -60,14 +60,17 @@ class Problem:
         # A mask that only pads is read once, ahead of the loop, unless the keys are split. Any other, with each tile.
         one_row = self.mask_strides["mask_head_stride"] == self.mask_strides["mask_query_stride"] == 0
         may_pad = mask is not None and mask.dtype == torch.bool and one_row and q_len * self.group > MIN_DOT
-        for self.padding in (may_pad, False):
-            self.mask_bytes = 0 if mask is None or self.padding else mask.element_size()
-            self.tile = choose_tile(q, kv_heads, v_dim, self.mask_bytes)
-            self.row_tiles = batch * kv_heads * ceil_div(q_len * self.group, self.tile.rows)
-            programs = self.row_tiles * max(ceil_div(v_dim, self.v_block), 1)
-            self.splits = count_splits(programs, min(k_len, (self.window or k_len) + q_len), q.device)
-            if self.splits == 1:
-                break
+        self._choose_tiling(v_dim, padding=may_pad)
+        if may_pad and self.splits > 1:
+            self._choose_tiling(v_dim, padding=False)
+
+    def _choose_tiling(self, v_dim: int, padding: bool) -> None:
+        q, (batch, q_len, _, _), (_, k_len, kv_heads, _) = self.q, self.q.shape, self.k.shape
+        self.padding, self.mask_bytes = padding, 0 if self.mask is None or padding else self.mask.element_size()
+        self.tile = choose_tile(q, kv_heads, v_dim, self.mask_bytes)
+        self.row_tiles = batch * kv_heads * ceil_div(q_len * self.group, self.tile.rows)
+        programs = self.row_tiles * max(ceil_div(v_dim, self.v_block), 1)
+        self.splits = count_splits(programs, min(k_len, (self.window or k_len) + q_len), q.device)
 
 
 def _logit_arguments(problem: Problem) -> dict[str, Any]:
