@@ -1,5 +1,7 @@
 """Gradients through the output, the probabilities and each stage, against float64."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -93,9 +95,13 @@ def test_what_passes_between_the_stages_can_be_edited_and_differentiated(backend
     assert_near(run(attn, backend=backend), run(attn.reference))
 
 
-def test_the_outputs_gradient_passes_through_the_probabilities(backend, qkv):
+@pytest.mark.parametrize("way", ["triton", "torch", "reference"])
+def test_the_outputs_gradient_passes_through_the_probabilities(way, qkv):
+    attend = (
+        attn.reference.attention_with_probs if way == "reference" else partial(attn.attention_with_probs, backend=way)
+    )
     q, k, v = (each.requires_grad_() for each in qkv(3, 5, dtype=torch.float32, batch=1))
-    out, probs = attn.attention_with_probs(q, k, v, backend=backend)
+    out, probs = attend(q, k, v)
     found = torch.autograd.grad(out.mul_(2).sum(), probs)
     assert_near(found, [2 * v.sum(3).transpose(1, 2)[:, :, None].expand(probs.shape)])
 

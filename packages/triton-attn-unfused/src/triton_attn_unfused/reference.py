@@ -122,6 +122,9 @@ def attention_with_probs(
     v = v.float()
     for chunk, part in _probability_chunks(q, k, **options):
         out[:, chunk], probs[:, :, chunk] = weighted_sum(part, v), part
+    if out.requires_grad:  # the same values, with a gradient that passes through the `probs` that the caller holds
+        through_probs = weighted_sum(probs, v)
+        out = out.detach() + (through_probs - through_probs.detach()).to(out.dtype)
     return out, probs
 
 
