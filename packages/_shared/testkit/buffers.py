@@ -1,12 +1,38 @@
 """Tensors with awkward strides inside poisoned buffers, and bit-exact comparison."""
 
 import math
+import os
+from typing import NamedTuple
 
 import torch
 
 POISON = 0x7F  # NaN or near the largest value in every float type, and a huge index in every integer type
-GUARD_BYTES = 1024
-LAYOUTS = ["contiguous", "misaligned", "sliced", "stepped", "transposed"]
+# Without its cache, torch gives each tensor an allocation of its own, whose very edge a sanitizer then watches.
+CACHING_ALLOCATOR = os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") != "1"
+GUARD_BYTES = 1024 if CACHING_ALLOCATOR else 0
+
+
+class Layout(NamedTuple):
+    order: tuple[int, ...] = (5, 4, 3, 2, 1, 0)  # the axes from the innermost out; those a tensor lacks are passed over
+    gap: int = 0  # unused entries at the end of each axis
+    step: int = 1  # of the innermost axis
+    shift: int = 0  # elements past an aligned start
+
+    def strides(self, shape):
+        strides, step = [0] * len(shape), self.step
+        for axis in (axis for axis in self.order if axis < len(shape)):
+            strides[axis] = step
+            step *= max(shape[axis], 1) + self.gap
+        return strides
+
+
+LAYOUTS = {
+    "contiguous": Layout(),
+    "misaligned": Layout(shift=1),
+    "sliced": Layout(gap=3),
+    "stepped": Layout(gap=3, step=2),
+    "transposed": Layout(order=tuple(range(6))),
+}
 
 
 def poison(tensor):
@@ -32,14 +58,6 @@ def assert_same_bits(actual, expected):
     assert len(differing) == 0, f"{len(differing)} bytes differ, the first at {differing[0].item()}"
 
 
-def _strides(shape, layout):
-    strides, step = [], 2 if layout == "stepped" else 1
-    for size in shape if layout == "transposed" else reversed(shape):
-        strides.append(step)
-        step *= max(size, 1) + (3 if layout in ("sliced", "stepped") else 0)
-    return strides if layout == "transposed" else strides[::-1]
-
-
 def _extent(shape, strides):
     return 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
 
@@ -51,10 +69,11 @@ class Arena:
 
     def place(self, tensor, layout="contiguous", *, packed=False):
         """With `packed`, the rows of bytes stay contiguous and 4-byte aligned, whatever the layout."""
-        strides, shift = _strides(tensor.shape, layout), int(layout == "misaligned")
+        layout = LAYOUTS[layout] if isinstance(layout, str) else layout
+        strides, shift = layout.strides(tensor.shape), layout.shift
         if packed:
-            strides, shift = _strides(tensor.shape, "contiguous"), 4 * shift
-            strides[0] += {"sliced": 4, "stepped": strides[0]}.get(layout, 0)
+            strides, shift = Layout().strides(tensor.shape), 4 * shift
+            strides[0] = strides[0] * layout.step + 4 * layout.gap
         guard = GUARD_BYTES // tensor.element_size()
         buffer = poison(tensor.new_empty(_extent(tensor.shape, strides) + shift + 2 * guard, device=self.device))
         view = buffer.as_strided(tensor.shape, strides, guard + shift)
@@ -76,6 +95,6 @@ def spread_past_int32(tensor, axis, device):
     """
     size = tensor.shape[axis]
     assert size >= 3
-    strides = _strides(tensor.shape[:axis] + tensor.shape[axis + 1 :], "contiguous")
+    strides = Layout().strides(tensor.shape[:axis] + tensor.shape[axis + 1 :])
     strides.insert(axis, 16 * math.ceil(2**27 / max(size * 3 // 4, 2) + 1))
     return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device).copy_(tensor)

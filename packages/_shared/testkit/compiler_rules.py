@@ -7,7 +7,6 @@ import weakref
 import pytest
 import torch
 
-from testkit.buffers import LAYOUTS
 from testkit.examples import SIZE, map_tensors, tensors_of
 from testkit.offline import TARGETS
 from testkit.runtime import forget_plans
@@ -42,7 +41,7 @@ class CompilerRules:
 
     def test_remembered_launches_are_the_ones_triton_makes(self, example, offline, place):
         driver, calls = offline(), []
-        for layout, size in [(LAYOUTS[0], 16), (LAYOUTS[0], 1), ("misaligned", 16), ("stepped", 16)]:
+        for layout, size in [("contiguous", 16), ("contiguous", 1), ("misaligned", 16), ("stepped", 16)]:
             arguments = example.with_out(example.make(size))
             calls.append(map_tensors(arguments, lambda n, t, how=layout: place(t, how, packed=n in example.packed)))
         wide = map_tensors(

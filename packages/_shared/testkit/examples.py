@@ -29,6 +29,11 @@ class Example:
     def __str__(self):
         return self.name
 
+    def may_repeat(self, name):
+        """Whether the result is still specified when every entry of this argument is the same."""
+        written = name in self.writes or name.startswith("out")
+        return not (written or name == "cu_seqlens" or (self.writes and name.endswith("slots")))
+
     def outcome(self, arguments, function=None, **options):
         """Make the call, and list its results and the tensors it writes to."""
         returned = (function or self.function)(**arguments, **options)

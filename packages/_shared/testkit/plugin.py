@@ -10,10 +10,10 @@ from collections import defaultdict
 import pytest
 import torch
 
-from testkit.buffers import Arena, poison
+from testkit.buffers import CACHING_ALLOCATOR, Arena, poison
 
 pytest.register_assert_rewrite(
-    "testkit.rules", "testkit.serving_rules", "testkit.compiler_rules", "testkit.package_rules"
+    "testkit.rules", "testkit.serving_rules", "testkit.compiler_rules", "testkit.package_rules", "testkit.properties"
 )
 
 
@@ -22,6 +22,18 @@ def pytest_addoption(parser):
     parser.addoption(
         "--half", type=int, choices=[1, 2], help="run this half of the cases of each test that has several"
     )
+    parser.addoption("--seeds", type=int, default=1, help="run each property test with this many seeds")
+
+
+def pytest_generate_tests(metafunc):
+    if "generator_seed" in metafunc.fixturenames:
+        metafunc.parametrize("generator_seed", range(metafunc.config.getoption("--seeds")))
+
+
+def pytest_terminal_summary(terminalreporter):
+    properties = [dict(report.user_properties) for report in terminalreporter.stats.get("passed", [])]
+    if calls := sum(each.get("generated calls", 0) for each in properties):
+        terminalreporter.write_line(f"{calls:,} generated calls matched the reference")
 
 
 def pytest_configure(config):
@@ -56,6 +68,10 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if item.get_closest_marker("allocator") and not CACHING_ALLOCATOR:
+            item.add_marker(pytest.mark.skip(reason="needs torch's caching allocator"))
+        if item.get_closest_marker("timed") and hasattr(config, "workerinput"):
+            item.add_marker(pytest.mark.skip(reason="needs the GPU to itself: run it without -n"))
         if item.get_closest_marker("large"):  # one at a time per package, so that parallel runs fit in memory
             item.add_marker(pytest.mark.xdist_group(item.path.parent.parent.name))
 

@@ -25,9 +25,7 @@ class ResultRules:
 
     def test_stride_zero_inputs(self, example, backend, device):
         def broadcast(name, tensor):
-            if name in example.writes or name == "cu_seqlens" or (example.writes and name.endswith("slots")):
-                return tensor
-            return tensor[-1:].expand(tensor.shape)
+            return tensor[-1:].expand(tensor.shape) if example.may_repeat(name) else tensor
 
         arguments = map_tensors(to_device(example.make(SIZE), device), broadcast)
         expected = example.expected(arguments)

@@ -1,0 +1,115 @@
+"""Each operation over generated shapes, dtypes and options."""
+
+import pytest
+import torch
+from hypothesis import strategies as st
+
+import nsa_index_cache
+from testkit.buffers import random_bits
+from testkit.examples import Example, random_cu_seqlens, random_slots
+from testkit.properties import FLOATS, SKIP_SLOTS, PropertyRules, optional, table_rows, wide_ranging, widths
+
+KEY_DTYPES = st.sampled_from([torch.float8_e4m3fn, torch.float8_e4m3fnuz])
+WRITES = {"writes": ("cache",), "packed": ("cache",)}
+
+
+@st.composite
+def page_shapes(draw, most_dim=600):
+    """A page size, a head dim that leaves its scales aligned, and one of the page's two shapes."""
+    page_size, head_dim = draw(st.sampled_from([64, 1, 3, 16, 128])), draw(widths(128, 64, 256, most=most_dim))
+    head_dim = max(head_dim, 1) if page_size % 4 == 0 else max(head_dim // 4 * 4, 4)
+    return page_size, head_dim, draw(st.sampled_from([(page_size * (head_dim + 4),), (page_size, head_dim + 4)]))
+
+
+def with_special_values(shape, dtype):
+    x, special = wide_ranging(shape, dtype), torch.tensor([0, -0.0, torch.nan, torch.inf, 1e-40], dtype=dtype)
+    return torch.where(torch.rand(shape) < 0.003, special[torch.randint(5, shape)], x)
+
+
+@st.composite
+def store(draw):
+    (page_size, head_dim, page), dtype, skip_slot = draw(page_shapes()), draw(optional(KEY_DTYPES)), draw(SKIP_SLOTS)
+    scale_axes = draw(st.sampled_from([(), (1,), None]))
+
+    def make(size):
+        pages = size // page_size + 2
+        return {
+            "cache": random_bits((pages, *page), torch.uint8),
+            "slots": random_slots(size, pages * page_size),
+            "keys": dtype and random_bits((size, head_dim), dtype),
+            "scales": None if scale_axes is None else random_bits((size, *scale_axes), torch.float32),
+            "head_dim": head_dim,
+            "skip_slot": skip_slot,
+        }
+
+    return Example("store", nsa_index_cache.store, make, **WRITES)
+
+
+@st.composite
+def quantize(draw):
+    batch, dim = draw(st.sampled_from([(), (1,), (3,), (2, 2)])), draw(widths(128, 512, 1100, most=200))
+    dtype, options = draw(FLOATS), {"ue8m0": draw(st.booleans()), "dtype": draw(KEY_DTYPES)}
+
+    def make(size):
+        return {"x": with_special_values((size // 4, *batch, dim), dtype), **options}
+
+    return Example("quantize", nsa_index_cache.quantize, make, takes_out=True)
+
+
+@st.composite
+def quantize_store(draw):
+    (page_size, head_dim, page), dtype = draw(page_shapes()), draw(FLOATS)
+    options = {"ue8m0": draw(st.booleans()), "dtype": draw(KEY_DTYPES), "skip_slot": draw(SKIP_SLOTS)}
+
+    def make(size):
+        pages = size // page_size + 2
+        cache, slots = random_bits((pages, *page), torch.uint8), random_slots(size, pages * page_size)
+        return {"cache": cache, "slots": slots, "keys": with_special_values((size, head_dim), dtype), **options}
+
+    return Example("quantize_store", nsa_index_cache.quantize_store, make, **WRITES)
+
+
+@st.composite
+def gather(draw):
+    (page_size, head_dim, page), requests = draw(page_shapes()), draw(optional(st.integers(1, 70)))
+    options, spare_rows = {"head_dim": head_dim, "dtype": draw(KEY_DTYPES)}, draw(st.integers(0, 3))
+
+    def make(size):
+        tokens, arguments = 3 * size, {"cache": random_bits((5, *page), torch.uint8), **options}
+        if requests is None:
+            page_table = torch.randint(-1, 6, (tokens // page_size + 1,), dtype=torch.int32)
+            return arguments | {"page_table": page_table, "num_tokens": tokens}
+        page_table = torch.randint(-1, 6, (requests, 2 * tokens // requests // page_size + 1), dtype=torch.int32)
+        batch = {"num_tokens": tokens + spare_rows, "cu_seqlens": random_cu_seqlens(requests, tokens)}
+        return arguments | {"page_table": page_table, **batch}
+
+    return Example("gather", nsa_index_cache.gather, make, takes_out=True, packed=("cache",))
+
+
+@st.composite
+def scores(draw):
+    (page_size, head_dim, page), dtype = draw(page_shapes(most_dim=256)), draw(KEY_DTYPES)
+    heads, queries, scaled = draw(widths(64, 32, 128, most=20)), draw(st.integers(0, 9)), draw(st.booleans())
+    (requests, find_rows), extra_length = draw(table_rows(queries)), draw(optional(st.integers(-40, 40)))
+
+    def make(size):
+        """Small integers, whose products every GPU sums exactly."""
+        cache, slots = torch.zeros(4, *page, dtype=torch.uint8), torch.arange(4 * page_size)
+        keys, scales = torch.randint(-2, 3, (len(slots), head_dim)).to(dtype), torch.rand(len(slots)) / 16
+        nsa_index_cache.reference.store(cache, slots, keys, scales, head_dim=head_dim)
+        return find_rows() | {
+            "cache": cache,
+            "page_table": torch.randint(-1, 5, (requests, 4 * size // page_size), dtype=torch.int32),
+            "q": torch.randint(-2, 3, (queries, heads, head_dim)).to(dtype),
+            "weights": torch.randn(queries, heads),
+            "lengths": torch.randint(5 * size + 1, (queries,), dtype=torch.int32),
+            "q_scales": torch.rand(queries, heads) if scaled else None,
+            "max_len": None if extra_length is None else max(4 * size + extra_length, 0),
+        }
+
+    return Example("scores", nsa_index_cache.scores, make, takes_out=True, packed=("cache",), tolerance=1e-4)
+
+
+@pytest.mark.parametrize("strategy", [store, quantize, quantize_store, gather, scores])
+class TestProperties(PropertyRules):
+    pass

@@ -1,0 +1,195 @@
+"""Each operation over generated shapes, dtypes and options."""
+
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import strategies as st
+
+import triton_attn_unfused as attn
+from testkit.examples import Example
+from testkit.properties import FLOATS, PropertyRules, optional, widths
+
+DIMS = widths(64, 128, 16, 96, 256, 576, most=80)
+SCALES = optional(st.sampled_from([0.1, 0, -0.07]))
+
+
+def tolerance(*dtypes):
+    return max(2 * max(torch.finfo(dtype).eps for dtype in dtypes), 5e-5)
+
+
+@st.composite
+def matrix_shapes(draw):
+    """The key heads, and a function from a size to `[batch, heads, q_len, k_len]`."""
+    batch, kv_heads, group = draw(st.integers(1, 2)), draw(st.integers(1, 2)), draw(st.sampled_from([1, 3, 4]))
+    q_len, stretch = draw(optional(widths(1, 64, most=70))), draw(st.sampled_from([1, 7, 16]))
+
+    def shape(size):
+        """Self-attention, or else keys that may be many enough to be split."""
+        return batch, kv_heads * group, *((size, size) if q_len is None else (q_len, size // 2 * stretch))
+
+    return kv_heads, shape
+
+
+@st.composite
+def masks(draw):
+    """A function that makes None, or a mask that broadcasts to a shape."""
+    kind, dtype = draw(st.sampled_from([None, "padding", "boolean", "additive"])), draw(FLOATS)
+    full, ndim = draw(st.lists(st.booleans(), min_size=3, max_size=3)), draw(st.sampled_from([4, 2]))
+
+    def make(shape):
+        if kind == "padding":
+            start, stop = torch.randint(shape[3] + 1, (2, shape[0], 1, 1, 1))
+            return (torch.arange(shape[3]) >= start // 2) & (torch.arange(shape[3]) <= shape[3] - stop // 2)
+        shape = [size if whole else 1 for size, whole in zip(shape, [*full, True], strict=True)][-ndim:]
+        keep = torch.rand(shape) < 0.7
+        return {None: None, "boolean": keep, "additive": (torch.randn(shape) + keep.log()).to(dtype)}[kind]
+
+    return make
+
+
+def vectors(shape, kv_heads, dim, v_dim, dtype):
+    """q is large enough that a few keys dominate, so that a wrong one shows."""
+    batch, heads, q_len, k_len = shape
+    q = 2 * torch.randn(batch, q_len, heads, dim, dtype=dtype)
+    k, v = (torch.randn(batch, k_len, kv_heads, width, dtype=dtype) for width in (dim, v_dim))
+    return {"q": q, "k": k, "v": v}
+
+
+def without_v(arguments):
+    return {name: value for name, value in arguments.items() if name != "v"}
+
+
+@st.composite
+def scores(draw):
+    (kv_heads, shape), dim, dtype = draw(matrix_shapes()), draw(DIMS), draw(FLOATS)
+    options = {"scale": draw(SCALES), "dtype": draw(FLOATS)}
+
+    def make(size):
+        return without_v(vectors(shape(size), kv_heads, dim, 0, dtype)) | options
+
+    return Example("scores", attn.scores, make, tolerance=tolerance(options["dtype"]))
+
+
+@st.composite
+def softmax(draw):
+    (_, shape), mask, dtype = draw(matrix_shapes()), draw(masks()), draw(FLOATS)
+    options = {"causal": draw(st.booleans()), "dtype": draw(optional(FLOATS))}
+
+    def make(size):
+        return {"scores": 4 * torch.randn(shape(size), dtype=dtype), "mask": mask(shape(size)), **options}
+
+    return Example("softmax", attn.softmax, make, tolerance=tolerance(options["dtype"] or dtype) / 2)
+
+
+@st.composite
+def weighted_sum(draw):
+    (kv_heads, shape), v_dim = draw(matrix_shapes()), draw(DIMS)
+    probs_dtype, v_dtype, dtype = draw(FLOATS), draw(FLOATS), draw(optional(FLOATS))
+
+    def make(size):
+        probs, v = (
+            torch.randn(shape(size), dtype=probs_dtype) / 8,
+            vectors(shape(size), kv_heads, 0, v_dim, v_dtype)["v"],
+        )
+        return {"probs": probs, "v": v, "dtype": dtype}
+
+    return Example("weighted_sum", attn.weighted_sum, make, tolerance=tolerance(dtype or v_dtype))
+
+
+@st.composite
+def dense_calls(draw):
+    """The dtype, and a function that makes the arguments of `attention`."""
+    (kv_heads, shape), mask, dtype, dim = draw(matrix_shapes()), draw(masks()), draw(FLOATS), draw(DIMS)
+    v_dim, causal, plain = draw(st.just(dim) | DIMS), draw(st.booleans()), draw(st.booleans())
+    options, per_head = {"causal": causal}, {}
+    if not plain:  # which has paths of its own
+        window = draw(optional(st.integers(1, 200))) if causal else None
+        options |= {"window": window, "scale": draw(SCALES), "softcap": draw(optional(st.just(5.0)))}
+        per_head = {name: draw(optional(FLOATS)) for name in ("alibi", "sinks")}
+
+    def make(size):
+        tensors = {name: kind and torch.rand(shape(size)[1], dtype=kind) / 8 for name, kind in per_head.items()}
+        return vectors(shape(size), kv_heads, dim, v_dim, dtype) | tensors | options | {"mask": mask(shape(size))}
+
+    return dtype, make
+
+
+@st.composite
+def attention(draw):
+    dtype, make = draw(dense_calls())
+    return Example("attention", attn.attention, make, takes_out=True, tolerance=tolerance(dtype))
+
+
+@st.composite
+def attention_with_probs(draw):
+    dtype, make = draw(dense_calls())
+    return Example("attention_with_probs", attn.attention_with_probs, make, tolerance=tolerance(dtype))
+
+
+@st.composite
+def key_mass(draw):
+    _, make = draw(dense_calls())
+    return Example("key_mass", attn.key_mass, lambda size: without_v(make(size)), tolerance=1e-4)
+
+
+def gradients_of_attention(q, k, v, backend, **options):
+    """As shares of the largest, since each is a sum of terms up to that size. The reference is left to autograd."""
+    leaves = [each.detach().requires_grad_() for each in (q, k, v)]
+    attend = attn.reference.attention if backend == "torch" else partial(attn.attention, backend=backend)
+    out = attend(*leaves, **options)
+    out_grad = torch.arange(out.numel(), dtype=torch.float64).sin().view(out.shape).to(out)
+    grads = [grad.float() for grad in torch.autograd.grad(out, leaves, out_grad)]
+    return tuple(grad / torch.cat([grad.abs().flatten(), grad.new_ones(1)]).max() for grad in grads)
+
+
+@st.composite
+def gradients(draw):
+    dtype, make = draw(dense_calls())
+    return Example("gradients", gradients_of_attention, lambda size: make(size // 2), tolerance=2 * tolerance(dtype))
+
+
+def attend_to_one_cache(function, k_cache, v_dim, **arguments):
+    return function(k_cache=k_cache, v_cache=k_cache[..., :v_dim], **arguments)
+
+
+@st.composite
+def sparse_example(draw, function, **settings):
+    kind, queries = draw(st.sampled_from(["apart", "shared", "fp8"])), draw(widths(1, 2, 3, 9, most=4))
+    group, scale, sink_dtype = draw(st.sampled_from([16, 1, 3, 64])), draw(SCALES), draw(optional(FLOATS))
+    kv_heads, dim, v_dim, dtype = draw(st.integers(1, 2)), draw(DIMS), draw(DIMS), draw(FLOATS)
+    if kind == "fp8":
+        kv_heads, dim, v_dim, dtype, settings = 1, 576, None, torch.bfloat16, settings | {"packed": ("k_cache",)}
+
+    def make(size):
+        arguments = {
+            "q": 2 * torch.randn(queries, kv_heads * group, dim, dtype=dtype),
+            "k_cache": torch.randn(30, kv_heads, dim, dtype=dtype),
+            "slots": torch.randint(-1, 31, (queries, size), dtype=torch.int32),
+            "scale": scale,
+            "sinks": sink_dtype and torch.randn(kv_heads * group, dtype=sink_dtype),
+        }
+        if kind == "fp8":
+            parts = torch.randn(30, 512).to(torch.float8_e4m3fn), torch.rand(30, 4), torch.randn(30, 64).bfloat16()
+            arguments["k_cache"] = torch.cat([part.view(torch.uint8) for part in parts], 1)
+        values = {"v_cache": torch.randn(30, kv_heads, v_dim, dtype=dtype)} if kind == "apart" else {"v_dim": v_dim}
+        return arguments | values
+
+    attend = function if kind == "apart" else partial(attend_to_one_cache, function)
+    return Example(function.__name__, attend, make, tolerance=tolerance(dtype), **settings)
+
+
+def sparse_attention():
+    return sparse_example(attn.sparse_attention, takes_out=True, out_is_first=True)
+
+
+def sparse_attention_with_probs():
+    return sparse_example(attn.sparse_attention_with_probs)
+
+
+DENSE = [scores, softmax, weighted_sum, attention, attention_with_probs, key_mass, gradients]
+
+
+@pytest.mark.parametrize("strategy", [*DENSE, sparse_attention, sparse_attention_with_probs])
+class TestProperties(PropertyRules):
+    pass
