@@ -1,6 +1,7 @@
 """Build, test and benchmark sessions. `nox -l` lists them."""
 
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -27,10 +28,12 @@ TRITON_OF_TORCH = {
 OLDEST, MIDDLE, NEWEST = "2.8.0", "2.11.0", "2.16.0"
 CI_TAGS = {OLDEST: ["oldest"], MIDDLE: ["middle"], NEWEST: ["newest"]}
 PYTEST = ("pytest", "-q", "-n", "auto", "--maxprocesses=4")
+GPU_PYTEST = ("pytest", "-q", "-n", "auto", "--maxprocesses=16")  # compiling takes most of the time
 
-# Without bytecode, every import of torch takes twice as long. A PYTHONPATH could hide the installed wheel.
+LONG_RUN_SEEDS = 8  # of the property tests, which then make more than 10,000 calls
+
+# Without bytecode, every import of torch takes twice as long.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-os.environ.pop("PYTHONPATH", None)
 
 
 def group(name: str) -> tuple[str, ...]:
@@ -46,6 +49,9 @@ def cell_name(package: str, torch: str) -> str:
 
 
 def install_cell(session: nox.Session, torch: str, *requirements: str) -> None:
+    if session.venv_backend == "none":  # `--no-venv` says to use the environment as it is
+        return
+    session.env["PYTHONPATH"] = None  # which could hide the installed wheel
     session.install(*cell(torch), *requirements)
     # A cell's environments share their bytecode, since compiling torch's takes as long as a package's tests.
     if os.name == "posix":
@@ -88,7 +94,7 @@ def tests(session: nox.Session) -> None:
 @nox.parametrize(
     ("package", "torch"),
     [
-        nox.param(package, torch, id=cell_name(package, torch), tags=CI_TAGS.get(torch))
+        nox.param(package, torch, id=cell_name(package, torch), tags=[torch, *CI_TAGS.get(torch, [])])
         for torch in TRITON_OF_TORCH
         for package in PACKAGES
     ],
@@ -113,6 +119,38 @@ def integration(session: nox.Session) -> None:
     install_workspace(session, *group("integration"))
     session.run(*PYTEST, "tests-integration", "packages/_shared", *session.posargs)
     session.run("pytest", "-q", "packages/_shared", "--compiler")
+
+
+def install_for_gpu(session: nox.Session) -> None:
+    install_workspace(session, *group("integration"))
+    session.run("python", "-c", "import torch; assert torch.cuda.is_available(), 'this session needs a GPU'")
+
+
+@nox.session
+def gpu(session: nox.Session) -> None:
+    """Run every test on this machine's GPU, with a long run of the property tests. It needs 80 GB."""
+    install_for_gpu(session)
+    session.run(*GPU_PYTEST, f"--seeds={LONG_RUN_SEEDS}", *session.posargs)
+    session.run("pytest", "-q", "tests-integration", "-m", "timed")
+
+
+@nox.session
+@nox.parametrize("tool", ["memcheck", "racecheck"], ids=["memcheck", "racecheck"])
+def sanitizer(session: nox.Session, tool: str) -> None:
+    """Run the packages' tests on this machine's GPU under a tool of compute-sanitizer."""
+    install_for_gpu(session)
+    session.env["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"  # or an overrun would land in the allocator's own block
+    command = [
+        *("compute-sanitizer", f"--tool={tool}", "--target-processes=all", "--error-exitcode=1"),
+        *("--padding=4096", "--report-api-errors=no"),
+        "--kernel-name=regex=^[a-z0-9_]+_kernel$",  # PyTorch's have C++ names
+        *GPU_PYTEST,
+    ]
+    planted = f"{SHARED}/testkit/planted_faults.py::test_{tool}"
+    report = session.run(*command, "-n1", planted, external=True, silent=True, success_codes=[1])
+    if not re.search(r"=====.* at (overrun|race)_kernel", str(report)):
+        session.error(f"{tool} missed a planted fault:\n{report}")
+    session.run(*command, "-m", "not large", *session.posargs or [f"packages/{p}" for p in PACKAGES], external=True)
 
 
 @nox.session(reuse_venv=False)

@@ -94,6 +94,7 @@ def test_a_fault_in_any_stage_fails_the_run(package, name, argument, stage, monk
 
 
 @pytest.mark.gpu
+@pytest.mark.allocator
 def test_one_graph_of_our_kernels_decodes_while_requests_grow_finish_and_join(monkeypatch):
     monkeypatch.undo()  # the tests' poisoning of new tensors would add kernels to the graph
     replays, replay = [], DecodeGraph.replay
@@ -114,6 +115,7 @@ def test_one_graph_of_our_kernels_decodes_while_requests_grow_finish_and_join(mo
 
 @pytest.mark.gpu
 @pytest.mark.large
+@pytest.mark.allocator
 def test_prefill_of_8192_queries_over_32768_tokens_takes_little_but_the_scores(monkeypatch):
     peaks, attend = {}, PagedLayer.attend
 

@@ -21,9 +21,9 @@ class Pages:
     def make_room(self, batch: Batch) -> None:
         for request, run, _ in batch.spans():
             held = self._held[request]
-            while len(held) * self.page_size < run.stop:
-                held.append(self._free.pop())
-            self.table[request, : len(held)] = torch.tensor(held)
+            if missing := -(-run.stop // self.page_size) - len(held):
+                held += [self._free.pop() for _ in range(missing)]
+                self.table[request, : len(held)] = torch.tensor(held)
 
     def release(self, request: int) -> None:
         self._free += self._held[request]

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from testkit.buffers import CACHING_ALLOCATOR, Arena, poison
+from testkit.runtime import runtime_modules
 
 pytest.register_assert_rewrite(
     "testkit.rules", "testkit.serving_rules", "testkit.compiler_rules", "testkit.package_rules", "testkit.properties"
@@ -76,14 +77,19 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.xdist_group(item.path.parent.parent.name))
 
 
+def _poisoning(allocate):
+    return allocate and (lambda *arguments, **options: poison(allocate(*arguments, **options)))
+
+
 @pytest.fixture(autouse=True)
 def _hostile_memory(request, monkeypatch):
     """Seed the generators, and fill new results with poison so that an unwritten element shows."""
     torch.manual_seed(0)
     if not request.node.get_closest_marker("large") and "trace" not in request.fixturenames:
         for name in ("empty", "empty_strided"):
-            allocate = getattr(torch, name)
-            monkeypatch.setattr(torch, name, lambda *args, _allocate=allocate, **kw: poison(_allocate(*args, **kw)))
+            monkeypatch.setattr(torch, name, _poisoning(getattr(torch, name)))
+        for memory in runtime_modules("memory"):
+            monkeypatch.setattr(memory, "_empty_strided_cuda", _poisoning(memory._empty_strided_cuda))
     yield
     if request.node.get_closest_marker("large"):
         torch.cuda.empty_cache()

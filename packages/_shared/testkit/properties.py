@@ -16,6 +16,8 @@ EXAMPLES_PER_SEED = 10 if ON_GPU else 6
 # Settings cost a GPU a compilation, and calls next to nothing. Later calls also take the remembered launch.
 SIZES, REPEATS = (2, 4) if ON_GPU else (1, 2)
 
+SIZE_OF_A_CALL = st.sampled_from([*range(1, 161), *[0, 1, 2] * 3])  # `st.integers` would favour its bounds too much
+
 INDEX_NAMES = ["slots", "src_slots", "dst_slots", "page_table", "indices", "rows", "lengths", "cu_seqlens"]
 FLOATS = st.sampled_from([torch.float16, torch.bfloat16, torch.float32])
 INDEX_DTYPES = st.sampled_from([torch.int32, torch.int64])
@@ -77,10 +79,11 @@ def _check_call(example, arguments, layouts, broadcast, device):
     for name, tensor in tensors_of(placed).items():
         if name not in example.writes and not name.startswith("out"):
             assert_same_bits(tensor, tensors_of(before)[name])
+    return all(tensor.numel() for tensor in tensors_of(placed).values())
 
 
 def _check_example(example, draw, device):
-    """Return how many calls that took."""
+    """Return how many of the calls had no empty tensor, since only those are counted."""
     prepare = example.with_out if draw(st.booleans(), "out") else dict
     tensors = tensors_of(prepare(example.make(2)))
     usual = st.just(Layout())
@@ -91,14 +94,15 @@ def _check_example(example, draw, device):
     repeatable = [name for name, tensor in tensors.items() if tensor.ndim and example.may_repeat(name)]
     broadcast = draw(st.sampled_from([None] * 3 * max(len(repeatable), 1) + repeatable), "broadcast")
 
+    compared = 0
     for _ in range(SIZES):
-        size, share = draw(st.integers(0, 160), "size"), draw(st.sampled_from([0, 0.1, 0.6]), "hostile share")
+        size, share = draw(SIZE_OF_A_CALL, "size"), draw(st.sampled_from([0, 0.1, 0.6]), "hostile share")
         for _ in range(REPEATS):
             arguments = example.make(size)
             arguments |= {name: _with_hostile(name, arguments[name], index_dtypes[name], share) for name in indices}
             note(map_tensors(arguments, lambda name, tensor: f"{tensor.dtype}{list(tensor.shape)}"))
-            _check_call(example, prepare(arguments), layouts, broadcast, device)
-    return SIZES * REPEATS
+            compared += _check_call(example, prepare(arguments), layouts, broadcast, device)
+    return compared
 
 
 class PropertyRules:

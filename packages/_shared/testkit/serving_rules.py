@@ -30,7 +30,7 @@ def _recorded_steps(monkeypatch):
 
     def plan_nothing(*arguments):
         steps.append("plan")
-        return lambda operands, addresses: None, (), None, lambda operands: ()
+        return lambda operands, addresses: None, (), lambda operands: ()
 
     def recording_signature(*arguments):
         steps.append("signature")
@@ -87,6 +87,7 @@ class ServingRules:
             example.assert_matches(example.outcome(given, compiled, backend="triton"), example.expected(arguments))
 
     @pytest.mark.gpu
+    @pytest.mark.allocator
     def test_cuda_graph_of_an_unseen_shape_replays_with_new_values(self, example, device):
         static, graph = to_device(example.make(83), device), torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):  # capture also fails on any synchronisation
@@ -124,6 +125,7 @@ class ServingRules:
 
     @pytest.mark.gpu
     @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "inductor"])
+    @pytest.mark.allocator
     def test_allocates_only_its_results_and_so_copies_no_cache(self, example, compiled, device, trace):
         function = trace(example.function) if compiled else example.function
         function(**to_device(example.make(SIZE), device))

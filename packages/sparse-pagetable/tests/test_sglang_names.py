@@ -52,6 +52,7 @@ def test_prefill_refusals(prefill, lengths, output_num_tokens, message, table):
 
 
 @pytest.mark.gpu
+@pytest.mark.allocator
 def test_prefill_replays_in_a_graph_with_new_totals(table, place):
     indices, totals = place(torch.ones(3, 1, dtype=torch.int32)), place(torch.tensor([0, 2, 3]))
     graph = torch.cuda.CUDAGraph()

@@ -60,6 +60,7 @@ def test_against_the_reference(shape, dtype, kind, device):
 
 @pytest.mark.large
 @pytest.mark.parametrize("shape", [(32, 512, 12, 64), (2, 2048, 32, 128), (1, 8192, 40, 128)], ids=str)
+@pytest.mark.allocator
 def test_probabilities_take_no_memory_but_their_own(shape, device):
     """The last has more than 2^31 of them."""
     q, k, v = torch.randn(3, *shape, dtype=torch.float16, device=device)
@@ -69,6 +70,7 @@ def test_probabilities_take_no_memory_but_their_own(shape, device):
     assert_near(probs[-1:, -1:], last, 2e-3)
 
 
+@pytest.mark.allocator
 def test_131072_tokens_in_linear_memory(device):
     q, k, v = torch.randn(3, 1, 131072, 2, 64, dtype=torch.float16, device=device)
     for function, tensors in [(attn.key_mass, (q, k)), (attn.attention, (q, k, v))]:
@@ -79,6 +81,7 @@ def test_131072_tokens_in_linear_memory(device):
 
 @pytest.mark.large
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.allocator
 def test_backward_pass_is_as_exact_as_pytorchs_in_the_memory_it_states(dtype, device):
     def gradients(attend, dtype):
         leaves = [each.to(dtype).requires_grad_() for each in qkv.unbind()]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import triton_attn_unfused as attn
 from testkit.examples import Example
-from testkit.properties import FLOATS, PropertyRules, optional, widths
+from testkit.properties import FLOATS, ON_GPU, PropertyRules, optional, widths
 
 DIMS = widths(64, 128, 16, 96, 256, 576, most=80)
 SCALES = optional(st.sampled_from([0.1, 0, -0.07]))
@@ -26,6 +26,7 @@ def matrix_shapes(draw):
 
     def shape(size):
         """Self-attention, or else keys that may be many enough to be split."""
+        size = size if ON_GPU else size // 3  # the interpreter's time grows with its square
         return batch, kv_heads * group, *((size, size) if q_len is None else (q_len, size // 2 * stretch))
 
     return kv_heads, shape

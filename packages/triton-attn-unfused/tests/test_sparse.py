@@ -182,6 +182,7 @@ def test_full_sizes(queries, heads, kind, device):
 
 
 @pytest.mark.gpu
+@pytest.mark.allocator
 def test_many_queries_need_no_memory_but_their_results(device):
     q, cache = torch.randn(70000, 2, 64, device=device).half(), torch.randn(99, 1, 64, device=device).half()
     slots = torch.randint(-1, 99, (70000, 256), device=device)

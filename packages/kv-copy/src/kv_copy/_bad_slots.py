@@ -3,6 +3,7 @@
 import torch
 
 from ._checks import check_first_bad_slot
+from ._runtime.checks import slot_to_skip
 
 
 def first_bad_slot(slots: torch.Tensor, num_slots: int, skip_slot: int | None) -> torch.Tensor:
@@ -11,7 +12,7 @@ def first_bad_slot(slots: torch.Tensor, num_slots: int, skip_slot: int | None) -
     ordered, index = slots.long().sort(stable=True)
     bad = ordered >= num_slots
     bad[1:] |= ordered[1:] == ordered[:-1]
-    bad &= (ordered >= 0) & (ordered != (-1 if skip_slot is None else skip_slot))
+    bad &= (ordered >= 0) & (ordered != slot_to_skip(skip_slot))
     return torch.nn.functional.pad(index[bad], (0, 1), value=len(slots)).min()
 
 

@@ -4,8 +4,16 @@ from collections.abc import Sequence
 
 import torch
 
-from . import _checks
 from ._bad_slots import first_bad_slot, refuse_slot
+from ._checks import (
+    check_gather,
+    check_gather_mla_fp8,
+    check_move,
+    check_scatter,
+    check_scatter_kv,
+    check_scatter_mla,
+    check_scatter_mla_fp8,
+)
 from ._runtime.checks import check_out
 from ._runtime.fp8 import quantize_rows, to_fp8
 from ._runtime.mla_row import GROUP_DIM, GROUPS, decode_rows
@@ -51,7 +59,7 @@ def scatter(
     cache_dtype: torch.dtype | None = None,
 ) -> None:
     """See `kv_copy.scatter`."""
-    _checks.check_scatter(cache, slots, src, scale, paged, skip_slot, cache_dtype)
+    check_scatter(cache, slots, src, scale, paged, skip_slot, cache_dtype)
     if scale is not None:
         src = to_fp8(src.float() / _per_head(scale, src.device), cache_dtype or cache.dtype)
     real = _real(cache, slots, paged, skip_slot)
@@ -72,7 +80,7 @@ def scatter_kv(
     cache_dtype: torch.dtype | None = None,
 ) -> None:
     """See `kv_copy.scatter_kv`."""
-    _checks.check_scatter_kv(k_cache, v_cache, slots, k, v, k_scale, v_scale, paged, skip_slot, cache_dtype)
+    check_scatter_kv(k_cache, v_cache, slots, k, v, k_scale, v_scale, paged, skip_slot, cache_dtype)
     scatter(k_cache, slots, k, paged=paged, scale=k_scale, skip_slot=skip_slot, cache_dtype=cache_dtype)
     scatter(v_cache, slots, v, paged=paged, scale=v_scale, skip_slot=skip_slot, cache_dtype=cache_dtype)
 
@@ -90,7 +98,7 @@ def scatter_mla(
     cache_dtype: torch.dtype | None = None,
 ) -> None:
     """See `kv_copy.scatter_mla`."""
-    _checks.check_scatter_mla(cache, slots, latent, rope, scale, paged, skip_slot, cache_dtype)
+    check_scatter_mla(cache, slots, latent, rope, scale, paged, skip_slot, cache_dtype)
     for part, src in ((cache[..., : latent.shape[-1]], latent), (cache[..., latent.shape[-1] :], rope)):
         rows = src.reshape(len(src), *part.shape[1 + paged :])
         scatter(part, slots, rows, paged=paged, scale=scale, skip_slot=skip_slot, cache_dtype=cache_dtype)
@@ -108,7 +116,7 @@ def gather(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """See `kv_copy.gather`."""
-    results = _checks.check_gather(cache, slots, scale, paged, dtype, cache_dtype)
+    results = check_gather(cache, slots, scale, paged, dtype, cache_dtype)
     check_out(out, results, cache.device)
     real, rows = _real(cache, slots, paged), results[0].allocate(cache.device)
     found = bits(cache)[_index(cache, slots[real], paged)]
@@ -131,7 +139,7 @@ def scatter_mla_fp8(
     skip_slot: int | None = None,
 ) -> None:
     """See `kv_copy.scatter_mla_fp8`."""
-    _checks.check_scatter_mla_fp8(cache, slots, latent, rope, paged, ue8m0, skip_slot)
+    check_scatter_mla_fp8(cache, slots, latent, rope, paged, ue8m0, skip_slot)
     groups = latent[: len(slots)].reshape(-1, GROUPS, GROUP_DIM)
     parts = *quantize_rows(groups, ue8m0, torch.float8_e4m3fn), rope[: len(slots)].bfloat16()
     rows = torch.cat(
@@ -145,7 +153,7 @@ def gather_mla_fp8(
     cache: torch.Tensor, slots: torch.Tensor, *, paged: bool = False, out: torch.Tensor | None = None
 ) -> torch.Tensor:
     """See `kv_copy.gather_mla_fp8`."""
-    results = _checks.check_gather_mla_fp8(cache, slots, paged)
+    results = check_gather_mla_fp8(cache, slots, paged)
     check_out(out, results, cache.device)
     return deliver(decode_rows(gather(bits(cache), slots, paged=paged)).view(results[0].shape), out)
 
@@ -160,7 +168,7 @@ def move(
     disjoint: bool = False,
 ) -> None:
     """See `kv_copy.move`."""
-    _checks.check_move(src_slots, dst_slots, caches, paged, disjoint)
+    check_move(src_slots, dst_slots, caches, paged, disjoint)
     # All are read first, because layers may share a cache.
     moved = [gather(cache, src_slots, paged=paged) for cache in caches]
     for cache, rows in zip(caches, moved, strict=True):

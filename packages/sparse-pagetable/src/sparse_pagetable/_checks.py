@@ -4,7 +4,7 @@ import torch
 
 from ._runtime.checks import FLOAT_DTYPES, INDEX_DTYPES, INT32_MAX, Result, check_int, check_table_rows, check_tensor
 
-MAX_ROW = 2**30
+MAX_ROW_ELEMENTS = 2**30
 MAX_TOP_K = 8192  # a program holds four times as many scores in its registers
 
 
@@ -20,8 +20,8 @@ def _check_lengths(lengths: torch.Tensor | None, queries: torch.Tensor) -> None:
 
 
 def _check_row_limit(name: str, rows: torch.Tensor) -> None:
-    if rows.shape[1] > MAX_ROW:
-        raise ValueError(f"{name} must have rows of at most {MAX_ROW}, got {rows.shape[1]}")
+    if rows.shape[1] > MAX_ROW_ELEMENTS:
+        raise ValueError(f"{name} must have rows of at most {MAX_ROW_ELEMENTS}, got {rows.shape[1]}")
 
 
 def check_lookup(

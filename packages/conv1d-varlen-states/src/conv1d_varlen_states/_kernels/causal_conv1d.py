@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .._runtime.device_functions import find_owner, is_real, rounded_to, wait_for_earlier_kernels
+from .._runtime.device_functions import LOG2_E, find_owner, is_real, rounded_to, wait_for_earlier_kernels
 from .._runtime.launch import Launch, ceil_div, power_of_two_above, strides_of
 from .packed import as_channels, load_packed, shift_packed
 from .pool import UNSPECIALIZED, find_sequence, pool_arguments, shift_state
@@ -68,7 +68,7 @@ def _convolve(
             for k in tl.static_range(len(taps)):
                 total = tl.fma(taps[k], inputs[k], total)
             if SILU:  # a division would spend three more instructions on a range that cannot matter here
-                root = tl.rsqrt(1 + tl.exp2(total * -1.4426950408889634))
+                root = tl.rsqrt(1 + tl.exp2(total * -LOG2_E))
                 total = total * root * root
             wanted = columns if stored is None else tl.where((stored >> (first + i)) & 1 != 0, columns, False)
             tl.store(out_ptr + channel * out_strides[1], rounded_to(total, out_ptr.dtype.element_ty), mask=wanted)

@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from .._runtime.checks import slot_to_skip
 from .._runtime.device_functions import is_real, request_span
 from .._runtime.launch import power_of_two_above
 from .packed import is_packed
@@ -26,7 +27,7 @@ def pool_arguments(
     return {
         "tokens": len(x),
         "num_slots": num_slots,
-        "skip_slot": -1 if skip_slot is None else skip_slot,
+        "skip_slot": slot_to_skip(skip_slot),
         "pool_strides": pool.stride(),
         "x_strides": x.stride(),
         "slots_stride": slots.stride(0),

@@ -7,6 +7,8 @@ import triton.language as tl
 from .backend import interpreting
 
 INTERPRETED = tl.constexpr(interpreting())
+LOG2_E = tl.constexpr(1.4426950408889634)
+LEAST_FLOAT32 = tl.constexpr(-3.4028234663852886e38)
 
 
 def _interpreted_range(*bounds: int | tl.tensor, num_stages: int | None = None) -> range:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .checks import Result
+from .memory import Launcher
 
 MAX_PLANS = 4096
 MAX_SHORTCUTS = 4  # for each operation; a step of an engine calls one with few signatures
@@ -51,9 +51,8 @@ def signature(operands: tuple[Any, ...], outs: int, settings: tuple[Any, ...]) -
 class Plan(NamedTuple):
     """All that follows from a call's signature. It refers to no tensor."""
 
-    launch: Callable[[tuple[Any, ...], tuple[Any, ...]], None]  # takes the operands and their addresses
-    results: Sequence[Result]  # to allocate: those that `out` does not hold
-    device: torch.device
+    launch: Launcher
+    allocators: Sequence[Callable[[], torch.Tensor]]  # of the results that `out` does not hold
     written: Picker  # the operands that the launch writes to
 
 

@@ -1,24 +1,25 @@
 """The index of the first slot that is past the end or repeats an earlier one, found with a hash table."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
+from .._runtime.checks import slot_to_skip
 from .._runtime.device_functions import wait_for_earlier_kernels
 from .._runtime.launch import Launch, ceil_div, power_of_two_above
+from .._runtime.memory import Launcher, with_scratch
 
 TILE = 256
 
 
 @triton.jit(do_not_specialize=["tokens", "num_slots", "skip_slot", "cells"])
 def first_bad_slot_kernel(
-    slots_ptr, out_ptr, table_ptr, tokens, num_slots, skip_slot, cells, slots_stride, TILE: tl.constexpr,
+    slots_ptr, out_ptr, scratch_ptr, tokens, num_slots, skip_slot, cells, slots_stride, TILE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """`table` is `[cells, 2]`: a slot and the first index known to hold it. `out` starts as `tokens`.
+    """`scratch` is `[cells, 2]`: a slot and the first index known to hold it. `out` starts as `tokens`.
 
     An empty cell holds -1 for both.
     """
@@ -33,21 +34,19 @@ def first_bad_slot_kernel(
     cell = ((tl.where(counts, slot, index) * 0x2545F4914F6CDD1D) >> 32) & (cells - 1)
     searching = TILE
     while searching > 0:
-        found = tl.atomic_cas(table_ptr + 2 * cell, empty, key)
+        found = tl.atomic_cas(scratch_ptr + 2 * cell, empty, key)
         taken = counts & (found != empty) & (found != key)
         cell = tl.where(taken, (cell + 1) & (cells - 1), cell)
         searching = tl.sum(taken.to(tl.int32))
 
     # Counted from the end, the first index is the greatest. Of any two that meet, the later one is a repeat.
     from_end = tokens - index
-    met = tl.atomic_max(table_ptr + 2 * cell + 1, from_end, mask=counts)
+    met = tl.atomic_max(scratch_ptr + 2 * cell + 1, from_end, mask=counts)
     bad = tl.where(slot >= num_slots, from_end, tl.minimum(met, from_end))
     tl.atomic_min(out_ptr, tokens - tl.max(tl.where(counts, bad, -1)))
 
 
-def plan_first_bad_slot(
-    slots: torch.Tensor, num_slots: int, skip_slot: int | None, out: torch.Tensor
-) -> Callable[..., None]:
+def plan_first_bad_slot(slots: torch.Tensor, num_slots: int, skip_slot: int | None, out: torch.Tensor) -> Launcher:
     tokens, device = len(slots), slots.device
     cells = power_of_two_above(2 * tokens)
     launch = Launch(
@@ -55,7 +54,7 @@ def plan_first_bad_slot(
         ceil_div(tokens, TILE),
         tokens=tokens,
         num_slots=num_slots,
-        skip_slot=-1 if skip_slot is None else skip_slot,
+        skip_slot=slot_to_skip(skip_slot),
         cells=cells,
         slots_stride=slots.stride(0),
         TILE=TILE,
@@ -63,8 +62,9 @@ def plan_first_bad_slot(
     )
 
     def find(operands: tuple[Any, ...], addresses: tuple[Any, ...]) -> None:
-        table = torch.full((cells, 2), -1, dtype=torch.int64, device=device)
-        operands[-1].fill_(tokens)
-        launch((*operands, table), (*addresses, table.data_ptr()))
+        _, out, scratch = operands
+        out.fill_(tokens)
+        scratch.fill_(-1)
+        launch(operands, addresses)
 
-    return find
+    return with_scratch(find, 2 * cells, torch.int64, device)

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from .._runtime import mla_row
+from .._runtime.checks import slot_to_skip
 from .._runtime.device_fp8 import decode, encode_quantized, fp8_format, row_amax, scale_for
 from .._runtime.device_functions import is_real, rounded_to, unravel, wait_for_earlier_kernels
 from .._runtime.fp8 import QUANTIZED_AMAX
@@ -121,7 +122,7 @@ def plan_scatter_mla_fp8(
         scatter_mla_fp8_kernel,
         ceil_div(len(slots), TOKENS),
         tokens=len(slots),
-        skip_slot=-1 if skip_slot is None else skip_slot,
+        skip_slot=slot_to_skip(skip_slot),
         slots_stride=slots.stride(0),
         latent_strides=(latent.stride(0), latent.stride(-1)),
         rope_strides=(rope.stride(0), rope.stride(-1)),

@@ -5,7 +5,7 @@ Caches that are cut alike form a run, and the kernel has a branch for each run.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, chain
 from typing import Any
 
@@ -15,6 +15,7 @@ import triton.language as tl
 
 from .._runtime.device_functions import is_real, wait_for_earlier_kernels
 from .._runtime.launch import Launch
+from .._runtime.memory import Launcher, with_scratch
 from .._runtime.plans import picker
 from . import pieces
 from .pieces import Cut, cache_offsets, cut_rows, slot_arguments, tile_pieces
@@ -80,7 +81,7 @@ def move_kernel(
 
 def plan_move(
     src_slots: torch.Tensor, dst_slots: torch.Tensor, caches: Sequence[torch.Tensor], paged: bool, disjoint: bool
-) -> Callable[..., None]:
+) -> Launcher:
     runs: dict[Cut, list[int]] = defaultdict(list)  # the operands that are cut in each way
     for operand, cache in enumerate(caches, 2):
         if cache.numel():
@@ -106,9 +107,9 @@ def plan_move(
     launches = [Launch(move_kernel, programs, READ=read, WRITE=write, **arguments) for read, write in steps]
 
     def move(operands: tuple[Any, ...], addresses: tuple[Any, ...]) -> None:
-        scratch = None if disjoint else torch.empty(programs * TILE_BYTES, dtype=torch.uint8, device=device)
-        scratch_address = None if scratch is None else scratch.data_ptr()
         for launch in launches:
-            launch((*operands[:2], scratch, in_runs(operands)), (*addresses[:2], scratch_address, in_runs(addresses)))
+            launch(
+                (*operands[:2], operands[-1], in_runs(operands)), (*addresses[:2], addresses[-1], in_runs(addresses))
+            )
 
-    return move
+    return with_scratch(move, None if disjoint else programs * TILE_BYTES, torch.uint8, device)

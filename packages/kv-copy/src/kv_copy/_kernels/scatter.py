@@ -1,6 +1,5 @@
 """`cache[slots[token]] = src[token]`, or its quotient by a scale in fp8, for one cache or two."""
 
-from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
 
@@ -8,9 +7,11 @@ import torch
 import triton
 import triton.language as tl
 
+from .._runtime.checks import slot_to_skip
 from .._runtime.device_fp8 import encode_scaled
 from .._runtime.device_functions import is_real, wait_for_earlier_kernels
 from .._runtime.launch import Launch
+from .._runtime.memory import Launcher
 from .._scales import Scale
 from . import pieces
 from .pieces import Cut, cache_offsets, cut_rows, slot_arguments, tile_pieces, word_offsets
@@ -77,7 +78,7 @@ def scatter_kv_kernel(
 def _slot_arguments(cache: torch.Tensor, slots: torch.Tensor, paged: bool, skip_slot: int | None) -> dict[str, Any]:
     return slot_arguments(cache, paged) | {
         "tokens": len(slots),
-        "skip_slot": -1 if skip_slot is None else skip_slot,
+        "skip_slot": slot_to_skip(skip_slot),
         "slots_stride": slots.stride(0),
         "num_warps": pieces.NUM_WARPS,
     }
@@ -158,7 +159,7 @@ def plan_scatter_mla(
     paged: bool,
     skip_slot: int | None,
     cache_dtype: torch.dtype | None,
-) -> Callable[..., None]:
+) -> Launcher:
     """The two parts of each row are written as the K and V caches of `scatter_kv`."""
     width = latent.shape[-1]
     left, right = cache[..., :width], cache[..., width:]

@@ -27,7 +27,7 @@ def _nearby_requests(cu_seqlens_ptr, stride, num_requests, first_token, last_tok
 
 
 @triton.jit(do_not_specialize=["tokens", "num_pages", "num_requests", "table_width", "table_row_stride"])
-def gather_kernel(
+def index_gather_kernel(
     cache_ptr, table_ptr, cu_seqlens_ptr, keys_ptr, scales_ptr, tokens, num_pages, num_requests, table_width,
     table_row_stride, table_column_stride, cu_seqlens_stride, keys_strides, scales_stride,
     PAGE_STRIDE: tl.constexpr, PAGE_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr,
@@ -75,7 +75,7 @@ def plan_gather(
 ) -> Launch:
     layout = page_arguments(cache, head_dim, TILE_BYTES)
     return Launch(
-        gather_kernel,
+        index_gather_kernel,
         ceil_div(num_tokens, layout["TOKENS"]),
         view_as={"keys_ptr": tl.uint8},
         tokens=num_tokens,

@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
+from .._runtime.checks import slot_to_skip
 from .._runtime.device_fp8 import encode_quantized, fp8_format, row_amax, scale_for
 from .._runtime.device_functions import unravel, wait_for_earlier_kernels
 from .._runtime.fp8 import QUANTIZED_AMAX
@@ -113,7 +114,7 @@ def plan_quantize_store(
         quantize_store_kernel,
         ceil_div(len(slots), layout["TOKENS"]),
         tokens=len(slots),
-        skip_slot=-1 if skip_slot is None else skip_slot,
+        skip_slot=slot_to_skip(skip_slot),
         slots_stride=slots.stride(0),
         keys_strides=keys.stride(),
         **layout,

@@ -74,7 +74,7 @@ def _find_pages(row_ptr, stride, row_width, first, PAGE_SIZE: tl.constexpr, TOKE
 
 
 @triton.jit(do_not_specialize=[*TABLE_SIZES, "num_pages", "max_len", "window", "splits", "out_row_stride"])
-def scores_kernel(
+def index_scores_kernel(
     cache_ptr, table_ptr, q_ptr, weights_ptr, lengths_ptr, q_scales_ptr, cu_seqlens_ptr, rows_ptr, out_ptr, num_pages,
     max_len, window, splits, queries, num_requests, table_rows, table_width, table_row_stride, table_column_stride,
     cu_seqlens_stride, rows_stride, q_strides, weights_strides, lengths_stride, q_scales_strides, out_row_stride,
@@ -151,7 +151,7 @@ def plan_scores(
     splits = max(PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(q.device) // max(windows * min(window, 2), 1), 1)
     splits = min(splits, ceil_div(max_len, MIN_SHARE.value))
     return Launch(
-        scores_kernel,
+        index_scores_kernel,
         windows * splits,
         view_as={"q_ptr": tl.uint8},
         max_len=max_len,

@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from .._runtime.checks import slot_to_skip
 from .._runtime.device_functions import wait_for_earlier_kernels
 from .._runtime.launch import Launch, ceil_div, strides_of
 from .pages import locate_slots, page_arguments
@@ -13,7 +14,7 @@ NUM_WARPS = 4
 
 
 @triton.jit(do_not_specialize=["tokens", "num_pages", "skip_slot"])
-def store_kernel(
+def index_store_kernel(
     cache_ptr, slots_ptr, keys_ptr, scales_ptr, tokens, num_pages, skip_slot, slots_stride, keys_strides, scales_stride,
     PAGE_STRIDE: tl.constexpr, PAGE_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr,
     TOKENS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
@@ -47,11 +48,11 @@ def plan_store(
 ) -> Launch:
     layout = page_arguments(cache, head_dim, TILE_BYTES)
     return Launch(
-        store_kernel,
+        index_store_kernel,
         ceil_div(len(slots), layout["TOKENS"]),
         view_as={"keys_ptr": tl.uint8},
         tokens=len(slots),
-        skip_slot=-1 if skip_slot is None else skip_slot,
+        skip_slot=slot_to_skip(skip_slot),
         slots_stride=slots.stride(0),
         keys_strides=strides_of(keys, 2),
         scales_stride=strides_of(scales, 1)[0],

@@ -120,6 +120,11 @@ def check_slots_to_write(
         check_int("skip_slot", skip_slot)
 
 
+def slot_to_skip(skip_slot: int | None) -> int:
+    """None becomes a slot that is padding anyway, so that one kernel serves both."""
+    return -1 if skip_slot is None else skip_slot
+
+
 def check_cu_seqlens(cu_seqlens: torch.Tensor, device: torch.device, table_rows: int | None = None) -> None:
     check_tensor("cu_seqlens", cu_seqlens, ["requests + 1"], dtypes=INDEX_DTYPES, device=device)
     entries = cu_seqlens.shape[0]

@@ -12,6 +12,7 @@ from torch.compiler import is_compiling
 from . import plans
 from .backend import check_backend, uses_triton
 from .checks import Result, check_out
+from .memory import allocator
 from .operators import NAMESPACE, Operators, Parameters
 from .plans import Plan, addresses_of, recent
 
@@ -34,7 +35,7 @@ class Operation(Generic[Returns]):
     `operands` and `options` are its `Parameters`. The three functions take them by name:
 
     - `check` raises on bad arguments and returns a `Result` for each of the `results`.
-    - `plan` also takes `out`, and returns a function that launches the kernels, such as a `Launch`.
+    - `plan` also takes `out`, and returns a `Launcher` of the kernels, such as a `Launch`.
       It is given as "module.function" within the package's `_kernels`, and imported on first use.
     - `reference` is the PyTorch back end. It also takes `out` if the caller gave one.
 
@@ -105,10 +106,10 @@ class Operation(Generic[Returns]):
                 plans.remember(key, self, known, operands, len(outs), settings)
             plan, addresses = known, addresses_of(operands)
 
-        launch, results, device, written = plan
-        if results:
-            new = tuple([result.allocate(device) for result in results])
-            operands, addresses = operands + new, addresses + addresses_of(new)
+        launch, allocators, written = plan
+        if allocators:
+            new = tuple([allocate() for allocate in allocators])
+            operands, addresses = operands + new, (*addresses, *map(torch.Tensor.data_ptr, new))
             out = (out, *new) if out is not None else new[0] if len(new) == 1 else new
         launch(operands, addresses)
         _increment_versions(written(operands))  # so that autograd notices when a tensor it saved has changed
@@ -131,10 +132,9 @@ class Operation(Generic[Returns]):
     ) -> Plan:
         written = self._parameters.written(len(inputs))
         written += [len(inputs) + i for i, out in enumerate(outs) if out is not None]
-        new = tuple(result.allocate(torch.device("meta")) for result in results[len(outs) :])
-        to_allocate = [Result(each.shape, each.dtype, each.stride()) for each in new]  # faster with its strides
-        if outs := outs + new:
+        new = results[len(outs) :]
+        if outs := outs + tuple(result.allocate(torch.device("meta")) for result in new):
             arguments = {**arguments, "out": outs[0] if len(outs) == 1 else outs}
         module, function = self._plan.split(".")
         launch = getattr(import_module(f"{NAMESPACE}._kernels.{module}"), function)(**arguments)
-        return Plan(launch, to_allocate, inputs[0].device, plans.picker(written))
+        return Plan(launch, [allocator(result, inputs[0].device) for result in new], plans.picker(written))

@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-_LOWEST = tl.constexpr(-3.4028234663852886e38)  # the least finite float32
+from .._runtime.device_functions import LEAST_FLOAT32
+
 # Interpolating finds the threshold of a smooth distribution in about 8 steps. Bisecting takes 20, but at most 32.
 _GUESSES = tl.constexpr(12)
 
@@ -41,7 +42,7 @@ def _thresholds(x, k, UNUSED_BITS: tl.constexpr):
 
     Unless the low one is reached by no more than k, in which case they need not be.
     """
-    eligible = x >= _LOWEST
+    eligible = x >= LEAST_FLOAT32
     low, reached = tl.min(_rank(tl.min(tl.where(eligible, x, float("inf")), 1), UNUSED_BITS)), _count(eligible)
     high, above = tl.max(_rank(tl.max(tl.where(eligible, x, float("-inf")), 1), UNUSED_BITS)) + 1, 0
     step = 0

@@ -9,7 +9,7 @@ Level n has groups of 4^n scores. Tier t holds the maxima of level 2t, and so se
 is the row itself. Only rows that need more than two levels have further tiers, which earlier launches put in scratch.
 """
 
-from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ import triton.language as tl
 from .._runtime.device_functions import INTERPRETED, aligned, wait_for_earlier_kernels
 from .._runtime.device_tables import TABLE_SIZES, find_row, table_arguments
 from .._runtime.launch import Launch, ceil_div, strides_of
+from .._runtime.memory import Launcher, with_scratch
 from .choose import write_best
 from .lookup import slots_in_row
 
@@ -163,7 +164,7 @@ def plan_topk(
     rows: torch.Tensor | None = None,
     page_size: int = 1,
     page_stride: int | None = None,
-) -> Callable[..., None]:
+) -> Launcher:
     queries, width, capacity = len(scores) if k else 0, scores.shape[1], min(size for size in WARPS if size >= k)
     tier_widths = [width]
     while tier_widths[-1] > 16 * capacity:
@@ -198,16 +199,11 @@ def plan_topk(
         **row,
     )
     no_table = (None,) * 3 if page_table is None else ()
-    scratch_size, dtype, device = queries * scratch_stride, scores.dtype, scores.device
+    row_and_scratch = itemgetter(0, 1, -1)
 
     def topk(operands: tuple[Any, ...], addresses: tuple[Any, ...]) -> None:
-        scratch = torch.empty(scratch_size, dtype=dtype, device=device) if fill_tiers else None
-        scratch_address = None if scratch is None else scratch.data_ptr()
         for fill_tier in fill_tiers:
-            fill_tier((*operands[:2], scratch), (*addresses[:2], scratch_address))
-        descend(
-            (*operands[:-1], *no_table, operands[-1], scratch),
-            (*addresses[:-1], *no_table, addresses[-1], scratch_address),
-        )
+            fill_tier(row_and_scratch(operands), row_and_scratch(addresses))
+        descend(operands[:-2] + no_table + operands[-2:], addresses[:-2] + no_table + addresses[-2:])
 
-    return topk
+    return with_scratch(topk, queries * scratch_stride if fill_tiers else None, scores.dtype, scores.device)

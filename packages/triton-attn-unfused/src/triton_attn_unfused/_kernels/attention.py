@@ -10,8 +10,8 @@ writes the probabilities from the merged stats.
 import triton
 import triton.language as tl
 
-from .._runtime.device_functions import aligned, rounded_to, wait_for_earlier_kernels
-from .blocks import LOG2_E, load_vectors, rows_from, store_vectors, tile_start
+from .._runtime.device_functions import LOG2_E, aligned, rounded_to, wait_for_earlier_kernels
+from .blocks import load_vectors, rows_from, store_vectors, tile_start
 from .logits import normaliser, unpadded_keys, visible_keys
 from .matrices import matrix_rows
 from .passes import guess_total, stream, write_probs, write_zeros
@@ -110,7 +110,7 @@ def attention_kernel(
 
 
 @triton.jit(do_not_specialize=["q_len", "heads", "splits"])
-def merge_kernel(
+def attention_merge_kernel(
     shares_ptr, sinks_ptr, out_ptr, stats_ptr, unit, q_len, heads, splits, sinks_stride, out_strides,
     V_DIM: tl.constexpr, WIDTH: tl.constexpr, SPLITS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip

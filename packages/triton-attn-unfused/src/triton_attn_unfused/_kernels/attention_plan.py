@@ -1,22 +1,20 @@
 """The launches and scratch behind `attention`, `attention_with_probs` and `key_mass`."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import triton.language as tl
 
 from .._runtime.launch import Launch
+from .._runtime.memory import Launcher, with_scratch
 from .._runtime.plans import addresses_of
-from .attention import attention_kernel, merge_kernel
+from .attention import attention_kernel, attention_merge_kernel
 from .attention_arguments import Problem, Shape, attention_arguments, key_mass_arguments
 from .attention_tiles import MERGE_SPLITS
 from .key_mass import key_mass_kernel
 from .shares import merge_tile
 from .tiles import exact_precision, follow_matmul_precision
-
-Launcher = Callable[..., None]
 
 
 def _launch(kernel: Any, q: torch.Tensor, programs: int, arguments: dict[str, Any], *absent: str) -> Launcher:
@@ -41,22 +39,19 @@ def _plan_merged_shares(problem: Problem, out: torch.Tensor | None, stats: bool)
     (batch, q_len, heads, _), v_dim = q.shape, arguments["SHAPE"].v_dim
     attend, rows = _launch(attention_kernel, q, programs, arguments), batch * heads * q_len
     per_row, merge_shape = merge_tile(problem.splits, v_dim, MERGE_SPLITS)
-    common = {name: arguments[name] for name in merge_kernel.arg_names if name in arguments}
+    common = {name: arguments[name] for name in attention_merge_kernel.arg_names if name in arguments}
     common |= {} if stats else {"stats_ptr": None}
-    merge = Launch(merge_kernel, rows * per_row, heads=heads, V_DIM=v_dim, **common | merge_shape)
-    allocate = partial(torch.empty, rows * problem.splits * arguments["WIDTH"], dtype=torch.float32, device=q.device)
+    merge = Launch(attention_merge_kernel, rows * per_row, heads=heads, V_DIM=v_dim, **common | merge_shape)
 
     def attend_and_merge(operands: tuple[Any, ...], addresses: tuple[Any, ...]) -> None:
-        shares = allocate()
-        address = shares.data_ptr()
-        attend((*operands[:6], None, None, None, shares), (*addresses[:6], None, None, None, address))
-        merge((shares, *operands[5:]), (address, *addresses[5:]))
+        attend((*operands[:6], None, None, None, operands[-1]), (*addresses[:6], None, None, None, addresses[-1]))
+        merge((operands[-1], *operands[5:-1]), (addresses[-1], *addresses[5:-1]))
 
-    return attend_and_merge
+    return with_scratch(attend_and_merge, rows * problem.splits * arguments["WIDTH"], torch.float32, q.device)
 
 
-def _stats_allocator(q: torch.Tensor) -> Callable[[], torch.Tensor]:
-    return partial(torch.empty, 2 * q.shape[:3].numel(), dtype=torch.float32, device=q.device)
+def _with_stats(launch: Launcher, q: torch.Tensor) -> Launcher:
+    return with_scratch(launch, 2 * q.shape[:3].numel(), torch.float32, q.device)
 
 
 def _plan_probs(problem: Problem, out: torch.Tensor | None, probs: torch.Tensor) -> Launcher:
@@ -64,15 +59,15 @@ def _plan_probs(problem: Problem, out: torch.Tensor | None, probs: torch.Tensor)
     q = problem.q
     if problem.splits == 1:
         return _launch(attention_kernel, q, *attention_arguments(problem, out, probs), "stats_ptr", "shares_ptr")
-    attend_and_merge, allocate = _plan_merged_shares(problem, out, stats=True), _stats_allocator(q)
+    attend_and_merge = _plan_merged_shares(problem, out, stats=True)
     write_probs = _launch(attention_kernel, q, *attention_arguments(problem, None, probs), "shares_ptr")
 
     def merge_and_write_probs(operands: tuple[Any, ...], addresses: tuple[Any, ...]) -> None:
-        (q, k, _, mask, alibi, _, _, probs), stats = operands, allocate()
+        q, k, _, mask, alibi, _, _, probs, stats = operands
         _run(attend_and_merge, *operands[:7], stats)
         _run(write_probs, q, k, None, mask, alibi, None, None, probs, stats)
 
-    return merge_and_write_probs
+    return _with_stats(merge_and_write_probs, q)
 
 
 def plan_attention(out: torch.Tensor, **inputs: Any) -> Launcher:
@@ -94,7 +89,7 @@ def plan_probabilities(out: torch.Tensor, **inputs: Any) -> Launcher:
 
 def plan_key_mass(out: torch.Tensor, **inputs: Any) -> Launcher:
     problem = Problem(**inputs)
-    allocate, no_probs = _stats_allocator(problem.q), [None] * (problem.splits == 1)
+    no_probs = [None] * (problem.splits == 1)
     if problem.splits > 1:
         find_stats = _plan_merged_shares(problem, None, stats=True)
     else:
@@ -102,8 +97,8 @@ def plan_key_mass(out: torch.Tensor, **inputs: Any) -> Launcher:
     add_up = _launch(key_mass_kernel, problem.q, *key_mass_arguments(problem))
 
     def find_stats_and_add_up(operands: tuple[Any, ...], addresses: tuple[Any, ...]) -> None:
-        (q, k, mask, alibi, sinks, mass), stats = operands, allocate()
+        q, k, mask, alibi, sinks, mass, stats = operands
         _run(find_stats, q, k, None, mask, alibi, sinks, None, *no_probs, stats)
         _run(add_up, q, k, mask, alibi, stats, mass)
 
-    return find_stats_and_add_up
+    return _with_stats(find_stats_and_add_up, problem.q)

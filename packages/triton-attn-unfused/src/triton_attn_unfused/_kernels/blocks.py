@@ -9,8 +9,6 @@ import triton.language as tl
 
 from .._runtime.device_functions import INTERPRETED, rounded_to
 
-LOG2_E = tl.constexpr(1.4426950408889634)
-
 
 @triton.jit
 def tile_start(tile, q_len, kv_heads, GROUP: tl.constexpr, ROWS: tl.constexpr):

@@ -11,12 +11,11 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from .._runtime.device_functions import INTERPRETED, runtime_range
-from .blocks import LOG2_E
+from .._runtime.device_functions import INTERPRETED, LEAST_FLOAT32, LOG2_E, runtime_range
 from .matrices import in_key_order, key_order
 
 # A peak starts here and not at -inf, so that a row with nothing to attend has weights of zero and not NaN.
-LOWEST_PEAK = tl.constexpr(-3.4028234663852886e38)
+LOWEST_PEAK = LEAST_FLOAT32
 _SCANNED = tl.constexpr(512)
 
 

@@ -7,8 +7,8 @@
 import triton
 import triton.language as tl
 
-from .._runtime.device_functions import runtime_range
-from .blocks import LOG2_E, dot, dot_vectors, load_vectors
+from .._runtime.device_functions import LOG2_E, runtime_range
+from .blocks import dot, dot_vectors, load_vectors
 from .logits import LOWEST_PEAK, logits_of, weight_of
 from .matrices import key_tile, store_tile
 

@@ -1,7 +1,5 @@
 """`out[batch, head, query, key] = scale * q[batch, query, head] . k[batch, key, head // GROUP]`."""
 
-from collections.abc import Callable
-
 import torch
 import triton
 import triton.language as tl
@@ -9,6 +7,7 @@ import triton.language as tl
 from .._checks import scale_or_default
 from .._runtime.device_functions import aligned, runtime_range, wait_for_earlier_kernels
 from .._runtime.launch import Launch, ceil_div, cuda_arch, multiprocessors
+from .._runtime.memory import Launcher
 from .attention_tiles import choose_tile, vector_blocks
 from .blocks import dot_vectors, load_vectors, rows_from, tile_start
 from .matrices import key_tile, store_tile
@@ -44,7 +43,7 @@ def scores_kernel(
 
 def plan_scores(
     q: torch.Tensor, k: torch.Tensor, scale: float | None, dtype: torch.dtype, out: torch.Tensor
-) -> Callable[..., None]:
+) -> Launcher:
     (batch, q_len, heads, dim), (_, k_len, kv_heads, _) = q.shape, k.shape
     group, tile = group_size(heads, kv_heads), choose_tile(q, kv_heads, 0)
     if cuda_arch(q.device) == 90 and q.element_size() == 2 and q_len * group > 64 and 64 < dim <= 128:

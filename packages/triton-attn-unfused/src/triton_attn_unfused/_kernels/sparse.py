@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 
 from .._checks import MAX_SINK
-from .._runtime.device_functions import aligned, rounded_to, runtime_range, wait_for_earlier_kernels
-from .blocks import LOG2_E, dot, finite_or_zero, reciprocal_or_one, store_vectors
+from .._runtime.device_functions import LOG2_E, aligned, rounded_to, runtime_range, wait_for_earlier_kernels
+from .blocks import dot, finite_or_zero, reciprocal_or_one, store_vectors
 from .shares import PEAK, TOTAL, WIDTH_STEP
 from .sparse_merge import TILE_PEAKS, log_sum_exp
 from .sparse_rows import decode_rows, end_of_real_slots, load_pieces, load_rows, load_slots, names_a_row, prefetch_rows

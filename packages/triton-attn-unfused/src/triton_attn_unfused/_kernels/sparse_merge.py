@@ -21,7 +21,7 @@ def log_sum_exp(peak, total):
 
 
 @triton.jit(do_not_specialize=["k", "heads", "splits", "share", "width"])
-def merge_kernel(
+def sparse_merge_kernel(
     out_ptr, second_ptr, scratch_ptr, k, heads, splits, share, width, out_strides, V_DIM: tl.constexpr,
     PROBS: tl.constexpr, KEYS: tl.constexpr, SPLITS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip

@@ -1,7 +1,6 @@
 """Tiles, shares and scratch for the sparse attention kernels."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,9 +10,10 @@ from .._checks import scale_or_default
 from .._runtime import mla_row
 from .._runtime.device_fp8 import fp8_format
 from .._runtime.launch import MIN_DOT, Launch, ceil_div, cuda_arch, multiprocessors, shared_memory, strides_of
+from .._runtime.memory import Launcher, with_scratch
 from .shares import merge_tile, share_width
 from .sparse import sparse_attention_kernel
-from .sparse_merge import merge_kernel
+from .sparse_merge import sparse_merge_kernel
 from .tiles import Tile, dim_block, follow_matmul_precision, group_size
 
 # Many heads on one key head are bound by arithmetic, and get Hopper's 64-row instructions.
@@ -63,7 +63,7 @@ def plan_sparse_attention(
     sinks: torch.Tensor | None,
     scale: float | None,
     out: Sequence[torch.Tensor],
-) -> Callable[..., None]:
+) -> Launcher:
     (queries, heads, dim), k, v_dim, device = q.shape, slots.shape[1], out[0].shape[2], q.device
     fp8, probs = k_cache.dtype in mla_row.CACHE_DTYPES, out[1].ndim == 3
     kv_heads = 1 if fp8 else k_cache.shape[1]
@@ -71,7 +71,7 @@ def plan_sparse_attention(
     group = group_size(heads, kv_heads)
     row_bytes = k_cache.shape[-1] * k_cache.element_size() if len(k_cache) and k_strides[2] == 1 else 0
 
-    def plan(v_in_k: bool) -> Callable[..., None]:
+    def plan(v_in_k: bool) -> Launcher:
         tile, piece, resident = _choose_tile(q, kv_heads, v_dim, v_in_k, fp8)
         widths, v_widths = _piece_widths(dim, piece), _piece_widths(v_dim, piece)
         programs = queries * kv_heads * ceil_div(group, tile.rows)
@@ -113,18 +113,15 @@ def plan_sparse_attention(
             ),
         )
         if splits == 1 and not probs:
-            return lambda operands, addresses: attend((*operands, None), (*addresses, None))
+            return with_scratch(attend, None, torch.float32, device)
         per_row, merge_shape = merge_tile(splits, v_dim, MERGE_SPLITS)
-        merge = Launch(merge_kernel, queries * heads * per_row, heads=heads, **merge_shape | common)
-        allocate = partial(torch.empty, queries * heads * splits * width, dtype=torch.float32, device=device)
+        merge = Launch(sparse_merge_kernel, queries * heads * per_row, heads=heads, **merge_shape | common)
 
         def attend_and_merge(operands: tuple[Any, ...], addresses: tuple[Any, ...]) -> None:
-            scratch = allocate()
-            operands, addresses = (*operands, scratch), (*addresses, scratch.data_ptr())
             attend(operands, addresses)
             merge(operands[-3:], addresses[-3:])
 
-        return attend_and_merge
+        return with_scratch(attend_and_merge, queries * heads * splits * width, torch.float32, device)
 
     apart = plan(False)
     if k_strides != v_strides or v_dim > dim:

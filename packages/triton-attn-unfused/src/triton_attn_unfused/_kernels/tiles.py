@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._runtime.launch import MIN_DOT, Launch, cuda_arch, power_of_two_above, shared_memory
+from .._runtime.memory import Launcher
 
 ALIGNMENT = 16
 
@@ -79,9 +80,7 @@ def exact_precision(device: torch.device) -> str:
     return "bf16x6" if "bf16x6" in CUDAOptions.allowed_dot_input_precisions else "tf32x3"
 
 
-def follow_matmul_precision(
-    dtype: torch.dtype, in_full: str, make_launch: Callable[[str], Launch]
-) -> Callable[..., None]:
+def follow_matmul_precision(dtype: torch.dtype, in_full: str, make_launch: Callable[[str], Launch]) -> Launcher:
     """A launch whose float32 products follow torch's setting at the time of each call."""
     if dtype != torch.float32:
         return make_launch("tf32")

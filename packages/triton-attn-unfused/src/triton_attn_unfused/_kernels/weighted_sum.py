@@ -1,13 +1,12 @@
 """`out[batch, query, head] = sum over keys of probs[batch, head, query, key] * v[batch, key, head // GROUP]`."""
 
-from collections.abc import Callable
-
 import torch
 import triton
 import triton.language as tl
 
 from .._runtime.device_functions import aligned, rounded_to, runtime_range, wait_for_earlier_kernels
 from .._runtime.launch import MIN_DOT, Launch, ceil_div
+from .._runtime.memory import Launcher
 from .blocks import dot, load_vectors, rows_from, store_vectors, tile_start
 from .tiles import (
     Tile,
@@ -80,9 +79,7 @@ def weighted_sum_kernel(
     store_vectors(out_ptr, total, row_exists, first_column, out_strides[3], V_DIM, V_BLOCK)
 
 
-def plan_weighted_sum(
-    probs: torch.Tensor, v: torch.Tensor, dtype: torch.dtype | None, out: torch.Tensor
-) -> Callable[..., None]:
+def plan_weighted_sum(probs: torch.Tensor, v: torch.Tensor, dtype: torch.dtype | None, out: torch.Tensor) -> Launcher:
     (batch, heads, q_len, k_len), (_, _, kv_heads, v_dim) = probs.shape, v.shape
     group, v_block = group_size(heads, kv_heads), dim_block(v_dim, MAX_V_BLOCK)
     tiles: tuple[Tile, ...]
