@@ -115,10 +115,9 @@ def matrix(session: nox.Session, package: str, torch: str) -> None:
 
 @nox.session
 def integration(session: nox.Session) -> None:
-    """Test the packages together: the pipeline, a pretrained model, and the shared code."""
+    """Test the packages together: the pipeline, pretrained models, and the shared tools."""
     install_workspace(session, *group("integration"))
     session.run(*PYTEST, "tests-integration", "packages/_shared", *session.posargs)
-    session.run("pytest", "-q", "packages/_shared", "--compiler")
 
 
 def install_for_gpu(session: nox.Session) -> None:

@@ -19,7 +19,8 @@ class _OperatorCalls(TorchDispatchMode):
         self.calls = []
 
     def __torch_dispatch__(self, operator, types, arguments=(), options=None):
-        self.calls.append((operator, arguments))
+        if not operator.is_view:  # which a check may take
+            self.calls.append((operator, arguments))
         return operator(*arguments, **(options or {}))
 
 
@@ -72,9 +73,8 @@ class ServingRules:
         arguments = example.make(5)
         for given in [arguments, example.with_out(arguments)][: 1 + example.takes_out]:
             given = to_device(given, device)
-            with monkeypatch.context() as patch, _OperatorCalls() as seen:
-                for operation in runtime_modules("operation"):
-                    patch.setattr(operation, "is_compiling", lambda: True)
+            example.function(**given, backend="triton")  # a mode must also see a call whose plan is remembered
+            with _OperatorCalls() as seen:
                 example.function(**given, backend="triton")
             ((operator, operator_arguments),) = seen.calls
             assert set(torch.library.opcheck(operator, operator_arguments).values()) == {"SUCCESS"}

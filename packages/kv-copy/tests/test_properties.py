@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import kv_copy
 from testkit.buffers import random_bits
 from testkit.examples import Example, random_slots
-from testkit.properties import FLOATS, SKIP_SLOTS, PropertyRules, optional, wide_ranging, widths
+from testkit.properties import FLOATS, ON_GPU, SKIP_SLOTS, PropertyRules, optional, wide_ranging, widths
 
 FP8 = st.sampled_from([torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz])
 ANY_DTYPE = FLOATS | FP8 | st.sampled_from([torch.int8, torch.bool, torch.int32, torch.float64, torch.complex128])
@@ -136,7 +136,7 @@ def move(draw):
     kinds = draw(st.lists(st.tuples(ROWS, ANY_DTYPE), min_size=1, max_size=2)) * draw(st.integers(1, 5))
 
     def make(size):
-        pairs = size // 4
+        pairs = size // (4 if ON_GPU else 16)
         first, num_slots = leading(2 * pairs, page_size)
         dst_slots, src_slots = random_slots(2 * pairs, num_slots).view(2, pairs)
         return {

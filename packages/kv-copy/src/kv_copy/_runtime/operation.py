@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from typing import Any, Generic, TypeVar
 
 import torch
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling  # unlike `is_compiling`, it ignores what other threads do
 
 from . import plans
 from .backend import check_backend, uses_triton
@@ -20,6 +20,7 @@ Returns = TypeVar("Returns")
 
 # The public function only wraps the private one, and each call would pay for that.
 _increment_versions = getattr(torch._C, "_increment_version", torch.autograd.graph.increment_version)
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
 def _builtin(option: Any) -> Any:
@@ -62,7 +63,7 @@ class Operation(Generic[Returns]):
         self._operators = Operators(name, self._parameters, results, self._num_outs, self._run, check)
 
     def __call__(self, inputs: tuple[Any, ...], options: tuple[Any, ...], backend: str, out: Any = None) -> Returns:
-        result: Returns = (self._operators if is_compiling() else self._run)(inputs, options, backend, out)
+        result: Returns = (self._operators if is_dynamo_compiling() else self._run)(inputs, options, backend, out)
         return result
 
     def _run(
@@ -75,14 +76,15 @@ class Operation(Generic[Returns]):
         else:
             operands = (*inputs, out)
         settings = (*options, backend)
-        for shortcut in recent.get(self, ()):
+        watched = not dispatched and _count_dispatch_modes()  # as by `make_fx`, which must see an operator
+        for shortcut in () if watched else recent.get(self, ()):
             if addresses := shortcut.addresses_if_same(operands, settings):
                 plan = shortcut.plan
                 break
         else:
             outs = operands[len(inputs) :]
             try:
-                signature = plans.signature(operands, len(outs), settings)
+                signature = None if watched else plans.signature(operands, len(outs), settings)
                 key = None if signature is None else (self, *signature)
                 known = plans.recall(key)
             except (TypeError, RuntimeError):  # an unhashable option or a sparse tensor, for the checks to name
@@ -93,9 +95,9 @@ class Operation(Generic[Returns]):
                 check_backend(backend)
                 results, device = self._check(**arguments) or (), inputs[0].device
                 check_out(out, results[: self._num_outs], device)
-                if not dispatched and (key is None or device.type == "meta"):  # tensors that may have no memory
+                if not dispatched and (key is None or device.type == "meta"):  # the tensors may have no memory
                     return self._operators(inputs, options, backend, out)
-                self._check_apart(inputs, outs)
+                self._check_addresses(inputs, outs)
                 if not uses_triton(backend, device):
                     return self._reference(**arguments) if out is None else self._reference(**arguments, out=out)
                 known = self._make_plan(arguments, results, inputs, outs)
@@ -115,11 +117,14 @@ class Operation(Generic[Returns]):
         _increment_versions(written(operands))  # so that autograd notices when a tensor it saved has changed
         return out
 
-    def _check_apart(self, inputs: tuple[Any, ...], outs: tuple[Any, ...]) -> None:
-        """Refuse the overlap that a caller is likely to try, and that costs next to nothing to notice."""
+    def _check_addresses(self, inputs: tuple[Any, ...], outs: tuple[Any, ...]) -> None:
+        """Refuse freed storage, and the overlap that a caller is likely to try. Both cost next to nothing to notice."""
         names = [name for _, name in self._parameters.declared(len(inputs))] + ["the other out"] * len(outs)
         operands = inputs + outs
         starts = [each.data_ptr() if torch.is_tensor(each) and each.numel() else None for each in operands]
+        if 0 in starts:
+            name = "out" if starts.index(0) >= len(inputs) else names[starts.index(0)]
+            raise ValueError(f"{name} must have memory, got a tensor whose storage is empty")
         for i in range(len(inputs), len(operands)):
             for name, other, start in zip(names[:i], operands, starts, strict=False):
                 if start is None or start != starts[i]:

@@ -52,7 +52,7 @@ def check_tensor(
         raise ValueError(f"{name} must be on {device} with the other arguments, got {tensor.device}")
     if shapes and not any(_has_shape(tensor, shape) for shape in shapes):
         raise ValueError(f"{name} must have shape {' or '.join(map(_listed, shapes))}, got {_listed(tensor.shape)}")
-    if not torch.compiler.is_compiling() and (tensor.is_conj() or tensor.is_neg()):  # neither can be traced
+    if not torch.compiler.is_dynamo_compiling() and (tensor.is_conj() or tensor.is_neg()):  # neither can be traced
         raise ValueError(f"{name} must hold its values in memory, got a lazily conjugated or negated view")
 
 

@@ -157,6 +157,8 @@ class Launch:
             if compiled is None or hasattr(compiled, "result"):  # interpreted, or still compiling in the background
                 return
             _kept_loaded.add(compiled)
+            if getattr(compiled.metadata, "instrumentation_mode", ""):  # it must not outlast the profiler's session
+                return
             # ROCm also specialises on the size of each tensor's storage, which callers do not hold fixed.
             if _RELEASE in _DIRECT_RELEASES and compiled.metadata.target.backend == "cuda":
                 driver = triton.runtime.driver.active

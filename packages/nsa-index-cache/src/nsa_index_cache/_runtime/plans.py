@@ -39,6 +39,8 @@ def signature(operands: tuple[Any, ...], outs: int, settings: tuple[Any, ...]) -
     for operand in operands:
         if type(operand) in _PLAIN_TENSORS:
             addresses.append(address := operand.data_ptr())
+            if not address and operand.numel():  # a stand-in, such as `torch.func.functionalize` makes
+                return None
             found += (operand.shape, operand.stride(), operand.dtype, operand.device, address & 15, operand.is_neg())
         elif operand is None or type(operand) in (float, bool):  # a number goes to the kernel with each call
             addresses.append(0)
@@ -77,8 +79,10 @@ class Shortcut:
         sizes, strides = [list(tensor.shape) for tensor in distinct], [list(tensor.stride()) for tensor in distinct]
         self._guard = _TensorGuards(*distinct, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
         addresses = addresses_of(distinct)
-        self._aligned = picker([i for i, address in enumerate(addresses) if not address & 15])
-        self._misaligned = [(i, address & 15) for i, address in enumerate(addresses) if address & 15]
+        # An empty tensor's address may be 0, so it is left to the slower check.
+        usual = [i for i, address in enumerate(addresses) if distinct[i].numel() and not address & 15]
+        self._aligned = picker(usual)
+        self._misaligned = [(i, address & 15) for i, address in enumerate(addresses) if i not in usual]
         own_outs = [position for i, position in rank.items() if i >= len(operands) - outs]
         self._out_origins = [(i, addresses.index(addresses[i])) for i in own_outs]
 
@@ -91,7 +95,8 @@ class Shortcut:
         if settings != self._settings or not self._guard(*distinct):
             return None
         addresses = (*map(_address_of, distinct),)
-        if gcd(16, *self._aligned(addresses)) != 16:
+        aligned = self._aligned(addresses)
+        if gcd(16, *aligned) != 16 or not all(aligned):
             return None
         for i, misalignment in self._misaligned:
             if addresses[i] & 15 != misalignment:

@@ -1,12 +1,16 @@
-"""The shared run-time code, through one package's copy of it. The rule tests cover it in every package."""
+"""The shared run-time code, through this package's copy and so in every cell. The rule tests cover every copy."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import kv_copy
 from kv_copy._runtime import operation, plans
@@ -45,7 +49,7 @@ def test_a_failing_kernel_raises(monkeypatch, device):
         raise RuntimeError("launch failed")
 
     plans.forget()
-    monkeypatch.setattr("kv_copy._kernels.gather.gather_kernel.run", fail)
+    monkeypatch.setattr(type(import_module("kv_copy._kernels.gather").gather_kernel), "__getitem__", fail)
     with pytest.raises(RuntimeError, match="launch failed"):
         kv_copy.gather(torch.ones(2, 2, device=device), torch.tensor([0], device=device))
 
@@ -73,6 +77,39 @@ def test_tensors_with_no_memory_give_shapes():
     assert kv_copy.gather(torch.ones(4, 8, device="meta"), torch.zeros(3, device="meta").int()).shape == (3, 8)
     with FakeTensorMode():
         assert kv_copy.gather(torch.ones(4, 8), torch.zeros(3).int()).shape == (3, 8)
+
+
+@pytest.mark.parametrize("transform", ["make_fx", "functionalize", "export"])
+def test_other_ways_of_tracing_see_the_call(transform, device):
+    class Gather(torch.nn.Module):
+        def forward(self, cache, slots):
+            return kv_copy.gather(cache, slots)
+
+    cache, slots = torch.arange(8.0, device=device).view(2, 4), torch.tensor([1], device=device)
+    kv_copy.gather(cache, slots)
+    transformed = {
+        "make_fx": lambda: make_fx(Gather())(cache, slots),
+        "functionalize": lambda: torch.func.functionalize(Gather()),
+        "export": lambda: torch.export.export(Gather(), (cache, slots), strict=False).module(),
+    }[transform]()
+    assert transformed(cache + 1, slots - 1).tolist() == [[1, 2, 3, 4]]
+
+
+def test_a_tensor_whose_memory_was_freed_is_refused(backend, device):
+    cache, slots = torch.ones(2, 4, device=device), torch.tensor([1], device=device)
+    kv_copy.gather(cache, slots, backend=backend)
+    cache.untyped_storage().resize_(0)  # as FSDP does to a parameter between its uses
+    with pytest.raises(ValueError, match="cache must have memory"):
+        kv_copy.gather(cache, slots, backend=backend)
+
+
+def test_checks_hold_while_another_thread_compiles(monkeypatch, device):
+    monkeypatch.setattr(torch.compiler, "_is_compiling_flag", True, raising=False)
+    cache, slots = torch.ones(2, 4, device=device), torch.tensor([1], device=device)
+    with pytest.raises(TypeError, match="paged must be True or False"):
+        kv_copy.gather(cache, slots, paged=0)
+    with pytest.raises(ValueError, match="cache must hold its values in memory"):
+        kv_copy.gather(torch._neg_view(cache), slots)
 
 
 def test_inference_mode(backend, device):
@@ -163,3 +200,17 @@ def test_triton_launches_for_itself_on_another_device_or_under_a_hook(offline, m
     assert goes_through_triton()
     monkeypatch.setattr(triton.knobs.runtime, "launch_enter_hook", lambda metadata: None)
     assert goes_through_triton()
+
+
+@pytest.mark.compiler
+def test_an_instrumented_kernel_is_not_remembered(offline):
+    driver, arguments = offline(), (torch.ones(2, 24), torch.tensor([0]))
+    kv_copy.gather(*arguments)
+    compiled = driver.bound.pop()
+    plans.forget()
+    instrumented = SimpleNamespace(**compiled.metadata._asdict() | {"instrumentation_mode": "profile"})
+    with patch.object(compiled, "metadata", instrumented):
+        kv_copy.gather(*arguments)
+    kv_copy.gather(*arguments)
+    kv_copy.gather(*arguments)
+    assert len(driver.bound) == 2
