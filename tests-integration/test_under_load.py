@@ -12,9 +12,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import triton_attn_unfused
 from pipeline.batch import Batch
 from pipeline.layer import PagedLayer, step_with_random_queries
-from pipeline.model import CONV_DIM, CPU_SIZES, GPU_SIZES, STATE_LEN
+from pipeline.model import CONV_DIM, CPU_SIZES, GPU_SIZES, LATENT_DIM, STATE_LEN, VALUE_DIM
 from pipeline.pages import Pages
 from testkit.buffers import assert_same_bits
 from testkit.runtime import forget_plans, runtime_modules
@@ -57,15 +58,16 @@ def assert_step_matches_the_reference(layer, step):
     for cache in ("latent_cache", "index_cache", "conv_pool"):
         assert torch.equal(*(getattr(each, cache).view(torch.int16) for each in (layer, plain)))
     found, expected = layer.attend(step), plain.attend(step)
-    same = (found.slots == expected.slots).all(1)
-    assert same.float().mean() > 0.5
-    assert (found.slots == expected.slots).float().mean() > 0.9
-    assert (found.output - expected.output)[same].abs().max() <= 2e-2 * expected.output.abs().max()
+    assert torch.equal(found.slots < 0, expected.slots < 0)
+    assert torch.isin(expected.slots, found.slots).float().mean() > 0.99
+    k = plain.latent_cache.view(-1, 1, LATENT_DIM)
+    output, _ = triton_attn_unfused.reference.sparse_attention(step.q, k, k[..., :VALUE_DIM], found.slots)
+    assert (found.output - output).abs().max() <= 2e-2 * output.abs().max()
 
 
 @pytest.mark.large
 def test_70000_requests_in_one_step(device):
-    layer = new_layer(replace(CPU_SIZES, requests=70000, context=8), device)
+    layer = new_layer(replace(CPU_SIZES, requests=70000, context=8, top_k=8), device)
     prompts = [1 + request % 3 for request in range(70000)]
     assert_step_matches_the_reference(layer, step_for(layer, Batch([range(length) for length in prompts])))
     assert_step_matches_the_reference(layer, step_for(layer, Batch([range(n, n + 1) for n in prompts])))
