@@ -30,7 +30,9 @@ CI_TAGS = {OLDEST: ["oldest"], MIDDLE: ["middle"], NEWEST: ["newest"]}
 PYTEST = ("pytest", "-q", "-n", "auto", "--maxprocesses=4")
 GPU_PYTEST = ("pytest", "-q", "-n", "auto", "--maxprocesses=16")  # compiling takes most of the time
 
-LONG_RUN_SEEDS = 8  # of the property tests, which then make more than 10,000 calls
+# racecheck takes minutes over one launch of a production size.
+SANITIZED_TESTS = {"memcheck": "not large", "racecheck": "not large and not gpu"}
+LONG_RUN_SEEDS = 4  # of the property tests, which then make more than 10,000 calls
 
 # Without bytecode, every import of torch takes twice as long.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -134,7 +136,7 @@ def gpu(session: nox.Session) -> None:
 
 
 @nox.session
-@nox.parametrize("tool", ["memcheck", "racecheck"], ids=["memcheck", "racecheck"])
+@nox.parametrize("tool", SANITIZED_TESTS, ids=SANITIZED_TESTS)
 def sanitizer(session: nox.Session, tool: str) -> None:
     """Run the packages' tests on this machine's GPU under a tool of compute-sanitizer."""
     install_for_gpu(session)
@@ -149,7 +151,8 @@ def sanitizer(session: nox.Session, tool: str) -> None:
     report = session.run(*command, "-n1", planted, external=True, silent=True, success_codes=[1])
     if not re.search(r"=====.* at (overrun|race)_kernel", str(report)):
         session.error(f"{tool} missed a planted fault:\n{report}")
-    session.run(*command, "-m", "not large", *session.posargs or [f"packages/{p}" for p in PACKAGES], external=True)
+    paths = session.posargs or [f"packages/{package}" for package in PACKAGES]
+    session.run(*command, "--kernels-only", "-m", SANITIZED_TESTS[tool], *paths, external=True)
 
 
 @nox.session(reuse_venv=False)

@@ -5,12 +5,15 @@ from functools import cache, partial
 from types import SimpleNamespace
 
 import pytest
-import torch
 
 from benchkit.report import ROOT
+from testkit.buffers import with_peak_memory
 
 pytestmark = [pytest.mark.gpu, pytest.mark.large, pytest.mark.allocator, pytest.mark.timed]
-TIME_SLACK, MEMORY_SLACK = 1.25, 1.05  # for clocks that drop under a long load, and for rounded allocations
+TIME_SLACK, MEMORY_SLACK = (
+    1.25,
+    1.05,
+)  # for clocks that drop under a long load, and for scratch that comes in whole tiles
 
 KV, INDEX, TABLE, CONV = (
     f"packages/{package}/benchmarks/workloads.py"
@@ -54,10 +57,7 @@ def time_and_memory(workload):
     from benchkit import timing
 
     calls = [partial(workload.ours, workload.make(), "triton") for _ in range(timing.sets_needed(workload.moved_bytes))]
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    calls[0]()
-    peak = torch.cuda.max_memory_allocated() - before
+    peak = with_peak_memory(calls[0])[1]
     return timing.device_times({"ours": timing.capture(calls, 2)})["ours"], peak
 
 

@@ -17,6 +17,7 @@ from pipeline.batch import Batch, schedule
 from pipeline.decode_graph import DecodeGraph
 from pipeline.layer import PagedLayer
 from pipeline.pages import Pages
+from testkit.buffers import with_peak_memory
 from testkit.readme import run_python
 
 SMALL = "--requests 3 --context 24 --steps 2 --top-k 8 --heads 2 --index-heads 4 --page-size 4 --chunk 10"
@@ -120,9 +121,8 @@ def test_prefill_of_8192_queries_over_32768_tokens_takes_little_but_the_scores(m
     peaks, attend = {}, PagedLayer.attend
 
     def measured(layer, step):
-        torch.cuda.reset_peak_memory_stats()
-        before, attended = torch.cuda.memory_allocated(), attend(layer, step)
-        peaks[len(step.x)] = torch.cuda.max_memory_allocated() - before - attended.output.nbytes
+        attended, peak = with_peak_memory(lambda: attend(layer, step))
+        peaks[len(step.x)] = peak - attended.output.nbytes
         return attended
 
     monkeypatch.setattr(PagedLayer, "attend", measured)

@@ -98,3 +98,10 @@ def spread_past_int32(tensor, axis, device):
     strides = Layout().strides(tensor.shape[:axis] + tensor.shape[axis + 1 :])
     strides.insert(axis, 16 * math.ceil(2**27 / max(size * 3 // 4, 2) + 1))
     return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device).copy_(tensor)
+
+
+def with_peak_memory(call):
+    """Its result, and the most bytes of GPU memory that it asked for. Whole blocks would depend on earlier tests."""
+    torch.cuda.reset_peak_memory_stats()
+    before, result = torch.cuda.memory_stats()["requested_bytes.all.current"], call()
+    return result, torch.cuda.memory_stats()["requested_bytes.all.peak"] - before

@@ -17,12 +17,15 @@ pytest.register_assert_rewrite(
     "testkit.rules", "testkit.serving_rules", "testkit.compiler_rules", "testkit.package_rules", "testkit.properties"
 )
 
+LARGE_TEST_BYTES = 24 * 2**30  # with a share of what the other tests take meanwhile
+
 
 def pytest_addoption(parser):
     parser.addoption("--compiler", action="store_true", help="run only the tests that compile kernels offline")
     parser.addoption(
         "--half", type=int, choices=[1, 2], help="run this half of the cases of each test that has several"
     )
+    parser.addoption("--kernels-only", action="store_true", help="leave out the torch back end and torch.compile")
     parser.addoption("--seeds", type=int, default=1, help="run each property test with this many seeds")
 
 
@@ -49,19 +52,34 @@ def pytest_configure(config):
     memcheck.install()
 
 
+def _parameters(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
 def _other_half(items, half):
     """Every second case of a test. Each operation and back end counts as a test of its own, so none drops out."""
     cases = defaultdict(list)
     for item in items:
-        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        parameters = _parameters(item)
         cases[item.nodeid.partition("[")[0], str(parameters.get("example")), parameters.get("backend")].append(item)
     return {item for group in cases.values() if len(group) > 1 for item in group[half % 2 :: 2]}
+
+
+def _queue_large_tests(items):
+    """Run no more of them at a time than memory holds."""
+    memory = torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else 0
+    for index, item in enumerate(items):
+        item.add_marker(pytest.mark.xdist_group(f"large{index % max(memory // LARGE_TEST_BYTES, 1)}"))
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     compiling = config.getoption("--compiler")
     left_out = {item for item in items if bool(item.get_closest_marker("compiler")) != compiling}
+    if config.getoption("--kernels-only"):
+        left_out |= {
+            item for item in items if _parameters(item).get("backend") == "torch" or "trace" in item.fixturenames
+        }
     if half := config.getoption("--half"):
         left_out |= _other_half(items, half)
     config.hook.pytest_deselected(items=list(left_out))
@@ -73,8 +91,7 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs torch's caching allocator"))
         if item.get_closest_marker("timed") and hasattr(config, "workerinput"):
             item.add_marker(pytest.mark.skip(reason="needs the GPU to itself: run it without -n"))
-        if item.get_closest_marker("large"):  # one at a time per package, so that parallel runs fit in memory
-            item.add_marker(pytest.mark.xdist_group(item.path.parent.parent.name))
+    _queue_large_tests([item for item in items if item.get_closest_marker("large")])
 
 
 def _poisoning(allocate):
@@ -91,7 +108,7 @@ def _hostile_memory(request, monkeypatch):
         for memory in runtime_modules("memory"):
             monkeypatch.setattr(memory, "_empty_strided_cuda", _poisoning(memory._empty_strided_cuda))
     yield
-    if request.node.get_closest_marker("large"):
+    if request.node.get_closest_marker("large") or request.node.get_closest_marker("gpu"):
         torch.cuda.empty_cache()
 
 

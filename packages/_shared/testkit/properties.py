@@ -8,13 +8,13 @@ import torch
 from hypothesis import HealthCheck, Phase, given, note, seed, settings
 from hypothesis import strategies as st
 
-from testkit.buffers import Arena, Layout, assert_same_bits
+from testkit.buffers import CACHING_ALLOCATOR, Arena, Layout, assert_same_bits
 from testkit.examples import hostile_indices, map_tensors, random_cu_seqlens, tensors_of
 
 ON_GPU = torch.cuda.is_available()
 EXAMPLES_PER_SEED = 10 if ON_GPU else 6
 # Settings cost a GPU a compilation, and calls next to nothing. Later calls also take the remembered launch.
-SIZES, REPEATS = (2, 4) if ON_GPU else (1, 2)
+SIZES, REPEATS = 2 if ON_GPU else 1, 8 if ON_GPU and CACHING_ALLOCATOR else 2
 
 SIZE_OF_A_CALL = st.sampled_from([*range(1, 161), *[0, 1, 2] * 3])  # `st.integers` would favour its bounds too much
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import sparse_pagetable
+from testkit.buffers import with_peak_memory
 
 INF, NAN = math.inf, math.nan
 
@@ -115,8 +116,6 @@ def test_full_sizes_are_exact_and_repeat(width, dtype, k, device):
 @pytest.mark.allocator
 def test_scratch_is_a_fraction_of_the_scores(queries, width, k, device):
     scores, out = torch.randn(queries, width, device=device), torch.empty(queries, k, dtype=torch.int32, device=device)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    sparse_pagetable.topk(scores, k, out=out)
-    assert torch.cuda.max_memory_allocated() - before <= scores.nbytes / 6
+    _, peak = with_peak_memory(lambda: sparse_pagetable.topk(scores, k, out=out))
+    assert peak <= scores.nbytes / 6
     assert torch.equal(scores.gather(1, out.long()).sort(descending=True).values, scores.topk(k).values)

@@ -4,14 +4,9 @@ import pytest
 import torch
 
 import triton_attn_unfused as attn
+from testkit.buffers import with_peak_memory
 
 pytestmark = pytest.mark.gpu
-
-
-def with_peak_memory(call):
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    return call(), torch.cuda.max_memory_allocated() - before
 
 
 def assert_near(found, expected, share):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import triton_attn_unfused as attn
+from testkit.buffers import with_peak_memory
 
 TOLERANCE = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 1e-5}
 
@@ -130,9 +131,10 @@ def test_scales(scale, backend, place):
 
 
 def test_huge_equal_logits_share_the_probability(backend, device):
-    q, slots = torch.full((1, 1, 16), 6e4, device=device).half(), torch.zeros(1, 128, dtype=torch.int32, device=device)
+    huge = 7 * 2**13  # its products add up exactly in any order, and NumPy's order differs from key to key
+    q, slots = torch.full((1, 1, 16), huge, device=device).half(), torch.zeros(1, 128, dtype=torch.int32, device=device)
     out, probs = attn.sparse_attention_with_probs(q, q, q, slots, backend=backend)
-    assert (out.unique().tolist(), probs.unique().tolist()) == ([6e4], [1 / 128])
+    assert (out.unique().tolist(), probs.unique().tolist()) == ([huge], [1 / 128])
 
 
 @pytest.mark.parametrize("k", [1, 130])
@@ -186,7 +188,6 @@ def test_full_sizes(queries, heads, kind, device):
 def test_many_queries_need_no_memory_but_their_results(device):
     q, cache = torch.randn(70000, 2, 64, device=device).half(), torch.randn(99, 1, 64, device=device).half()
     slots = torch.randint(-1, 99, (70000, 256), device=device)
-    torch.cuda.reset_peak_memory_stats()
-    before, results = torch.cuda.memory_allocated(), attn.sparse_attention(q, cache, cache, slots)
-    assert torch.cuda.max_memory_allocated() - before < 1.2 * sum(result.nbytes for result in results)
+    results, peak = with_peak_memory(lambda: attn.sparse_attention(q, cache, cache, slots))
+    assert peak < 1.2 * sum(result.nbytes for result in results)
     torch.testing.assert_close(results, attn.reference.sparse_attention(q, cache, cache, slots), atol=2e-3, rtol=2e-3)
