@@ -8,13 +8,16 @@ from pathlib import Path
 
 import nox
 
+ROOT = Path(__file__).parent
+SHARED = ROOT / "packages" / "_shared"
+sys.path.insert(0, str(SHARED))
+
+from release import PACKAGES, release_of  # noqa: E402
+
 nox.options.default_venv_backend = "uv"
 nox.options.reuse_venv = "yes"
 nox.options.sessions = ["lint", "types", "check_generated", "tests"]
 
-ROOT = Path(__file__).parent
-SHARED = ROOT / "packages" / "_shared"
-PACKAGES = ["kv-copy", "nsa-index-cache", "sparse-pagetable", "triton-attn-unfused", "conv1d-varlen-states"]
 
 # Each torch pins its Triton, so the matrix has pairs.
 TRITON_OF_TORCH = {
@@ -77,6 +80,22 @@ def build_wheel(session: nox.Session, package: str, folder: Path) -> Path:
     return next(folder.glob("*.whl"))
 
 
+def build_and_check(session: nox.Session, package: str, folder: Path) -> Path:
+    wheel = build_wheel(session, package, folder)
+    session.run("twine", "check", "--strict", str(wheel), *map(str, folder.glob("*.tar.gz")))
+    return wheel
+
+
+def test_wheel(session: nox.Session, package: str, wheel: Path, torch: str, *options: str) -> None:
+    install_cell(session, torch, *group("test"), f"--reinstall-package={package}", str(wheel))
+    versions = "(torch.__version__.partition('+')[0], triton.__version__)"
+    session.run("python", "-c", f"import torch, triton; assert {versions} == {(torch, TRITON_OF_TORCH[torch])}")
+    passing = [0, 5] if "-k" in options else [0]  # pytest's 5 says that -k left a layer with no test
+    # Triton either interprets or compiles, for the life of a process.
+    for layer in ([], ["--compiler"]):
+        session.run(*PYTEST, f"packages/{package}", *layer, *options, success_codes=passing)
+
+
 @nox.session
 def pipeline(session: nox.Session) -> None:
     """Run the five packages as one serving loop. Options follow `--`; try `-- --help`."""
@@ -106,13 +125,7 @@ def matrix(session: nox.Session, package: str, torch: str) -> None:
     if torch == NEWEST and sys.version_info < (3, 11):
         session.skip(f"torch {torch} needs Python 3.11 or later")
     wheel = build_wheel(session, package, Path(session.create_tmp()) / "dist")
-    install_cell(session, torch, *group("test"), f"--reinstall-package={package}", str(wheel))
-    versions = "(torch.__version__.partition('+')[0], triton.__version__)"
-    session.run("python", "-c", f"import torch, triton; assert {versions} == {(torch, TRITON_OF_TORCH[torch])}")
-    passing = [0, 5] if "-k" in session.posargs else [0]  # pytest's 5 says that -k left a layer with no test
-    # Triton either interprets or compiles, for the life of a process.
-    for layer in ([], ["--compiler"]):
-        session.run(*PYTEST, f"packages/{package}", *layer, *session.posargs, success_codes=passing)
+    test_wheel(session, package, wheel, torch, *session.posargs)
 
 
 @nox.session
@@ -136,7 +149,7 @@ def gpu(session: nox.Session) -> None:
 
 
 @nox.session
-@nox.parametrize("tool", SANITIZED_TESTS, ids=SANITIZED_TESTS)
+@nox.parametrize("tool", list(SANITIZED_TESTS), ids=list(SANITIZED_TESTS))
 def sanitizer(session: nox.Session, tool: str) -> None:
     """Run the packages' tests on this machine's GPU under a tool of compute-sanitizer."""
     install_for_gpu(session)
@@ -166,8 +179,40 @@ def git_install(session: nox.Session, package: str) -> None:
 @nox.session
 def build(session: nox.Session) -> None:
     """Put the sdist and wheel of each package, or of those named after `--`, in dist/."""
+    session.install(*group("release"))
     for package in session.posargs or PACKAGES:
-        session.log(build_wheel(session, package, ROOT / "dist" / package))
+        build_and_check(session, package, ROOT / "dist" / package)
+
+
+@nox.session(reuse_venv=False)
+def release(session: nox.Session) -> None:
+    """Check the tag after `--`, then build and test its package alone. Leaves dist/TAG/ and its notes, dist/TAG.md."""
+    if len(session.posargs) != 1:
+        session.error("give one tag, as in `-s release -- kv-copy-v0.1.0`")
+    (tag,) = session.posargs
+    try:
+        package, notes = release_of(tag)
+    except ValueError as error:
+        session.error(str(error))
+    session.run(sys.executable, str(SHARED / "sync.py"), "--check", external=True)
+    session.install(*group("release"))
+    test_wheel(session, package, build_and_check(session, package, ROOT / "dist" / tag), MIDDLE)
+    (ROOT / "dist" / f"{tag}.md").write_text(notes, "utf-8")
+
+
+@nox.session
+@nox.parametrize("package", PACKAGES, ids=PACKAGES)
+def mutants(session: nox.Session, package: str) -> None:
+    """Drop each mask, 64-bit cast and stride of a package's kernels in turn, and see that its tests on a CPU fail."""
+    install_cell(session, MIDDLE, *group("test"))
+    session.run("python", str(SHARED / "mutate.py"), package, *session.posargs)
+
+
+@nox.session(venv_backend="micromamba|mamba|conda")
+def workflows(session: nox.Session) -> None:
+    """Run actionlint on the GitHub workflows. It comes from conda-forge, through micromamba, mamba or conda."""
+    session.conda_install("actionlint", "shellcheck", channel="conda-forge")
+    session.run("actionlint")
 
 
 @nox.session

@@ -13,6 +13,7 @@ import transformers
 from matplotlib.image import imread
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
 
+from testkit.signatures import signature_line
 from triton_attn_unfused import _transformers_masks
 from triton_attn_unfused.transformers import register
 
@@ -205,3 +206,8 @@ def test_the_examples(tmp_path, monkeypatch):
     drawn = runpy.run_path(str(PACKAGE / "examples" / "attention_map.py"))
     torch.testing.assert_close(drawn["probs"].sum(1).cpu(), torch.ones(len(drawn["tokens"])))
     assert imread(tmp_path / "map.png").shape == imread(PACKAGE / "examples" / "attention_map.png").shape
+
+
+def test_the_signature_is_the_released_one():
+    released = "register(name='triton_unfused', *, always_return_probs=False, backend='auto')"
+    assert signature_line("register", register) == released

@@ -18,7 +18,7 @@ jobs:
       matrix:
         # The same sessions as .ci/run, side by side.
         sessions:
-          - -s lint types check_generated
+          - -s lint types check_generated build workflows
           - -s tests
           - -t oldest
           - -t newest

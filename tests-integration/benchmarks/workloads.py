@@ -62,6 +62,7 @@ def step(requests, context, speedup=None):
         copy_limit=None,
         speedups={"torch": speedup} if speedup else {},
         agree=agree,
+        operation="decode step",
     )
 
 

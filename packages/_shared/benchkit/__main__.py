@@ -37,7 +37,7 @@ def main():
     peers.fetch()
     for suite in options.suites or report.SUITES:
         torch.manual_seed(0)
-        module = runpy.run_path(str(report.ROOT / report.SUITES[suite][0] / "benchmarks" / "workloads.py"))
+        module = runpy.run_path(str(report.SUITES[suite] / "benchmarks" / "workloads.py"))
         results = run | {
             "rows": [measure(workload) for workload in module["workloads"]() if options.k in workload.name],
             "host_rows": measure_host([call for call in module["host_workloads"]() if options.k in call.name]),

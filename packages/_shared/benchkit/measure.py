@@ -1,5 +1,6 @@
 """Check one workload's contenders against the reference, then time them."""
 
+import re
 from functools import partial
 from types import SimpleNamespace
 
@@ -58,7 +59,8 @@ def measure(workload):
         calls |= timing.empty_kernel_calls()
     times = timing.device_times({name: timing.capture(each, workload.calls_per_graph) for name, each in calls.items()})
     peers = {name: times[name] for name in workload.peers}
-    row = {"name": workload.name, "moved_bytes": workload.moved_bytes, "ours": times["ours"], "peers": peers}
+    row = {"name": workload.name, "operation": workload.operation or re.search(r"`\w+`", workload.name)[0]}
+    row |= {"moved_bytes": workload.moved_bytes, "ours": times["ours"], "peers": peers}
 
     # Each target is the most that ours may take, as a multiple of the time it names.
     targets = {peer: 1 / speedup for peer, speedup in workload.speedups.items()}

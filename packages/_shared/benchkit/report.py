@@ -1,16 +1,18 @@
-"""Turn the committed results into the READMEs' tables and the chart. `--check` fails if a table is out of date."""
+"""Turn the committed results into the docs' tables and the chart. `--check` fails if a table is out of date."""
 
 import json
 import re
 import sys
+from collections import defaultdict
+from itertools import chain
 from pathlib import Path
+
+from release import PACKAGES
 
 ROOT = Path(__file__).resolve().parents[3]
 RESULTS = ROOT / "docs" / "results"
-PACKAGES = ["kv-copy", "nsa-index-cache", "sparse-pagetable", "triton-attn-unfused", "conv1d-varlen-states"]
-# Each suite's folder, which holds benchmarks/workloads.py, and the page that shows its figures.
-SUITES = {package: (f"packages/{package}", f"packages/{package}/README.md") for package in PACKAGES}
-SUITES["pipeline"] = "tests-integration", "docs/pipeline.md"
+# Each suite's folder, which holds benchmarks/workloads.py.
+SUITES = {package: ROOT / "packages" / package for package in PACKAGES} | {"pipeline": ROOT / "tests-integration"}
 
 
 def _time(microseconds):
@@ -71,58 +73,66 @@ def table(results):
     return text
 
 
-def _speedup(row):
-    return min(row["peers"].values()) / row["ours"]
+def _speedups(results):
+    """For each operation, its workloads' speeds against their fastest peers."""
+    by_operation = defaultdict(list)
+    for row in results["rows"]:
+        by_operation[row["operation"]].append(min(row["peers"].values()) / row["ours"])
+    return by_operation
 
 
-def summary(all_results):
-    ranges, met = [], []
-    for results in all_results.values():
-        speedups = [_speedup(row) for row in results["rows"]]
-        ranges.append(f"{min(speedups):.2f} to {max(speedups):.2f} x")
-        verdicts = [verdict for row in results["rows"] + results["host_rows"] for verdict in _verdicts(row)]
-        met.append(
-            f"{sum('missed' not in verdict for verdict in verdicts)} of {len(verdicts)}" if verdicts else "none set"
-        )
-    machines = "; ".join(sorted({_machine(results) for results in all_results.values()}))
-    links = [f"[{suite}]({SUITES[suite][1]}#speed)" for suite in all_results]
-    columns = {"workloads": links, "speed against the fastest peer": ranges, "targets met": met}
-    return f"Over all workloads, on {machines}:\n\n{_markdown(columns)}"
+def _range(speedups):
+    return " to ".join(dict.fromkeys(f"{bound(speedups):.2f}" for bound in (min, max))) + " x"
 
 
-def draw_chart(all_results, path):
-    from matplotlib.figure import Figure
+def _targets_met(results):
+    verdicts = [verdict for row in results["rows"] + results["host_rows"] for verdict in _verdicts(row)]
+    return f"{sum('missed' not in verdict for verdict in verdicts)} of {len(verdicts)}"
 
-    count = sum(len(results["rows"]) for results in all_results.values())
-    figure = Figure(figsize=(10, 1.2 + 0.24 * count), layout="constrained")
-    axes = figure.subplots()
+
+def _package_summary(results):
+    speedups = _speedups(results)
+    columns = {"operation": list(speedups), "speed against the fastest peer": list(map(_range, speedups.values()))}
+    return f"Device time over all workloads, on {_machine(results)}:\n\n{_markdown(columns)}"
+
+
+def _summary(all_results):
+    return _markdown(
+        {
+            "workloads": [f"[{suite}](docs/benchmarks.md#{suite})" for suite in all_results],
+            "speed against the fastest peer": [
+                _range([*chain(*_speedups(results).values())]) for results in all_results.values()
+            ],
+            "targets met": list(map(_targets_met, all_results.values())),
+        }
+    )
+
+
+def _figures(all_results):
+    """Each generated text, with its page and the marker that it follows."""
+    yield ROOT / "README.md", "figures", _summary(all_results)
     for suite, results in all_results.items():
-        names = [row["name"].replace("`", "") for row in results["rows"]]
-        speedups = [_speedup(row) for row in results["rows"]]
-        bars = axes.barh(names, [speedup - 1 for speedup in speedups], left=1, label=suite)
-        axes.bar_label(bars, [f"{speedup:.2f}" for speedup in speedups], padding=2, fontsize=8)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xlabel="speed relative to the fastest peer (above 1 is faster)", ylim=(count - 0.4, -0.6))
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.margins(x=0.1)
-    axes.tick_params(labelsize=8)
-    figure.legend(loc="outside upper center", ncols=3)
-    figure.savefig(path, dpi=110)
+        yield ROOT / "docs" / "benchmarks.md", f"figures of {suite}", table(results)
+        if suite in PACKAGES:
+            yield SUITES[suite] / "README.md", "figures", _package_summary(results)
 
 
 def main():
     all_results = {suite: json.loads((RESULTS / f"{suite}.json").read_text()) for suite in SUITES}
-    figures = {ROOT / page: table(all_results[suite]) for suite, (_, page) in SUITES.items()}
-    figures[ROOT / "README.md"] = summary(all_results)
-    for path, text in figures.items():
-        before, found, after = re.split(r"(?s)(?<=<!-- figures -->\n)(.*)(?=<!-- end -->)", path.read_text("utf-8"))
+    for path, marker, text in _figures(all_results):
+        before, found, after = re.split(
+            rf"(?s)(?<=<!-- {marker} -->\n)(.*?)(?=<!-- end -->)", path.read_text("utf-8"), maxsplit=1
+        )
         if "--check" not in sys.argv:
             path.write_text(f"{before}{text}\n{after}", "utf-8")
         elif found != f"{text}\n":
             sys.exit(f"The figures in {path} are out of date; run `nox -s report`.")
     if "--check" not in sys.argv:
-        draw_chart(all_results, ROOT / "docs" / "speed.png")
+        from benchkit.chart import draw_chart  # which needs matplotlib
+
+        machines = "; ".join(sorted({_machine(results) for results in all_results.values()}))
+        speedups = {suite: _speedups(results) for suite, results in all_results.items()}
+        draw_chart(speedups, machines, ROOT / "docs" / "speed.png")
 
 
 if __name__ == "__main__":

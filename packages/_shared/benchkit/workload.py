@@ -31,6 +31,7 @@ class Workload:
     tolerance: float = 0.0
     decode_fp8: Callable[..., object] | None = None  # results to floats, for peers that round fp8 in their own way
     agree: Callable[..., bool] | None = None  # takes the inputs, the results and the reference's, for a looser check
+    operation: str | None = None  # what a summary lists it under; by default, the function that its name quotes
 
 
 @dataclass

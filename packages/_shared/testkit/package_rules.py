@@ -9,6 +9,7 @@ import torch
 
 from testkit.readme import run_examples, run_python
 from testkit.runtime import forget_plans
+from testkit.signatures import public_signatures
 
 
 class PackageRules:
@@ -38,6 +39,11 @@ class PackageRules:
                 for module in (self.package, self.package.reference)
             )
             assert [parameter for parameter in public if parameter[0] != "backend"] == reference
+
+    def test_signatures_are_the_released_ones(self, request):
+        """The file may gain a function, or a keyword-only option with a default. Any other change breaks programs."""
+        released = request.path.with_name("signatures.txt").read_text().splitlines()
+        assert list(public_signatures(self.package)) == released
 
     @pytest.mark.compiler
     def test_the_bare_launcher_gets_what_this_tritons_wrapper_would_give_it(self, offline):

@@ -96,6 +96,7 @@ def lookup_and_compact(requests, context):
         ours,
         {"vLLM": lambda a: vllm_convert()(rows, a.table, a.indices, return_valid_counts=True)},
         moved_bytes=requests * K * 8,
+        operation="vLLM's name with counts",
     )
 
 

@@ -158,7 +158,7 @@ def chained(shape, dtype=torch.float16):
 
     peers = {"eager": lambda a: eager_attention(a.q, a.k, a.v, dtype=dtype)[0]}
     title = "three stages" + " with float32 between," * (dtype == torch.float32)
-    return workload(title, shape, ours, peers, by_head=True, speedups={"eager": 1.0})
+    return workload(title, shape, ours, peers, by_head=True, speedups={"eager": 1.0}, operation="three stages")
 
 
 def forward_and_backward(shape):
@@ -170,9 +170,8 @@ def forward_and_backward(shape):
         "eager": partial(gradients, lambda *tensors, **options: eager_attention(*tensors, **options)[0]),
         "SDPA flash": partial(gradients, partial(sdpa, "flash")),
     }
-    return workload(
-        "`attention` and its backward pass", shape, partial(gradients, attn.attention), peers, "causal", by_head=True
-    )
+    title = "`attention` and its backward pass"
+    return workload(title, shape, partial(gradients, attn.attention), peers, "causal", by_head=True, operation=title)
 
 
 def whole_model(length):
@@ -196,6 +195,7 @@ def whole_model(length):
         moved_bytes=16 * 32 * length**2 * 2,
         data_movement=False,
         calls_per_graph=0,
+        operation="a Llama with its attention maps",
         agree=all_near,
     )
 
