@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from conv1d_varlen_states import causal_conv1d, update_states
-from testkit.buffers import assert_same_bits, random_bits
+from testkit.buffers import assert_same_bits, random_bits, spread_past_int32
 
 # Decode and prefill mixed, with an empty sequence, a padding slot, the skipped slot, and tokens in no sequence.
 TOTALS = [2, 3, 4, 4, 6, 9, 50, 53, 56, 57]
@@ -157,3 +157,11 @@ def test_refusals(backend, place):
         with pytest.raises(error, match=message):
             causal_conv1d(**valid | change, backend=backend)
     assert not pool.any()
+
+
+@pytest.mark.large
+def test_a_sequence_that_starts_past_int32(device):
+    x, pool = spread_past_int32(torch.arange(8.0)[:, None], 0, device), torch.zeros(1, 1, 1, device=device)
+    slots, cu_seqlens = torch.tensor([0], device=device), torch.tensor([7, 8], dtype=torch.int32, device=device)
+    update_states(pool, slots, x, cu_seqlens, has_initial_state=False, backend="triton")
+    assert pool.item() == 7

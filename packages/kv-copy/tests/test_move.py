@@ -53,6 +53,19 @@ def test_a_shuffle_far_larger_than_the_gpu_runs_at_once(device):
     assert all(torch.equal(cache[dst], rows) for cache, rows in zip(caches, before, strict=True))
 
 
+@pytest.mark.gpu
+@pytest.mark.large
+@pytest.mark.parametrize(("width", "disjoint"), [(4096, False), (4097, True)], ids=["scratch", "pieces"])
+def test_more_than_2_gib_at_once(width, disjoint, device):
+    """The scratch then passes 2^31 bytes, or an odd row's pieces of one byte pass 2^31 in number."""
+    pairs = 2**19 + 100
+    cache = torch.zeros(2, pairs, width, dtype=torch.int8, device=device)
+    cache[0].random_(1, 127)
+    kv_copy.move([cache], *torch.arange(2 * pairs, device=device).view(2, -1), paged=True, disjoint=disjoint)
+    assert cache[0].all()
+    assert torch.equal(*cache)
+
+
 def test_refusals(backend, device):
     cache, slots = torch.arange(4.0, device=device)[:, None], torch.tensor([0, 1], device=device)
     for caches, dst, error, message in [

@@ -141,6 +141,16 @@ def test_page_whose_offset_passes_int32(backend, device):
     assert_same_bits(cache[-1], page)
 
 
+def test_strided_totals_of_more_requests_than_one_tile_holds(place):
+    cache, table = place(random_bits((7, 132), torch.uint8)), place(torch.randint(7, (200, 3)))
+    totals = place(3 * torch.arange(201), "stepped")
+    found, expected = (
+        nsa_index_cache.gather(cache, table, 600, cu_seqlens=totals, backend=backend) for backend in ("triton", "torch")
+    )
+    for pair in zip(found, expected, strict=True):
+        assert_same_bits(*pair)
+
+
 def test_65536_sequences(backend, device):
     cache, table = random_bits((7, 8), torch.uint8).to(device), torch.randint(7, (65536, 1), device=device)
     cu_seqlens = torch.arange(65537, device=device)

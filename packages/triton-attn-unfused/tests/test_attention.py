@@ -72,6 +72,12 @@ def test_float32_is_not_cut_to_tf32(attend, place):
     assert (attend(q, q, v) == 1 + 2**-12).all()
 
 
+def test_each_head_reads_its_own_sink(exact, qkv, place):
+    (q, k, v), sinks = qkv(3, 5), place(torch.tensor([-1.0, 3.0]), "stepped")
+    out = attn.attention(q, k, v, sinks=sinks, backend="triton")
+    torch.testing.assert_close(out.cpu().double(), exact(q, k, v, sinks=sinks)[0], atol=2e-3, rtol=2e-3)
+
+
 @pytest.mark.gpu
 def test_float32_follows_the_matmul_precision_at_each_call(place):
     q, v = place(torch.ones(1, 1, 1, 16)), place(torch.full((1, 1, 1, 16), 1 + 2**-12))

@@ -43,8 +43,9 @@ def padded_self_attention(size):
 
 
 def long_context(size):
-    """So many keys for one query that they are split."""
-    return {"q": half(1, 1, 3, 16), "k": half(1, 520 + size, 1, 16), "v": half(1, 520 + size, 1, 16)}
+    """So many keys for a few queries that they are split."""
+    k, v = half(2, 3, 520 + size, 1, 16)
+    return {"q": half(3, 3, 3, 16), "k": k, "v": v, "sinks": torch.randn(3) + 5}
 
 
 def selected(queries, k, heads, dim, dtype=torch.float16):
