@@ -197,6 +197,9 @@ def release(session: nox.Session) -> None:
     session.run(sys.executable, str(SHARED / "sync.py"), "--check", external=True)
     session.install(*group("release"))
     test_wheel(session, package, build_and_check(session, package, ROOT / "dist" / tag), MIDDLE)
+    if package == "triton-attn-unfused":  # its transformers extra
+        session.install(*group("integration"))
+        session.run(*PYTEST, "tests-integration/test_transformers.py")
     (ROOT / "dist" / f"{tag}.md").write_text(notes, "utf-8")
 
 

@@ -118,7 +118,8 @@ def _figures(all_results):
 
 
 def main():
-    all_results = {suite: json.loads((RESULTS / f"{suite}.json").read_text()) for suite in SUITES}
+    files = {suite: RESULTS / f"{suite}.json" for suite in SUITES}  # a new package may have none yet
+    all_results = {suite: json.loads(file.read_text()) for suite, file in files.items() if file.exists()}
     for path, marker, text in _figures(all_results):
         before, found, after = re.split(
             rf"(?s)(?<=<!-- {marker} -->\n)(.*?)(?=<!-- end -->)", path.read_text("utf-8"), maxsplit=1

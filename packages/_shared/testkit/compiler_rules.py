@@ -26,6 +26,7 @@ class CompilerRules:
         assert len(driver.launches) == example.launches
         assert_safe_products(driver)
         for kernel in driver.bound:
+            assert re.fullmatch(r"[a-z0-9_]+_kernel", kernel.name)  # the sanitizer watches no others
             if kernel.metadata.target.backend == "cuda" and kernel.metadata.launch_pdl:
                 # Such a kernel starts early, so it must wait before its first access to memory.
                 first = re.search(r"griddepcontrol\.wait|(ld|st|atom|cp\.async)\S*\.global", kernel.asm["ptx"])

@@ -98,9 +98,11 @@ def test_other_ways_of_tracing_see_the_call(transform, device):
 def test_a_tensor_whose_memory_was_freed_is_refused(backend, device):
     cache, slots = torch.ones(2, 4, device=device), torch.tensor([1], device=device)
     kv_copy.gather(cache, slots, backend=backend)
+    view = cache[1:, 1:]
     cache.untyped_storage().resize_(0)  # as FSDP does to a parameter between its uses
-    with pytest.raises(ValueError, match="cache must have memory"):
-        kv_copy.gather(cache, slots, backend=backend)
+    for freed in (cache, view):
+        with pytest.raises(ValueError, match="cache must have memory"):
+            kv_copy.gather(freed, slots, backend=backend)
 
 
 def test_checks_hold_while_another_thread_compiles(monkeypatch, device):

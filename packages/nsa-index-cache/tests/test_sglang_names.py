@@ -33,8 +33,10 @@ def test_get(method, seq_len, buf, place):
 def test_get_both_for_a_sequence_or_a_batch(method, buf, place):
     table, lengths = place(torch.tensor([[2, 0], [1, -1]])), place(torch.tensor([70, 5]))
     first, second = pages_of(buf, [2, 0], 70), pages_of(buf, [1], 5)
-    alone = method(POOL, buf, seq_len=70, page_indices=table[0])
-    batch = method(NEWER_POOL, buf, table, lengths, seq_len_sum=75, max_seq_len=70)
+    alone = method(pool=POOL, buf=buf, seq_len=70, page_indices=table[0])
+    batch = method(NEWER_POOL, buf, table, lengths, 75, 70)
+    named = method(NEWER_POOL, buf, page_indices=table, seq_len_tensor=lengths, seq_len_sum=75, max_seq_len=70)
+    assert all(map(torch.equal, named, batch))
     for part in range(2):
         assert_same_bits(alone[part], first[part])
         assert_same_bits(batch[part], torch.cat([first[part], second[part]]))

@@ -144,3 +144,17 @@ def test_torch_compile(trace, place):
         leaves = [place(torch.randn(shape)).clone().requires_grad_() for shape in [(1, length, 2, 8), (length,)]]
         with torch._dynamo.config.patch(error_on_recompile=length > 5):
             assert_near(gradients(compiled(*leaves), leaves), gradients(both(*leaves), leaves))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_is_refused_where_it_would_lose_a_gradient(strict, device):
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            return attn.attention(y, y, y, causal=True)
+
+    model, x = Model(16, 16, device=device), torch.randn(1, 3, 2, 16, device=device)
+    with pytest.raises(Exception, match=r"export would lose this gradient|Observed exception"):  # as dynamo 2.8 has it
+        torch.export.export(model, (x,), strict=strict)
+    with torch.no_grad():
+        torch.testing.assert_close(torch.export.export(model, (x,), strict=strict).module()(2 * x), model(2 * x))

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
 
 _USE_REFERENCE = "use triton_attn_unfused.reference, which has every derivative"
@@ -36,7 +37,17 @@ def refuse_second_derivative() -> None:
         raise RuntimeError(f"the backward pass has no gradient of its own, got create_graph=True: {_USE_REFERENCE}")
 
 
+def _is_being_exported(tensor: Any) -> bool:
+    if not (torch.compiler.is_dynamo_compiling() or isinstance(tensor, FakeTensor)):  # another thread may be exporting
+        return False
+    # Up to torch 2.11, dynamo takes `is_exporting()` to be true whatever it traces for. Torch 2.16 has no flag.
+    flag: bool | None = getattr(torch.compiler, "_is_exporting_flag", None)
+    return torch.compiler.is_exporting() if flag is None else flag
+
+
 def apply(function: Any, *arguments: Any) -> Any:
+    if _is_being_exported(arguments[0]):
+        raise RuntimeError(f"torch.export would lose this gradient: export under torch.no_grad(), or {_USE_REFERENCE}")
     if torch.compiler.is_compiling():  # which refuses to give an autograd function one tensor twice
         arguments = tuple(each.view_as(each) if isinstance(each, torch.Tensor) else each for each in arguments)
     return function.apply(*arguments)

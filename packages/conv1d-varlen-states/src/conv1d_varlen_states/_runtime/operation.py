@@ -118,13 +118,16 @@ class Operation(Generic[Returns]):
         return out
 
     def _check_addresses(self, inputs: tuple[Any, ...], outs: tuple[Any, ...]) -> None:
-        """Refuse freed storage, and the overlap that a caller is likely to try. Both cost next to nothing to notice."""
+        """Refuse freed storage, and the overlap that a caller is likely to try.
+
+        A repeated call gets here only if an address is 0 or equals another, since only that is cheap to notice.
+        """
         names = [name for _, name in self._parameters.declared(len(inputs))] + ["the other out"] * len(outs)
         operands = inputs + outs
         starts = [each.data_ptr() if torch.is_tensor(each) and each.numel() else None for each in operands]
-        if 0 in starts:
-            name = "out" if starts.index(0) >= len(inputs) else names[starts.index(0)]
-            raise ValueError(f"{name} must have memory, got a tensor whose storage is empty")
+        for name, each, start in zip(names[: len(inputs)] + ["out"] * len(outs), operands, starts, strict=True):
+            if start is not None and not each.untyped_storage().nbytes():
+                raise ValueError(f"{name} must have memory, got a tensor whose storage is empty")
         for i in range(len(inputs), len(operands)):
             for name, other, start in zip(names[:i], operands, starts, strict=False):
                 if start is None or start != starts[i]:

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .._runtime.device_functions import find_owner, wait_for_earlier_kernels
+from .._runtime.device_functions import find_owner, is_real, wait_for_earlier_kernels
 from .._runtime.launch import Launch, ceil_div, strides_of
 from .pages import locate, page_arguments
 
@@ -49,7 +49,7 @@ def index_gather_kernel(
         listed = owned & (position // PAGE_SIZE < table_width)
         entry = (low + request) * table_row_stride + position // PAGE_SIZE * table_column_stride
     page = tl.load(table_ptr + entry, mask=listed, other=-1)
-    real = (page >= 0) & (page < num_pages)
+    real = is_real(page, num_pages, -1)
     key_ptr, scale_ptr = locate(cache_ptr, page, position % PAGE_SIZE, PAGE_STRIDE, PAGE_SIZE, HEAD_DIM)
 
     if scales_ptr is not None:  # read first and written last, so that it overlaps the keys

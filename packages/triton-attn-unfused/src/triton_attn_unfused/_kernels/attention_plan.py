@@ -8,7 +8,7 @@ import triton.language as tl
 
 from .._runtime.launch import Launch
 from .._runtime.memory import Launcher, with_scratch
-from .._runtime.plans import addresses_of
+from .._runtime.plans import addresses_of, picker
 from .attention import attention_kernel, attention_merge_kernel
 from .attention_arguments import Problem, Shape, attention_arguments, key_mass_arguments
 from .attention_tiles import MERGE_SPLITS
@@ -42,10 +42,12 @@ def _plan_merged_shares(problem: Problem, out: torch.Tensor | None, stats: bool)
     common = {name: arguments[name] for name in attention_merge_kernel.arg_names if name in arguments}
     common |= {} if stats else {"stats_ptr": None}
     merge = Launch(attention_merge_kernel, rows * per_row, heads=heads, V_DIM=v_dim, **common | merge_shape)
+    inputs, no_results = picker(range(6)), (None, None, None)  # the shares take the place of out, probs and stats
+    shares_sinks_and_results = picker([-1, 5, 6, 7] if stats else [-1, 5, 6])
 
     def attend_and_merge(operands: tuple[Any, ...], addresses: tuple[Any, ...]) -> None:
-        attend((*operands[:6], None, None, None, operands[-1]), (*addresses[:6], None, None, None, addresses[-1]))
-        merge((operands[-1], *operands[5:-1]), (addresses[-1], *addresses[5:-1]))
+        attend((*inputs(operands), *no_results, operands[-1]), (*inputs(addresses), *no_results, addresses[-1]))
+        merge(shares_sinks_and_results(operands), shares_sinks_and_results(addresses))
 
     return with_scratch(attend_and_merge, rows * problem.splits * arguments["WIDTH"], torch.float32, q.device)
 
@@ -89,7 +91,7 @@ def plan_probabilities(out: torch.Tensor, **inputs: Any) -> Launcher:
 
 def plan_key_mass(out: torch.Tensor, **inputs: Any) -> Launcher:
     problem = Problem(**inputs)
-    no_probs = [None] * (problem.splits == 1)
+    no_probs = [None] * (problem.splits == 1)  # the kernel itself takes `probs` before the stats; a merge does not
     if problem.splits > 1:
         find_stats = _plan_merged_shares(problem, None, stats=True)
     else:
