@@ -31,9 +31,8 @@ TRITON_OF_TORCH = {
 OLDEST, MIDDLE, NEWEST = "2.8.0", "2.11.0", "2.16.0"
 CI_TAGS = {OLDEST: ["oldest"], MIDDLE: ["middle"], NEWEST: ["newest"]}
 PYTEST = ("pytest", "-q", "-n", "auto", "--maxprocesses=4")
-GPU_PYTEST = ("pytest", "-q", "-n", "auto", "--maxprocesses=16")  # compiling takes most of the time
 
-# racecheck takes minutes over one launch of a production size.
+# racecheck is too slow for the tests that only a GPU runs, most of which have production sizes.
 SANITIZED_TESTS = {"memcheck": "not large", "racecheck": "not large and not gpu"}
 LONG_RUN_SEEDS = 4  # of the property tests, which then make more than 10,000 calls
 
@@ -144,7 +143,7 @@ def install_for_gpu(session: nox.Session) -> None:
 def gpu(session: nox.Session) -> None:
     """Run every test on this machine's GPU, with a long run of the property tests. It needs 80 GB."""
     install_for_gpu(session)
-    session.run(*GPU_PYTEST, f"--seeds={LONG_RUN_SEEDS}", *session.posargs)
+    session.run(*PYTEST, "--maxprocesses=16", f"--seeds={LONG_RUN_SEEDS}", *session.posargs)
     session.run("pytest", "-q", "tests-integration", "-m", "timed")
 
 
@@ -158,14 +157,16 @@ def sanitizer(session: nox.Session, tool: str) -> None:
         *("compute-sanitizer", f"--tool={tool}", "--target-processes=all", "--error-exitcode=1"),
         *("--padding=4096", "--report-api-errors=no"),
         "--kernel-name=regex=^[a-z0-9_]+_kernel$",  # PyTorch's have C++ names
-        *GPU_PYTEST,
+        *("pytest", "-q", "-n6"),  # few, since each process of a sanitizer has memory of its own on the GPU
     ]
     planted = f"{SHARED}/testkit/planted_faults.py::test_{tool}"
     report = session.run(*command, "-n1", planted, external=True, silent=True, success_codes=[1])
     if not re.search(r"=====.* at (overrun|race)_kernel", str(report)):
         session.error(f"{tool} missed a planted fault:\n{report}")
     paths = session.posargs or [f"packages/{package}" for package in PACKAGES]
-    session.run(*command, "--kernels-only", "-m", SANITIZED_TESTS[tool], *paths, external=True)
+    session.run(
+        *command, "--kernels-only", "-m", f"{SANITIZED_TESTS[tool]} and not not_for_sanitizer", *paths, external=True
+    )
 
 
 @nox.session(reuse_venv=False)

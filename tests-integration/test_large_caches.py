@@ -84,7 +84,7 @@ def test_rows_past_4_gib(use, row_shape, dtype, device):
         cache = torch.zeros(first_row + ROWS, *row_shape, dtype=dtype, device=device)
         results = use(cache, first_row + torch.randperm(ROWS, dtype=torch.int32, device=device))
         assert cache[first_row:].any()
-        assert not cache[:first_row].any()
+        assert not any(part.any() for part in cache[:first_row].chunk(64))  # at once, it would take a copy
         return cache[first_row:], *results
 
     for far, near in zip(outcome(2**32 // math.prod(row_shape) + 1), outcome(0), strict=True):

@@ -108,10 +108,13 @@ def footprint():
 
 @pytest.mark.allocator
 def test_memory_and_kernels_stay_flat_over_10000_decode_steps(device):
+    def run(step):
+        layer.write(step)
+        finite.logical_and_(layer.attend(step).output.isfinite().all())  # unwritten slots hold NaN
+
     def decode(count):
-        for step in islice(steps, count):
-            layer.write(step)
-            finite.logical_and_(layer.attend(step).output.isfinite().all())  # unwritten slots hold NaN
+        for _ in range(count):
+            run(next(steps))
         return footprint()
 
     layer = new_layer(replace(GPU_SIZES, requests=32, context=4096), device)

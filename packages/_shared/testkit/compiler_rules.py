@@ -10,7 +10,7 @@ import torch
 from testkit.examples import SIZE, map_tensors, tensors_of
 from testkit.offline import TARGETS
 from testkit.runtime import forget_plans
-from testkit.sass import operands_carried_into_loops
+from testkit.sass import disassemble, operands_carried_into_loops, reads_of_unset_registers
 
 
 def _is_address(value):
@@ -98,4 +98,6 @@ def assert_wide_copies(driver):
 def assert_safe_products(driver):
     for kernel in driver.bound:
         if "wgmma" in kernel.asm.get("ptx", ""):
-            assert operands_carried_into_loops(kernel.asm["sass"]) == []
+            lines = disassemble(kernel.asm["cubin"])
+            assert any("GMMA" in line for line in lines)
+            assert operands_carried_into_loops(lines) == reads_of_unset_registers(lines) == []

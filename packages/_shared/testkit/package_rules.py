@@ -12,6 +12,7 @@ from testkit.runtime import forget_plans
 from testkit.signatures import public_signatures
 
 
+@pytest.mark.not_for_sanitizer
 class PackageRules:
     def test_import_is_silent_and_needs_neither_triton_nor_a_gpu(self):
         process = run_python(

@@ -99,6 +99,7 @@ class ArgumentRules:
         example.function(**to_device(arguments, device), backend=backend)
         return to_device(arguments, device)
 
+    @pytest.mark.not_for_sanitizer
     def test_bad_tensors_are_refused(self, example, valid, backend):
         for name, tensor in tensors_of(valid).items():
             named = re.escape(name) + " must"
@@ -112,6 +113,7 @@ class ArgumentRules:
             for value, error, message in faults:
                 self.assert_refused(example, (valid, replace(valid, name, value)), error, message, backend)
 
+    @pytest.mark.not_for_sanitizer
     def test_bad_options_are_refused(self, example, valid, backend):
         faults = [("backend", "cuda", ValueError), ("backend", None, TypeError)]
         for name, value in valid.items():
@@ -122,6 +124,7 @@ class ArgumentRules:
         for name, value, error in faults:
             self.assert_refused(example, (valid, {**valid, name: value}), error, f"{name} must", backend)
 
+    @pytest.mark.not_for_sanitizer
     def test_destinations(self, example, valid, backend):
         """They are written in place with a new version for autograd, and refused if they overlap themselves."""
         destinations = {n: t for n, t in tensors_of(valid).items() if n in example.writes or n.startswith("out")}
@@ -137,6 +140,7 @@ class ArgumentRules:
         else:
             assert all(result.is_contiguous() for result in as_tuple(returned))
 
+    @pytest.mark.not_for_sanitizer
     def test_out_that_starts_at_an_input_is_refused(self, example, valid, backend):
         outs = {name: tensor for name, tensor in tensors_of(valid).items() if name.startswith("out")}
         first, given = next(iter(tensors_of(valid).items()))

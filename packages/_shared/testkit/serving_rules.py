@@ -48,6 +48,7 @@ def _recorded_steps(monkeypatch):
 
 
 class ServingRules:
+    @pytest.mark.not_for_sanitizer
     def test_a_plan_is_reused_only_for_arguments_that_it_fits(self, example, place, monkeypatch):
         def steps_of_a_call(changed=None, change=None):
             placed = map_tensors(arguments, lambda name, tensor: change if name == changed else place(tensor))

@@ -11,7 +11,7 @@ from benchkit.report import table
 from sync import sync
 from testkit.buffers import Arena
 from testkit.plugin import _other_half
-from testkit.sass import operands_carried_into_loops
+from testkit.sass import operands_carried_into_loops, reads_of_unset_registers
 
 
 def test_sync_finds_and_mends_edited_missing_and_left_over_copies(tmp_path):
@@ -71,4 +71,15 @@ def test_the_two_halves_share_out_the_cases_and_drop_no_test():
 def test_an_operand_that_is_set_before_its_loop_is_noticed():
     first, second = (f"HGMMA.64x64x16.F32 {registers}, gdesc[UR20], RZ;" for registers in ("R24, R88", "R56, R88"))
     pack = "F2FP.F16.F32.PACK_AB R88, R25, R24;"
-    assert operands_carried_into_loops("\n".join([pack, "LBB1:", first, pack, second, "@!P4 BRA LBB1;"])) == [first]
+    assert operands_carried_into_loops([pack, ".L_x_1:", first, pack, second, "@!P4 BRA `(.L_x_1)"]) == [first]
+
+
+def test_a_register_that_nothing_has_set_is_noticed():
+    good = [
+        "ULDC.64 UR6, c[0x0][0x208]",
+        "UIADD3 UR10, UP1, UR7, 0x20, URZ",
+        "R2UR UR11, R2",
+        "HGMMA R24, R8, gdesc[UR8]",
+    ]
+    bad = ["UIADD3 UR19, UP1, UR8, 0x20, URZ", "HGMMA R24, R8, gdesc[UR16].tnspB"]
+    assert reads_of_unset_registers(good + bad) == bad

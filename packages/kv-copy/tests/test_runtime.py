@@ -16,6 +16,7 @@ import kv_copy
 from kv_copy._runtime import operation, plans
 from testkit.readme import run_python
 
+pytestmark = pytest.mark.not_for_sanitizer
 CALL = "import torch, kv_copy; kv_copy.gather(torch.ones(2, 2), torch.tensor([0]), backend={!r})"
 
 

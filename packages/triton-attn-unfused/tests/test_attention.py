@@ -72,6 +72,15 @@ def test_float32_is_not_cut_to_tf32(attend, place):
     assert (attend(q, q, v) == 1 + 2**-12).all()
 
 
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+@pytest.mark.parametrize(("dim", "v_dim"), [(24, 8), (64, 24), (16, 64)])
+def test_keys_and_values_of_unlike_widths(dim, v_dim, dtype, exact, qkv, place):
+    (q, k, v), mask = qkv(21, 70, 4, 2, dim, v_dim, dtype, batch=1), place(torch.randn(21, 70))
+    expected = exact(q, k, v, mask=mask)[0]
+    for out in attn.attention(q, k, v, mask=mask), attn.attention_with_probs(q, k, v, mask=mask)[0]:
+        torch.testing.assert_close(out.cpu().double(), expected, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
+
+
 def test_each_head_reads_its_own_sink(exact, qkv, place):
     (q, k, v), sinks = qkv(3, 5), place(torch.tensor([-1.0, 3.0]), "stepped")
     out = attn.attention(q, k, v, sinks=sinks, backend="triton")

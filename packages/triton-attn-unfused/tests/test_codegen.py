@@ -63,6 +63,19 @@ def test_hoppers_causal_attention_is_safe_from_its_assembler(dim, offline):
     assert_safe_products(driver)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_narrow_values_are_safe_from_hoppers_assembler(dtype, offline):
+    driver, (q, k, v) = (
+        offline(),
+        (torch.zeros(1, *shape, dtype=dtype) for shape in [(21, 4, 24), (70, 2, 24), (70, 2, 8)]),
+    )
+    options = {"mask": torch.zeros(70), "alibi": torch.zeros(4), "softcap": 1.5, "sinks": torch.zeros(4)}
+    attn.attention(q, k, v, **options)
+    attn.attention_with_probs(q, k[:, :16], v[:, :16], mask=torch.zeros(21, 16, dtype=dtype), causal=True)
+    assert len(driver.launches) == 2
+    assert_safe_products(driver)
+
+
 @pytest.mark.parametrize(("heads", "kv_heads"), [(32, 8), (8, 1)])
 def test_one_query_on_a_long_context_fills_the_gpu(heads, kv_heads, offline):
     driver, k = offline(), torch.empty(1, 1, kv_heads, 64, dtype=torch.float16).expand(-1, 65536, -1, -1)

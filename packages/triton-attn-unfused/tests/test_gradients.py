@@ -70,10 +70,12 @@ def test_every_option_in_chunks(mask_shape, bounds, used, backend, inputs, exact
         **bounds,
     }
     if used == (0,):
-        found = gradients([attn.attention(*tensors, **options, backend=backend)], leaves, used)
+        results = [attn.attention(*tensors, **options, backend=backend)]
     else:
-        found = gradients(attn.attention_with_probs(*tensors, **options, backend=backend), leaves, used)
-    assert_near(found, gradients(exact(*tensors, **options), leaves, used))
+        results = attn.attention_with_probs(*tensors, **options, backend=backend)
+    expected = exact(*tensors, **options)
+    assert_near(results[:1], [expected[0].to(results[0])])  # the gradients are recomputed, and do not show it
+    assert_near(gradients(results, leaves, used), gradients(expected, leaves, used))
 
 
 @pytest.mark.parametrize("index", range(4), ids=["q", "k", "v", "mask"])

@@ -142,6 +142,7 @@ def test_blocks_that_are_ruled_out_are_not_read(qkv, place):
     ],
     ids=str,
 )
+@pytest.mark.not_for_sanitizer  # under racecheck, the GPU has faulted while running SDPA
 def test_error_is_at_most_twice_pytorchs(lengths, dim, spread, dtype, qkv, exact):
     """`attention` is held to SDPA, and `attention_with_probs` to the eager formula, which also has probabilities."""
     q, k, v = qkv(*lengths, dim=dim, v_dim=dim, dtype=dtype, batch=32 if lengths[0] == 1 else 1)

@@ -7,9 +7,9 @@ import torch
 
 from .._checks import scale_or_default
 from .._runtime.launch import MIN_DOT, ceil_div, strides_of
-from .attention_tiles import THREE_PROGRAMS, choose_tile, count_splits, vector_blocks
+from .attention_tiles import THREE_PROGRAMS, choose_tile, count_splits, vector_blocks, without_64_row_products
 from .shares import share_width
-from .tiles import group_size, key_run, matrix_arguments, row_alignment
+from .tiles import group_size, key_run, matrix_arguments, row_alignment, swizzled_alike
 
 BOOST, BOOSTED_LENGTH = 14, 1024  # the probabilities of longer rows near float16's least normal number, 2^-14
 
@@ -68,6 +68,8 @@ class Problem:
         q, (batch, q_len, _, _), (_, k_len, kv_heads, _) = self.q, self.q.shape, self.k.shape
         self.padding, self.mask_bytes = padding, 0 if self.mask is None or padding else self.mask.element_size()
         self.tile = choose_tile(q, kv_heads, v_dim, self.mask_bytes)
+        if self.v is not None and not swizzled_alike((q, self.k, self.v), (self.block, self.v_block)):
+            self.tile = without_64_row_products(self.tile, q.device)
         self.row_tiles = batch * kv_heads * ceil_div(q_len * self.group, self.tile.rows)
         programs = self.row_tiles * max(ceil_div(v_dim, self.v_block), 1)
         self.splits = count_splits(programs, min(k_len, (self.window or k_len) + q_len), q.device)

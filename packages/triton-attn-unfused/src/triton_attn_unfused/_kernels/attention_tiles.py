@@ -58,6 +58,10 @@ def choose_tile(q: torch.Tensor, kv_heads: int, v_dim: int, mask_bytes: int = 0)
     return first_that_fits(tiles, bytes_needed, q.device)
 
 
+def without_64_row_products(tile: Tile, device: torch.device) -> Tile:
+    return Tile(32, tile.keys, 4, tile.num_stages) if tile.rows >= 64 and cuda_arch(device) == 90 else tile
+
+
 def count_splits(programs: int, keys: int, device: torch.device) -> int:
     """Into how many shares to split the keys that each program sees, so that the GPU is full."""
     wanted = RESIDENT * multiprocessors(device) // max(programs, 1)

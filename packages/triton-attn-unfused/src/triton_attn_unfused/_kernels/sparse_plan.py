@@ -14,7 +14,7 @@ from .._runtime.memory import Launcher, with_scratch
 from .shares import merge_tile, share_width
 from .sparse import sparse_attention_kernel
 from .sparse_merge import sparse_merge_kernel
-from .tiles import Tile, dim_block, follow_matmul_precision, group_size
+from .tiles import Tile, dim_block, follow_matmul_precision, group_size, swizzled_alike
 
 # Many heads on one key head are bound by arithmetic, and get Hopper's 64-row instructions.
 MANY_HEADS_TILE, MANY_HEADS_PIECE = Tile(64, 64, 8, 2), 512
@@ -30,7 +30,9 @@ def _piece_widths(dim: int, widest: int) -> tuple[int, ...]:
     return tuple(dim_block(dim - first, widest) for first in range(0, max(dim, 1), widest))
 
 
-def _choose_tile(q: torch.Tensor, kv_heads: int, v_dim: int, v_in_k: bool, fp8: bool) -> tuple[Tile, int, int]:
+def _choose_tile(
+    q: torch.Tensor, kv_heads: int, v_dim: int, v_in_k: bool, fp8: bool, caches: Sequence[torch.Tensor]
+) -> tuple[Tile, int, int]:
     """A tile, the widest piece of a vector, and how many programs a multiprocessor then holds."""
     (queries, heads, dim), size, room = q.shape, q.element_size(), shared_memory(q.device)
     group = group_size(heads, kv_heads)
@@ -43,7 +45,8 @@ def _choose_tile(q: torch.Tensor, kv_heads: int, v_dim: int, v_in_k: bool, fp8: 
     taller = programs > FEW_PROGRAMS and size == 2
     tile, piece = MANY_HEADS_TILE, mla_row.GROUP_DIM if fp8 else MANY_HEADS_PIECE
     if taller and group > 32 and cuda_arch(q.device) == 90 and bytes_needed(tile, piece, tile.num_stages) <= room:
-        return tile, piece, 1
+        if swizzled_alike((q, *caches), _piece_widths(dim, piece) + _piece_widths(v_dim, piece)):
+            return tile, piece, 1
 
     rows, piece = 32 if taller and group > 16 and not fp8 else 16, mla_row.GROUP_DIM if fp8 else PIECE
     # With work enough, two programs that take turns to wait for rows beat one that reads further ahead.
@@ -72,7 +75,7 @@ def plan_sparse_attention(
     row_bytes = k_cache.shape[-1] * k_cache.element_size() if len(k_cache) and k_strides[2] == 1 else 0
 
     def plan(v_in_k: bool) -> Launcher:
-        tile, piece, resident = _choose_tile(q, kv_heads, v_dim, v_in_k, fp8)
+        tile, piece, resident = _choose_tile(q, kv_heads, v_dim, v_in_k, fp8, (k_cache, v_cache))
         widths, v_widths = _piece_widths(dim, piece), _piece_widths(v_dim, piece)
         programs = queries * kv_heads * ceil_div(group, tile.rows)
         most_splits = min(max(resident * multiprocessors(device) // max(programs, 1), 1), MERGE_SPLITS[-1])

@@ -9,6 +9,7 @@ from .._runtime.launch import MIN_DOT, Launch, cuda_arch, power_of_two_above, sh
 from .._runtime.memory import Launcher
 
 ALIGNMENT = 16
+WIDEST_SWIZZLE = 64  # in 16-bit elements
 
 
 class Tile(NamedTuple):
@@ -29,6 +30,18 @@ class Tile(NamedTuple):
 def first_that_fits(tiles: Sequence[Tile], bytes_needed: Callable[[Tile], int], device: torch.device) -> Tile:
     """The first of `tiles` that the GPU has room for. The last must fit everywhere."""
     return next((tile for tile in tiles if bytes_needed(tile) <= shared_memory(device)), tiles[-1])
+
+
+def swizzled_alike(tensors: Sequence[torch.Tensor], blocks: Sequence[int]) -> bool:
+    """Whether tiles of these tensors' vectors, this many elements wide, all lie in shared memory in the same pattern.
+
+    A kernel with two kinds of product may use Hopper's 64-row instructions only then. Where two patterns take turns at
+    one address, the assembler of Triton 3.4 to 3.7 can leave a descriptor unset: results are wrong, or the GPU faults.
+    """
+    patterns = {min(block, WIDEST_SWIZZLE) for block in blocks}
+    if tensors[0].dtype == torch.float32 and min(patterns) < WIDEST_SWIZZLE // 2:  # tf32 values lie along their keys
+        return False
+    return len(patterns) == 1 and all(tensor.stride(-1) == 1 for tensor in tensors)
 
 
 def dim_block(dim: int, limit: int) -> int:
