@@ -31,9 +31,10 @@ TRITON_OF_TORCH = {
 OLDEST, MIDDLE, NEWEST = "2.8.0", "2.11.0", "2.16.0"
 CI_TAGS = {OLDEST: ["oldest"], MIDDLE: ["middle"], NEWEST: ["newest"]}
 PYTEST = ("pytest", "-q", "-n", "auto", "--maxprocesses=4")
+GPU_PYTEST = (*PYTEST, "--maxprocesses=16")  # compiling takes most of the time
 
-# racecheck is too slow for the tests that only a GPU runs, most of which have production sizes.
-SANITIZED_TESTS = {"memcheck": "not large", "racecheck": "not large and not gpu"}
+# Most tests that only a GPU runs have production sizes. There racecheck is too slow, and memcheck runs out of memory.
+SANITIZED_TESTS = "not large and not gpu and not not_for_sanitizer"
 LONG_RUN_SEEDS = 4  # of the property tests, which then make more than 10,000 calls
 
 # Without bytecode, every import of torch takes twice as long.
@@ -143,12 +144,12 @@ def install_for_gpu(session: nox.Session) -> None:
 def gpu(session: nox.Session) -> None:
     """Run every test on this machine's GPU, with a long run of the property tests. It needs 80 GB."""
     install_for_gpu(session)
-    session.run(*PYTEST, "--maxprocesses=16", f"--seeds={LONG_RUN_SEEDS}", *session.posargs)
+    session.run(*GPU_PYTEST, f"--seeds={LONG_RUN_SEEDS}", *session.posargs)
     session.run("pytest", "-q", "tests-integration", "-m", "timed")
 
 
 @nox.session
-@nox.parametrize("tool", list(SANITIZED_TESTS), ids=list(SANITIZED_TESTS))
+@nox.parametrize("tool", ["memcheck", "racecheck"], ids=["memcheck", "racecheck"])
 def sanitizer(session: nox.Session, tool: str) -> None:
     """Run the packages' tests on this machine's GPU under a tool of compute-sanitizer."""
     install_for_gpu(session)
@@ -157,16 +158,16 @@ def sanitizer(session: nox.Session, tool: str) -> None:
         *("compute-sanitizer", f"--tool={tool}", "--target-processes=all", "--error-exitcode=1"),
         *("--padding=4096", "--report-api-errors=no"),
         "--kernel-name=regex=^[a-z0-9_]+_kernel$",  # PyTorch's have C++ names
-        *("pytest", "-q", "-n6"),  # few, since each process of a sanitizer has memory of its own on the GPU
+        *GPU_PYTEST,
     ]
     planted = f"{SHARED}/testkit/planted_faults.py::test_{tool}"
-    report = session.run(*command, "-n1", planted, external=True, silent=True, success_codes=[1])
+    report = session.run(
+        *command, "-n1", "--max-worker-restart=0", planted, external=True, silent=True, success_codes=[1]
+    )
     if not re.search(r"=====.* at (overrun|race)_kernel", str(report)):
         session.error(f"{tool} missed a planted fault:\n{report}")
     paths = session.posargs or [f"packages/{package}" for package in PACKAGES]
-    session.run(
-        *command, "--kernels-only", "-m", f"{SANITIZED_TESTS[tool]} and not not_for_sanitizer", *paths, external=True
-    )
+    session.run(*command, "--kernels-only", "-m", SANITIZED_TESTS, *paths, external=True)
 
 
 @nox.session(reuse_venv=False)
