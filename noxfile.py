@@ -209,7 +209,7 @@ def release(session: nox.Session) -> None:
 @nox.parametrize("package", PACKAGES, ids=PACKAGES)
 def mutants(session: nox.Session, package: str) -> None:
     """Drop each mask, 64-bit cast and stride of a package's kernels in turn, and see that its tests on a CPU fail."""
-    install_cell(session, MIDDLE, *group("test"))
+    install_workspace(session, *group("test"))
     session.run("python", str(SHARED / "mutate.py"), package, *session.posargs)
 
 
