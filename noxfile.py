@@ -33,8 +33,10 @@ CI_TAGS = {OLDEST: ["oldest"], MIDDLE: ["middle"], NEWEST: ["newest"]}
 PYTEST = ("pytest", "-q", "-n", "auto", "--maxprocesses=4")
 GPU_PYTEST = (*PYTEST, "--maxprocesses=16")  # compiling takes most of the time
 
-# Most tests that only a GPU runs have production sizes. There racecheck is too slow, and memcheck runs out of memory.
-SANITIZED_TESTS = "not large and not gpu and not not_for_sanitizer"
+SANITIZED_TESTS = {
+    "memcheck": "not not_for_sanitizer",
+    "racecheck": "not not_for_sanitizer and not large and not gpu",  # too slow at production sizes
+}
 LONG_RUN_SEEDS = 4  # of the property tests, which then make more than 10,000 calls
 
 # Without bytecode, every import of torch takes twice as long.
@@ -149,7 +151,7 @@ def gpu(session: nox.Session) -> None:
 
 
 @nox.session
-@nox.parametrize("tool", ["memcheck", "racecheck"], ids=["memcheck", "racecheck"])
+@nox.parametrize("tool", list(SANITIZED_TESTS), ids=list(SANITIZED_TESTS))
 def sanitizer(session: nox.Session, tool: str) -> None:
     """Run the packages' tests on this machine's GPU under a tool of compute-sanitizer."""
     install_for_gpu(session)
@@ -157,6 +159,7 @@ def sanitizer(session: nox.Session, tool: str) -> None:
     command = [
         *("compute-sanitizer", f"--tool={tool}", "--target-processes=all", "--error-exitcode=1"),
         *("--padding=4096", "--report-api-errors=no"),
+        "--show-backtrace=device",  # before 2025.4.1, host backtraces keep Python's frames, and so every tensor, alive
         "--kernel-name=regex=^[a-z0-9_]+_kernel$",  # PyTorch's have C++ names
         *GPU_PYTEST,
     ]
@@ -167,7 +170,7 @@ def sanitizer(session: nox.Session, tool: str) -> None:
     if not re.search(r"=====.* at (overrun|race)_kernel", str(report)):
         session.error(f"{tool} missed a planted fault:\n{report}")
     paths = session.posargs or [f"packages/{package}" for package in PACKAGES]
-    session.run(*command, "--kernels-only", "-m", SANITIZED_TESTS, *paths, external=True)
+    session.run(*command, "--kernels-only", "-m", SANITIZED_TESTS[tool], *paths, external=True)
 
 
 @nox.session(reuse_venv=False)
