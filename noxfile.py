@@ -35,8 +35,13 @@ GPU_PYTEST = (*PYTEST, "--maxprocesses=16")  # compiling takes most of the time
 
 SANITIZED_TESTS = {
     "memcheck": "not not_for_sanitizer",
-    "racecheck": "not not_for_sanitizer and not large and not gpu",  # too slow at production sizes
+    # It takes minutes for one test at a production size, and loses track of launches from several threads.
+    "racecheck": "not not_for_sanitizer and not large and not gpu",
 }
+SANITIZED_PATHS = (
+    *(f"packages/{package}" for package in PACKAGES),
+    *("tests-integration/test_large_caches.py", "tests-integration/test_under_load.py"),
+)
 LONG_RUN_SEEDS = 4  # of the property tests, which then make more than 10,000 calls
 
 # Without bytecode, every import of torch takes twice as long.
@@ -153,7 +158,7 @@ def gpu(session: nox.Session) -> None:
 @nox.session
 @nox.parametrize("tool", list(SANITIZED_TESTS), ids=list(SANITIZED_TESTS))
 def sanitizer(session: nox.Session, tool: str) -> None:
-    """Run the packages' tests on this machine's GPU under a tool of compute-sanitizer."""
+    """Run the kernels' tests on this machine's GPU under a tool of compute-sanitizer."""
     install_for_gpu(session)
     session.env["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"  # or an overrun would land in the allocator's own block
     command = [
@@ -169,7 +174,7 @@ def sanitizer(session: nox.Session, tool: str) -> None:
     )
     if not re.search(r"=====.* at (overrun|race)_kernel", str(report)):
         session.error(f"{tool} missed a planted fault:\n{report}")
-    paths = session.posargs or [f"packages/{package}" for package in PACKAGES]
+    paths = session.posargs or SANITIZED_PATHS
     session.run(*command, "--kernels-only", "-m", SANITIZED_TESTS[tool], *paths, external=True)
 
 

@@ -49,6 +49,7 @@ def test_the_default_run_on_a_cpu_uses_the_kernels():
     assert "69 of 69 in all" in process.stdout
 
 
+@pytest.mark.allocator
 @pytest.mark.parametrize("sizes", ["", "--page-size 1 --top-k 33", "--requests 10 --context 5 --chunk 3"])
 def test_both_paths_match_the_dense_computation_and_each_other(sizes, backend, capsys):
     assert main([*SMALL.split(), *sizes.split(), "--backend", backend, "--path", "both"]) == 0
