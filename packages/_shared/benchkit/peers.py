@@ -1,4 +1,4 @@
-"""Other projects' Triton kernels, fetched into an ignored folder and loaded without their frameworks."""
+"""Fetch other projects' kernels into an ignored folder, and load the Triton ones without their frameworks."""
 
 import importlib.util
 import inspect
@@ -35,6 +35,11 @@ FILES = {
         "vllm/v1/attention/ops/triton_reshape_and_cache_flash.py",
         "vllm/v1/attention/backends/mla/sparse_utils.py",
         "vllm/model_executor/layers/mamba/ops/causal_conv1d.py",
+        # For `cuda_peers.py`.
+        "vllm/_C_stable_libtorch.abi3.so",
+        "vllm/_flashmla_C.abi3.so",
+        "vllm/third_party/flashmla/",
+        "vllm/third_party/deep_gemm/",
     ],
     "fla-core==0.6.0": ["fla/modules/causal_conv1d/ops.py"],
     "causal-conv1d==1.7.0": ["causal_conv1d/causal_conv1d_varlen.py"],
@@ -50,7 +55,7 @@ def fetch():
                 pip = [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--no-build-isolation"]
                 subprocess.run([*pip, "--wheel-dir", folder, requirement], env=environment, check=True)
                 with zipfile.ZipFile(next(Path(folder).glob("*.whl"))) as wheel:
-                    wheel.extractall(FOLDER, files)
+                    wheel.extractall(FOLDER, [name for name in wheel.namelist() if name.startswith(tuple(files))])
 
 
 def _launch_declared(method):

@@ -11,9 +11,9 @@ from ._runtime.operation import operation
 from ._runtime.parameters import Batched, Free, Table
 from ._runtime.plan import Result
 
-MAX_TOP_K = 8192  # a program holds four times as many scores in its registers
+MAX_TOP_K = 8192  # a program holds four times as many scores in its registers, and lists these in shared memory
 
-K = Annotated[int, Free(shrinks=False)]  # engines keep it fixed, and each power of two has kernels of its own
+K = Annotated[int, Free()]
 
 
 @operation()

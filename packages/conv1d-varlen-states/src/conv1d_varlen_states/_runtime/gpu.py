@@ -12,6 +12,8 @@ from .backend import interpreting
 
 MIN_DOT = 16  # the least side of a `tl.dot`
 TRITON_RELEASE = tuple(map(int, triton.__version__.split(".")[:2]))
+# Those that the Gluon kernels are tested with. Tests empty it to run the portable kernels on Hopper.
+GLUON_RELEASES = [(3, minor) for minor in range(6, 10)]
 
 
 def on(device: torch.device) -> AbstractContextManager[Any]:
@@ -41,3 +43,13 @@ def cuda_arch(device: torch.device) -> int:
     with on(device):
         target = triton.runtime.driver.active.get_current_target()
     return int(target.arch) if target.backend == "cuda" else 0
+
+
+def runs_gluon(device: torch.device) -> bool:
+    """Whether a plan may choose a kernel that is written in Gluon for Hopper."""
+    return cuda_arch(device) == 90 and TRITON_RELEASE in GLUON_RELEASES
+
+
+def is_seen_aligned(number: int) -> bool:
+    """Whether Triton takes an address or a stride to be aligned, as it must for an asynchronous copy to compile."""
+    return not number % 16

@@ -23,6 +23,8 @@ SCORED_KEYS = 64
 # They are shared between the table's entries and the keys that they lead to. Wider keys leave room for fewer.
 STAGES, WIDE_KEY_STAGES = 5, 2
 FILL_TILE = 1024
+SCHEDULED_TILES = 128
+TUNE: dict = {}
 
 
 class KeyTile(NamedTuple):
@@ -36,6 +38,9 @@ class ScoresTile(NamedTuple):
     dim: int  # likewise
     keys: int
     stages: int
+    columns: int
+    overlap: bool
+    least: int
 
 
 def key_tile(head_dim: int, elements: int) -> KeyTile:
@@ -50,10 +55,17 @@ def scores_tile(q: torch.Tensor, requests: int, operand_bytes: int) -> tuple[Sco
     most = min(min(MAX_QUERY_BYTES // dim // operand_bytes, MAX_QUERY_HEADS) // heads, MAX_QUERIES)
     per_program = maximum(minimum(ceil_div(queries, maximum(requests, 1)), most), 1)
     stages = STAGES if dim <= 128 else WIDE_KEY_STAGES
-    return ScoresTile(power_of_two_above(per_program), heads, dim, SCORED_KEYS, stages), per_program
+    per_program = minimum(per_program, TUNE.get("queries", 4))
+    n = power_of_two_above(per_program)
+    columns = minimum(n * heads, TUNE.get("columns", 128))
+    tile = ScoresTile(n, heads, dim, SCORED_KEYS, TUNE.get("stages", stages), columns, TUNE.get("overlap", False), TUNE.get("least", 256))
+    return tile, per_program
 
 
-def count_splits(query_tiles: int, per_program: int, max_len: int, device: torch.device) -> int:
-    """Among how many programs to split the keys of each tile of queries. Tiles of several queries get half as many."""
-    wanted = PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(device) // maximum(query_tiles * minimum(per_program, 2), 1)
-    return minimum(maximum(wanted, 1), ceil_div(max_len, MIN_SPLIT_KEYS))
+def scores_grid(tiles: int, tile: ScoresTile, max_len: int, device: torch.device) -> tuple[int, int, int]:
+    """How many groups of tiles, and the tiles and programs of each."""
+    groups = ceil_div(tiles, SCHEDULED_TILES)
+    per_group = ceil_div(tiles, maximum(groups, 1))
+    resident = TUNE.get("resident", 4) * multiprocessors(device)
+    programs = ceil_div(tiles * TUNE.get("splits", 6), resident) * resident // maximum(groups, 1)
+    return groups, per_group, minimum(programs, per_group * ceil_div(max_len, tile.least))

@@ -2,7 +2,10 @@
 
 from typing import NamedTuple
 
-from .._runtime.sizes import fixed, maximum, power_of_two_above
+import torch
+
+from .._runtime.gpu import cuda_arch, multiprocessors
+from .._runtime.sizes import ceil_div
 
 NARROW_TILE = 256  # slots, for short rows
 
@@ -14,15 +17,25 @@ COMPACT_TILE = 1024  # on an H200, 2,048 take 15% longer for 16,384 rows
 FEW_QUERIES = 512  # which leave the GPU idle, so that one wider step through a row is faster than two
 SLOTS_PER_WARP = 256  # half or twice as many take 5 to 16% longer
 
-# For each capacity, the most choices that a top-k kernel holds. More warps would lose more at barriers than they save.
-TOPK_WARPS = {128: 1, 256: 2, 512: 4, 1024: 4, 2048: 8, 4096: 16, 8192: 16}
-MAXIMA_TILE = 256
+# For top k. A thread holds up to 32 scores.
+SHORT_ROW, LONGEST_ROW = 8192, 32768  # that one program takes
+SHORT_CHUNK = 16384  # spreads a few long rows further, and on an H200 takes 4.8 µs where the longest takes 7.8
+TUNE: dict = {}
 
 
 class LookupTile(NamedTuple):
     slots: int
     within_one_query: bool
     staged_width: int  # of the table's row, if it is read whole; else 0
+
+
+class TopkTile(NamedTuple):
+    size: int
+    threads: int
+    num_warps: int
+    digit_bits: int
+    in_ptx: bool
+    narrow: bool
 
 
 def lookup_tile(k: int, table_width: int, is_prefill: bool) -> LookupTile:
@@ -39,6 +52,18 @@ def compact_tile(queries: int, k: int) -> tuple[int, int]:
     return slots, slots // SLOTS_PER_WARP
 
 
-def topk_capacity(k: int) -> int:
-    capacity: int = fixed(power_of_two_above(maximum(k, min(TOPK_WARPS))))
-    return capacity
+def _topk_tile(size: int, device: torch.device) -> TopkTile:
+    threads = size // 32
+    if cuda_arch(device):  # each thread looks after four bins
+        return TopkTile(size, threads, threads // 32, (4 * threads).bit_length() - 1, True, TUNE.get("narrow", False))
+    return TopkTile(size, threads, threads // 64, digit_bits=9, in_ptx=False, narrow=True)  # `tl.histogram` pays for every bin
+
+
+def row_tile(width: int, device: torch.device) -> TopkTile:
+    return _topk_tile(SHORT_ROW if width <= SHORT_ROW else LONGEST_ROW, device)
+
+
+def chunk_tile(queries: int, width: int, k: int, device: torch.device) -> TopkTile:
+    """A round keeps at most a quarter of the scores. Short chunks take twice the scratch, so only a few rows get them."""
+    is_one_wave = queries * ceil_div(width, SHORT_CHUNK) <= 2 * multiprocessors(device)
+    return _topk_tile(SHORT_CHUNK if is_one_wave & (4 * k <= SHORT_CHUNK) else LONGEST_ROW, device)

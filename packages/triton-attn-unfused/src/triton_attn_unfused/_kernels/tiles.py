@@ -7,7 +7,7 @@ import torch
 
 from .._runtime import mla_row
 from .._runtime.gpu import MIN_DOT, cuda_arch, multiprocessors, shared_memory
-from .._runtime.sizes import ceil_div, maximum, minimum, power_of_two_above
+from .._runtime.sizes import ceil_div, maximum, minimum, power_of_two_above, where
 
 WIDEST_SWIZZLE = 64  # in 16-bit elements
 
@@ -176,8 +176,6 @@ def weighted_sum_tile(probs: torch.Tensor, v: torch.Tensor, rows: int) -> tuple[
 
 # Sparse attention.
 
-# Many heads on one key head are bound by arithmetic, and get wgmma.
-WGMMA_TILE, WGMMA_CHUNK = Tile(64, 64, 8, 2), 512
 SPARSE_TILES = (Tile(16, 64, 4, 3), Tile(16, 64, 4, 2), Tile(16, 32, 4, 2), Tile(16, 16, 4, 2), Tile(16, 16, 4, 1))
 SPARSE_CHUNK = 64
 SPARSE_FP8_TILES = (Tile(16, 32, 4, 1), Tile(16, 16, 4, 1))
@@ -191,7 +189,19 @@ class SparseTiling(NamedTuple):
     chunk: int  # the most elements of a vector in one product
     resident: int  # programs that a multiprocessor holds
     read_ahead: bool = False  # by hand, where Triton does not
-    prefetch: bool = False  # to L2, where shared memory is full
+
+
+class HopperSparseConfig(NamedTuple):
+    kv_heads: int
+    group: int  # heads for each key head
+    heads: int  # of a task
+    head_axis: int
+    has_rope: bool
+    fp8: bool
+    loaders: int  # warp groups
+    # For the softmax, the sum of values and a second loader. The first loader gets the registers that are left.
+    warps: tuple[int, ...]
+    registers: tuple[int, ...]
 
 
 def chunk_widths(dim: int, widest: int) -> tuple[int, ...]:
@@ -199,22 +209,14 @@ def chunk_widths(dim: int, widest: int) -> tuple[int, ...]:
     return tuple(dim_block(dim - first, widest) for first in range(0, max(dim, 1), widest))
 
 
-def sparse_tiling(
-    q: torch.Tensor, caches: Sequence[torch.Tensor], kv_heads: int, group: int, v_dim: int, v_in_k: bool
-) -> SparseTiling:
+def sparse_tiling(q: torch.Tensor, kv_heads: int, group: int, v_dim: int, v_in_k: bool, fp8: bool) -> SparseTiling:
     (queries, _, dim), size, room = q.shape, q.element_size(), shared_memory(q.device)
-    fp8 = caches[0].dtype in mla_row.CACHE_DTYPES
 
     def bytes_needed(tile: Tile, chunk: int, buffers: int) -> int:
         key, value = sum(chunk_widths(dim, chunk)), 0 if v_in_k else sum(chunk_widths(v_dim, chunk))
         return (tile.rows * (key + tile.keys) + buffers * tile.keys * (key + value)) * size + 1024
 
     taller = size == 2 and group > 16 and queries * kv_heads * ceil_div(group, MIN_DOT) > FEW_PROGRAMS
-    tile, chunk = WGMMA_TILE, mla_row.GROUP_DIM if fp8 else WGMMA_CHUNK
-    if taller and group > 32 and is_hopper(q.device) and bytes_needed(tile, chunk, tile.num_stages) <= room:
-        if _swizzled_alike((q, *caches), chunk_widths(dim, chunk) + chunk_widths(v_dim, chunk)):
-            return SparseTiling(tile, chunk, resident=1, prefetch=True)
-
     rows, chunk = 32 if taller and not fp8 else 16, mla_row.GROUP_DIM if fp8 else SPARSE_CHUNK
     # With work enough, two programs that take turns to wait for rows beat one that reads further ahead.
     limit = room // 2 if 2 * queries * kv_heads * ceil_div(group, rows) > multiprocessors(q.device) else room
@@ -226,11 +228,34 @@ def sparse_tiling(
     return SparseTiling(tile, chunk, resident=1, read_ahead=fp8)
 
 
-def sparse_split_keys(programs: int, k: int, tiling: SparseTiling, device: torch.device) -> int:
+TUNE: dict = {}
+
+
+def hopper_sparse_config(q: torch.Tensor, kv_heads: int, group: int, fp8: bool) -> tuple[Tile, HopperSparseConfig]:
+    is_few = q.shape[0] * kv_heads * ceil_div(group, MIN_DOT) <= TUNE.get("few", FEW_PROGRAMS)
+    heads = 16 if group <= 16 or is_few else 32 if group <= 32 else 64
+    if heads == 64:  # its sums take 128 registers in each of 256 threads, which leaves room for one loader
+        warps, registers = (4, 8), (72 if fp8 else 104, 160 if fp8 else 168)
+    elif fp8 and TUNE.get("two", True):  # a loader waits for its rows before it decodes them, so two take turns
+        warps, registers = (4, 4, 4), (96, 160, 128) if heads == 32 else (112, 112, 144)
+    else:
+        warps, registers = (4, 4), (168, 168)
+    at_launch = 65536 // (32 * (4 + sum(warps))) // 8 * 8
+    config = HopperSparseConfig(
+        kv_heads, group, heads, int(heads < 64), q.shape[2] > mla_row.LATENT_DIM, fp8, len(warps) - 1, warps, registers
+    )
+    return Tile(heads, 64, 4, 1, at_launch), config
+
+
+def hopper_sparse_programs(tasks: int, device: torch.device) -> int:
+    """A program that takes several tasks loads the next while it ends the last. They must be enough to even out."""
+    return where(tasks > TUNE.get("rounds", 8) * multiprocessors(device), multiprocessors(device), tasks)
+
+
+def sparse_split_keys(tasks: int, k: int, tile: Tile, resident: int, device: torch.device) -> int:
     """How many of a query's slots one program takes, so that the GPU is full."""
-    wanted = tiling.resident * multiprocessors(device) // maximum(programs, 1)
-    most_splits = minimum(maximum(wanted, 1), SPARSE_MERGE_SPLITS[-1])
-    return maximum(ceil_div(k, most_splits * tiling.tile.keys), 1) * tiling.tile.keys
+    most_splits = minimum(maximum(resident * multiprocessors(device) // maximum(tasks, 1), 1), SPARSE_MERGE_SPLITS[-1])
+    return maximum(ceil_div(k, most_splits * tile.keys), 1) * tile.keys
 
 
 # Merging splits.

@@ -176,4 +176,5 @@ def _import_kernels() -> None:
     """They register their planning functions. That waits for the first launch, since only it needs Triton."""
     kernels = import_module(f"{NAMESPACE}._kernels")
     for module in pkgutil.walk_packages(kernels.__path__, f"{kernels.__name__}."):
-        import_module(module.name)
+        if ".hopper" not in module.name:  # those need Gluon, and are imported by the plans that choose them
+            import_module(module.name)

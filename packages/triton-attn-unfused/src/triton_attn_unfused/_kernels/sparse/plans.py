@@ -10,12 +10,13 @@ from ..._checks import scale_or_default
 from ..._runtime import mla_row
 from ..._runtime.device_fp8 import fp8_format
 from ..._runtime.device_functions import vector
+from ..._runtime.gpu import is_seen_aligned, runs_gluon
 from ..._runtime.plan import Launch, pointer, scratch
 from ..._runtime.sizes import ceil_div, maximum
 from ..._sparse import sparse_attention_op, sparse_attention_with_probs_op
 from ..partials import partial_width
 from ..precision import dot_precision
-from ..tiles import SPARSE_MERGE_SPLITS, chunk_widths, merge_tile, sparse_split_keys, sparse_tiling
+from ..tiles import SPARSE_MERGE_SPLITS, SparseTiling, hopper_sparse_config, hopper_sparse_programs, chunk_widths, merge_tile, sparse_split_keys, sparse_tiling
 from ..vectors import group_size
 from .attention import Config, Problem, sparse_attention_kernel, sparse_split_kernel, sparse_split_probs_kernel
 from .merge import Partials, QueryHeads, sparse_merge_kernel, sparse_merge_probs_kernel
@@ -26,6 +27,30 @@ def _row_cache(cache: torch.Tensor, dim: int) -> RowCache:
     if cache.dtype in mla_row.CACHE_DTYPES:
         return RowCache(pointer(cache, tl.uint8), head_stride=0, dim_stride=1, SLOT_STRIDE=cache.stride(0), DIM=dim)
     return RowCache(cache, cache.stride(1), cache.stride(2), SLOT_STRIDE=cache.stride(0), DIM=dim)
+
+
+def _suits_hopper(q: torch.Tensor, cache: torch.Tensor, rows: RowCache, out: torch.Tensor) -> bool:
+    """Whether the Gluon kernel can take a call whose values lie in its keys: MLA's dims, 16 bytes at a time."""
+    dims = (mla_row.LATENT_DIM, mla_row.LATENT_DIM + mla_row.ROPE_DIM)
+    if not (runs_gluon(q.device) and q.element_size() == 2 and q.shape[2] in dims and out.shape[2] == dims[0]):
+        return False
+    starts = (q.data_ptr(), *q.stride()[:2], cache.data_ptr(), rows.SLOT_STRIDE, rows.head_stride)
+    return q.stride(2) == rows.dim_stride == out.stride(2) == 1 and all(map(is_seen_aligned, starts))
+
+
+def _portable_config(q: torch.Tensor, tiling: SparseTiling, group: int, v_dim: int, v_in_k: bool, fp8: bool) -> Config:
+    widths, v_widths = chunk_widths(q.shape[2], tiling.chunk), chunk_widths(v_dim, tiling.chunk)
+    return Config(
+        group=group,
+        rows=tiling.tile.rows,
+        keys=tiling.tile.keys,
+        widths=widths,
+        v_widths=widths[: len(v_widths)] if v_in_k else v_widths,
+        v_in_k=v_in_k,
+        format=fp8_format(torch.float8_e4m3fn, q.device) if fp8 else None,
+        read_ahead=tiling.read_ahead,
+        precision=dot_precision(q, on_tensor_cores=False),
+    )
 
 
 @dataclass
@@ -51,9 +76,15 @@ class SparseCall:
         v_in_k = bool(same_strides and v_dim <= dim and k_cache.data_ptr() == v_cache.data_ptr())
 
         group = group_size(heads, kv_heads)
-        tiling = sparse_tiling(q, (k_cache, v_cache), kv_heads, group, v_dim, v_in_k)
-        self.tile, self.programs = tiling.tile, queries * kv_heads * ceil_div(group, tiling.tile.rows)
-        split_keys = sparse_split_keys(self.programs, k, tiling, q.device)
+        self.on_hopper = v_in_k and _suits_hopper(q, k_cache, keys, self.out)
+        if self.on_hopper:
+            (self.tile, self.config), resident = hopper_sparse_config(q, kv_heads, group, fp8), 1
+        else:
+            tiling = sparse_tiling(q, kv_heads, group, v_dim, v_in_k, fp8)
+            self.tile, resident = tiling.tile, tiling.resident
+            self.config = _portable_config(q, tiling, group, v_dim, v_in_k, fp8)
+        self.tasks = queries * kv_heads * ceil_div(group, self.tile.rows)  # in each split
+        split_keys = sparse_split_keys(self.tasks, k, self.tile, resident, q.device)
         self.problem = Problem(
             q=QueryHeads(q, *q.stride()),
             k_cache=keys,
@@ -65,24 +96,17 @@ class SparseCall:
             splits=maximum(ceil_div(k, split_keys), 1),
             split_keys=split_keys,
         )
-        widths, v_widths = chunk_widths(dim, tiling.chunk), chunk_widths(v_dim, tiling.chunk)
-        prefetches = tiling.prefetch and keys.dim_stride == 1 and k_cache.shape[0] > 0
-        self.config = Config(
-            group=group,
-            rows=self.tile.rows,
-            keys=self.tile.keys,
-            widths=widths,
-            v_widths=widths[: len(v_widths)] if v_in_k else v_widths,
-            v_in_k=v_in_k,
-            format=fp8_format(torch.float8_e4m3fn, q.device) if fp8 else None,
-            read_ahead=tiling.read_ahead,
-            prefetch_bytes=k_cache.shape[-1] * k_cache.element_size() if prefetches else 0,
-            precision=dot_precision(q, on_tensor_cores=False),
-        )
         self.output = QueryHeads(self.out, *self.out.stride())
 
     def attend(self, kernel: Any, **arguments: Any) -> Launch:
-        programs, options = self.programs * self.problem.splits, self.tile.compiler_options()
+        """Launch a kernel of `attention.py`, or its namesake for Hopper."""
+        programs = self.tasks * self.problem.splits
+        if self.on_hopper:
+            from .hopper import attention
+
+            kernel, arguments = getattr(attention, f"hopper_{kernel.fn.__name__}"), arguments | {"tasks": programs}
+            programs = hopper_sparse_programs(programs, self.q.device)
+        options = self.tile.compiler_options()
         return Launch(kernel, programs, problem=self.problem, CONFIG=self.config, **arguments, **options)
 
     def new_partials(self, extra_floats: int = 0) -> Partials:

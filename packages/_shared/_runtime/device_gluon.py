@@ -1,0 +1,16 @@
+"""What Gluon kernels share, and the names that differ between releases. Import it only where `runs_gluon` holds."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy
+
+from .gpu import TRITON_RELEASE
+
+barrier = gl.barrier if TRITON_RELEASE >= (3, 7) else gl.thread_barrier
+async_load = async_copy.async_load if TRITON_RELEASE >= (3, 8) else async_copy.async_copy_global_to_shared
+
+
+@gluon.jit
+def uniform(number):
+    """An int32 that is the same in every thread. Unless ptxas can see that, a loop on it uses no uniform registers."""
+    return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [number], gl.int32, False, 1)

@@ -1,0 +1,173 @@
+"""`scores` for Hopper, in Gluon, for pages that hold whole tiles of 64 keys.
+
+A program is one warp group. Several share a multiprocessor, so that one's wgmma runs while another sums its products.
+The keys are the rows of a product, and the heads of the tile's queries its columns. Four threads hold each row, two
+columns of every eight each. The queries take turns within those eight, so that with four queries a thread has all the
+heads of one, and sums them with no help from its neighbours.
+"""
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, warpgroup_mma, warpgroup_mma_wait
+
+from ..._runtime.device_functions import aligned, is_real, wait_for_earlier_kernels
+from ..._runtime.device_gluon import async_load, barrier, uniform
+from ..pages import locate
+from ..tiles import FILL_TILE, SCHEDULED_TILES, SCORED_KEYS
+from .schedule import fill_past_lengths, find_work, lengths_and_rows, load_weights, split_bounds
+
+_KEYS, _FILL_TILE, _SCHEDULED_TILES = map(gl.constexpr, (SCORED_KEYS, FILL_TILE, SCHEDULED_TILES))
+_BY_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+_COPIED = gl.constexpr(gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0]))  # eight threads copy a 128-byte line
+
+
+@gluon.constexpr_function
+def _products_layout(columns):
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 32])
+
+
+@gluon.constexpr_function
+def _scores_layout(queries):
+    """Where `[keys, queries]` lie once the products are summed."""
+    lanes = [[0, queries // 4], [0, queries // 2], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout([[8, 0]], lanes, [[16, 0], [32, 0]], [], [64, queries])
+
+
+@gluon.jit
+def _query_and_head(queries, work, column, QUERIES: gl.constexpr):
+    RUN: gl.constexpr = 8 // QUERIES
+    query, head = work.first_query + column % 8 // RUN, (column // 8 * RUN + column % RUN).to(gl.int64)
+    return query, head, (query < work.last_query) & (head < queries.HEADS)
+
+
+@gluon.jit
+def _load_queries(queries, work, q, QUERIES: gl.constexpr):
+    """Start each product's columns on their way to `q`, and return their weights."""
+    COLUMNS: gl.constexpr = q.shape[1]
+    STEPS: gl.constexpr = q.shape[0]
+    dim, weights = gl.arange(0, q.shape[2], gl.SliceLayout(0, _COPIED))[None, :], ()
+    for step in gl.static_range(STEPS):
+        column = step * COLUMNS + gl.arange(0, COLUMNS, gl.SliceLayout(1, _COPIED))
+        query, head, exists = _query_and_head(queries, work, column, QUERIES)
+        q_ptr = queries.ptr + query * queries.query_stride + head * queries.head_stride
+        async_load(q.index(step), q_ptr.to(gl.pointer_type(gl.float8e4nv))[:, None] + dim, exists[:, None])
+    async_copy.commit_group()
+    for step in gl.static_range(STEPS):
+        column = step * COLUMNS + gl.arange(0, COLUMNS, gl.SliceLayout(0, _products_layout(COLUMNS)))
+        query, head, exists = _query_and_head(queries, work, column, QUERIES)
+        weights += (load_weights(queries, query, head, exists),)
+    return weights
+
+
+@gluon.jit
+def _find_page(cache, table, row_ptr, first, listed):
+    """The page of the tile of keys from position `first`, or -1 from position `listed` on."""
+    entry = first.to(gl.uint32) // cache.PAGE_SIZE
+    return gl.load(row_ptr + entry.to(gl.int64) * table.column_stride, mask=first < listed, other=-1)
+
+
+@gluon.jit
+def _copy_keys(cache, page, first, keys, scales):
+    """Start a tile on its way to shared memory, and return 1 if its page is real."""
+    real, offset = is_real(page, cache.num_pages, -1), aligned(first % cache.PAGE_SIZE, _KEYS)
+    keys_ptr, scales_ptr = locate(cache, page, offset)
+    key, dim = gl.arange(0, _KEYS, gl.SliceLayout(1, _COPIED)), gl.arange(0, keys.shape[1], gl.SliceLayout(0, _COPIED))
+    byte = key[:, None] * cache.HEAD_DIM + dim[None, :]
+    async_load(keys, keys_ptr.to(gl.pointer_type(gl.float8e4nv)) + byte, real)
+    async_load(scales, scales_ptr + gl.arange(0, _KEYS, _BY_THREAD), real)
+    async_copy.commit_group()
+    return real.to(gl.int32)
+
+
+@gluon.jit
+def _multiply(keys, q, COLUMNS: gl.constexpr):
+    unused = gl.zeros([_KEYS, COLUMNS], gl.float32, _products_layout(COLUMNS))
+    return warpgroup_mma(keys, q.permute((1, 0)), unused, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _columns_by_eight(x):
+    """`[rows, 8 n]` as a tuple of n `[rows, 8]`, which moves no data."""
+    parts = (gl.permute(gl.reshape(x, [x.shape[0], x.shape[1] // 8, 8]), (0, 2, 1)),)
+    for level in gl.static_range(5):
+        if 16 << level <= x.shape[1]:
+            halves = ()
+            for i in gl.static_range(len(parts)):
+                halves += gl.split(gl.reshape(parts[i], [x.shape[0], 8, x.shape[1] >> level + 4, 2]))
+            parts = halves
+    return parts
+
+
+@gluon.jit
+def _add_heads(sums, products, weights):
+    """One chain of fused multiply-adds for each of a thread's sums. Triton 3.9's `sum` would take half as many again."""
+    terms = _columns_by_eight(gl.maximum(products, 0.0, tl.PropagateNan.ALL))
+    factors = _columns_by_eight(gl.broadcast(weights[None, :], products)[0])
+    for i in gl.static_range(len(terms)):
+        sums = terms[i] * factors[i] if sums is None else gl.fma(terms[i], factors[i], sums)
+    return sums
+
+
+@gluon.jit
+def hopper_scores_kernel(cache, table, queries, schedule, out, TILE: gl.constexpr, OVERLAP: gl.constexpr):
+    wait_for_earlier_kernels(OVERLAP)
+    COLUMNS: gl.constexpr = TILE.columns  # of one product
+    STEPS: gl.constexpr = TILE.queries * TILE.heads // COLUMNS
+    AHEAD: gl.constexpr = TILE.stages - 1
+    SCORES: gl.constexpr = _scores_layout(TILE.queries)
+    SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(128, 8)
+    q = gl.allocate_shared_memory(gl.float8e4nv, [STEPS, COLUMNS, TILE.dim], SWIZZLED)
+    keys = gl.allocate_shared_memory(gl.float8e4nv, [TILE.stages, _KEYS, TILE.dim], SWIZZLED)
+    scales = gl.allocate_shared_memory(gl.float32, [TILE.stages, _KEYS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+    work = find_work(queries, schedule, gl.arange(0, _SCHEDULED_TILES, _BY_THREAD), TILE.queries)
+    weights = _load_queries(queries, work, q, TILE.queries)
+    member = gl.arange(0, TILE.queries, gl.SliceLayout(0, SCORES))
+    lengths, rows = lengths_and_rows(queries, table, work, work.first_query + member, schedule.max_len)
+    key = gl.arange(0, _KEYS, gl.SliceLayout(1, SCORES))[:, None]
+    out_ptr = out.ptr + (work.first_query + member[None, :]) * out.row_stride + key.to(gl.int64) * out.column_stride
+
+    # One pass for each row of the table that the tile's queries use.
+    row = gl.max(rows, 0)
+    while uniform((row >= -1).to(gl.int32)) != 0:
+        seen = gl.where(rows == row, lengths, 0)
+        start, stop = split_bounds(gl.max(seen, 0), work, TILE.least, _KEYS)
+        start, stop = uniform(start), uniform(stop)
+        if start < stop:
+            pages, room, row_ptr = (), seen[None, :] - key, table.ptr + row * table.row_stride
+            listed = gl.minimum(gl.where(row >= 0, table.width, 0).to(gl.int64) * cache.PAGE_SIZE, stop).to(gl.int32)
+            for i in gl.static_range(AHEAD + 1):
+                pages += (_find_page(cache, table, row_ptr, start + i * _KEYS, listed),)
+            real_tiles, page = 0, pages[AHEAD]  # a bit for each tile on its way, and the page of the next
+            for i in gl.static_range(AHEAD):
+                real_tiles |= _copy_keys(cache, pages[i], start + i * _KEYS, keys.index(i), scales.index(i)) << i
+
+            stage, free = 0, AHEAD
+            for first in range(start, stop, _KEYS):
+                async_copy.wait_group(AHEAD - 1)
+                barrier()
+                scale = scales.index(stage).load(gl.SliceLayout(1, SCORES))
+                pending, ahead = _multiply(keys.index(stage), q.index(0), COLUMNS), first + AHEAD * _KEYS
+                real_tiles |= _copy_keys(cache, page, ahead, keys.index(free), scales.index(free)) << AHEAD
+                page, sums = _find_page(cache, table, row_ptr, ahead + _KEYS, listed), None
+                for step in gl.static_range(1, STEPS):
+                    if TILE.overlap:
+                        following = _multiply(keys.index(stage), q.index(step), COLUMNS)
+                        sums = _add_heads(sums, warpgroup_mma_wait(1, deps=[pending]), weights[step - 1])
+                        pending = following
+                    else:
+                        sums = _add_heads(sums, warpgroup_mma_wait(0, deps=[pending]), weights[step - 1])
+                        pending = _multiply(keys.index(stage), q.index(step), COLUMNS)
+                sums = _add_heads(sums, warpgroup_mma_wait(0, deps=[pending]), weights[STEPS - 1])
+                sums = gl.sum(gl.reshape(sums, [_KEYS, TILE.queries, 8 // TILE.queries]), 2)
+                score = gl.convert_layout(sums, SCORES, assert_trivial=True) * scale[:, None]
+                score = gl.where(real_tiles & 1 != 0, score, float("-inf"))
+                gl.store(out_ptr + first.to(gl.int64) * out.column_stride, score, mask=first < room)
+                stage, free, real_tiles = gl.where(stage == AHEAD, 0, stage + 1), stage, real_tiles >> 1
+            async_copy.wait_group(0)  # before another pass takes the same buffers
+            barrier()
+        row = gl.max(gl.where(rows < row, rows, -2), 0)
+    async_copy.wait_group(0)
+    if schedule.FILL:
+        fill_past_lengths(queries, work, out, schedule.max_len, gl.arange(0, _FILL_TILE, _BY_THREAD))

@@ -1,0 +1,134 @@
+"""What each program of `scores` does: it keeps a tile of neighbouring queries on the chip, and takes a split of their keys.
+
+The grid is fixed by the shapes. The programs read the lengths, and share themselves out so that a long request gets
+more of them than a short one. Gluon kernels call these functions too, so their callers make each `arange`.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..._runtime.device_functions import Indices, Matrix, runtime_range
+from ..._runtime.device_requests import request_span
+from ..._runtime.device_tables import find_row
+from ..._runtime.plan import Unspecialized
+
+_FILL_COST = tl.constexpr(1 / 32)  # of a score's 4 bytes, against a key's 132
+
+
+class Queries(NamedTuple):
+    ptr: Any
+    query_stride: int
+    head_stride: int
+    dim_stride: int
+    weights: Matrix | None
+    scales: Matrix | None
+    lengths: Indices | None
+    total: Unspecialized
+    per_tile: Unspecialized
+    HEADS: int
+    FORMAT: int
+
+
+class Schedule(NamedTuple):
+    """Tiles of queries are taken in groups, each of which shares out its own programs."""
+
+    tiles: Unspecialized  # in a group
+    programs: Unspecialized  # for a group
+    max_len: Unspecialized
+    FILL: bool
+
+
+class Work(NamedTuple):
+    tile: Any
+    first_query: Any
+    last_query: Any
+    split: Any
+    splits: Any
+
+
+@triton.jit
+def _load_lengths(queries, query, exists, max_len):
+    lengths = tl.load(queries.lengths.ptr + query * queries.lengths.stride, mask=exists, other=0)
+    return tl.minimum(tl.maximum(lengths, 0), max_len).to(tl.int32)
+
+
+@triton.jit
+def _tile_costs(queries, schedule, first_query, exists, QUERIES: tl.constexpr):
+    """An estimate, in keys. Finding rows is slow, so a query one longer than the last is taken to share its keys."""
+    cost, last_length = first_query.to(tl.float32) * 0, (first_query * 0).to(tl.int32)
+    for i in tl.static_range(QUERIES):
+        is_query = exists & (first_query + i < tl.minimum(first_query + queries.per_tile, queries.total))
+        length = _load_lengths(queries, first_query + i, is_query, schedule.max_len)
+        cost += tl.where(tl.abs(length - last_length) > 1, length, 0)
+        if schedule.FILL:
+            cost += tl.where(is_query, schedule.max_len - length, 0) * _FILL_COST
+        last_length = length
+    return cost
+
+
+@triton.jit
+def find_work(queries, schedule, tile, QUERIES: tl.constexpr):
+    """`tile` is an `arange` that covers a group. Each tile gets one program, and a share of the rest by its cost."""
+    group, program = tl.program_id(0) // schedule.programs, tl.program_id(0) % schedule.programs
+    own_tile, start, stop = group.to(tl.int64) * schedule.tiles, 0, schedule.programs
+    if schedule.tiles > 1:
+        costs = _tile_costs(queries, schedule, (own_tile + tile) * queries.per_tile, tile < schedule.tiles, QUERIES)
+        costs = (costs * (2.0**20 / schedule.max_len)).to(tl.int32)  # whose running totals cannot round downwards
+        share = (schedule.programs - schedule.tiles) / tl.maximum(tl.sum(costs, 0), 1).to(tl.float32)
+        ends = tile + 1 + (tl.cumsum(costs, 0).to(tl.float32) * share).to(tl.int32)
+        ends = tl.where(tile < schedule.tiles - 1, ends, schedule.programs)
+        before = tl.max(tl.where(ends <= program, ends * tile.shape[0] + tile + 1, 0), 0)
+        start, stop = before // tile.shape[0], tl.min(tl.where(ends > program, ends, schedule.programs), 0)
+        own_tile += before % tile.shape[0]
+    last_query = tl.minimum((own_tile + 1) * queries.per_tile, queries.total)
+    return Work(own_tile, own_tile * queries.per_tile, last_query, program - start, stop - start)
+
+
+@triton.jit
+def lengths_and_rows(queries, table, work, query, max_len):
+    """A query's row of the table is -1 if it has none, and -2 if the query is not one of this tile's."""
+    lengths = _load_lengths(queries, query, query < work.last_query, max_len)
+    # Where each request has one tile of drafts, this spares a bisection, which takes 2 µs on an H200.
+    request, is_its_tile = work.tile, False
+    if table.cu_seqlens is not None:
+        start, end, in_order = request_span(table.cu_seqlens, request, request < table.num_requests, queries.total)
+        is_its_tile = in_order & (start <= work.first_query) & (work.last_query <= end)
+    if is_its_tile:
+        rows = query * 0 + request
+    else:
+        rows, has_row = find_row(table, query, queries.total)
+        rows = tl.where(has_row, rows, -1)
+    return lengths, tl.where(query < work.last_query, rows, -2)
+
+
+@triton.jit
+def split_bounds(count, work, LEAST: tl.constexpr, STEP: tl.constexpr):
+    """The bounds of this program's run of `count` places."""
+    size = tl.maximum(tl.cdiv(tl.cdiv(count, work.splits), STEP) * STEP, LEAST)
+    return work.split * size, tl.minimum((work.split + 1) * size, count)
+
+
+@triton.jit
+def load_weights(queries, query, head, exists):
+    given, scales = queries.weights, queries.scales
+    weights = tl.load(given.ptr + query * given.row_stride + head * given.column_stride, mask=exists, other=0)
+    if queries.scales is not None:
+        weights *= tl.load(scales.ptr + query * scales.row_stride + head * scales.column_stride, mask=exists, other=0)
+    return weights
+
+
+@triton.jit
+def fill_past_lengths(queries, work, out, max_len, column):
+    """`column` is an `arange` of as many scores as to write at a time."""
+    STEP: tl.constexpr = column.shape[0]
+    for i in runtime_range((work.last_query - work.first_query).to(tl.int32)):
+        query = work.first_query + i
+        length = _load_lengths(queries, query, True, max_len)
+        aligned_length = length // 32 * 32  # so that a warp writes whole lines
+        start, stop = split_bounds(tl.where(length < max_len, max_len - aligned_length, 0), work, STEP, STEP)
+        for first in runtime_range(aligned_length + start, aligned_length + stop, STEP):
+            position = first + column
+            score_ptr = out.ptr + query * out.row_stride + position.to(tl.int64) * out.column_stride
+            tl.store(score_ptr, float("-inf"), mask=(position >= length) & (position < max_len))

@@ -1,0 +1,1 @@
+"""The exact top k of each row of scores."""

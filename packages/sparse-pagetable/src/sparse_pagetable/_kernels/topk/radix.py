@@ -1,0 +1,65 @@
+"""Choose exactly the k best of the scores that one program holds in its registers, by radix selection."""
+
+import triton
+import triton.language as tl
+
+from ..._runtime.device_functions import INTERPRETED
+from .bitmaps import Bitmap, count_bits, lowest_bits, sums_before, to_words
+from .shared_memory import histogram
+
+_NEVER = tl.constexpr(0xFF800000)  # the key of -inf, which starts a bin of any first digit of 9 bits or more
+
+
+@triton.jit
+def _keys(x):
+    """float32 scores as uint32 keys, of which the least is the best. NaN gets the key of -inf, and -0.0 that of 0.0."""
+    if INTERPRETED:  # where a maximum may keep NaN
+        x = tl.where(x == x, x, float("-inf"))
+    bits = (0.0 - tl.maximum(x, float("-inf"))).to(tl.int32, bitcast=True)
+    return (bits ^ ((bits >> 31) | -(2**31))).to(tl.uint32, bitcast=True)
+
+
+@triton.jit
+def _last_bin(counts, wanted, CROWD: tl.constexpr):
+    """The bin of the last of the `wanted` least keys, how many of them it holds, and whether it holds others too."""
+    wanted -= sums_before(counts[0] + counts[1] + counts[2] + counts[3])
+    first_digit, found = 4 * tl.arange(0, wanted.shape[0]), tl.zeros_like(wanted)
+    for i in tl.static_range(4):  # the three results share a word, so that one reduction finds them
+        packed = (first_digit + i << 16) + (wanted << 2) * 1 + (wanted < counts[i]).to(tl.int32)
+        if CROWD:
+            packed += tl.where(counts[i] > CROWD, 2, 0)
+        found = tl.where(wanted > 0, packed, found)
+        wanted -= counts[i]
+    found = tl.max(found)
+    return (found >> 16).to(tl.uint32), (found & 0xFFFF) >> 2, (found & 1) > 0, (found & 2) > 0
+
+
+@triton.jit
+def choose_best(x, k, address, DIGIT_BITS: tl.constexpr, UNUSED_BITS: tl.constexpr, NARROW: tl.constexpr):
+    """The bitmap of a tile's k largest scores. Ties go to the first, and NaN and -inf are never chosen.
+
+    The last UNUSED_BITS bits of every score are zero.
+    """
+    # The last key to choose is one of the `2 ** shift` from `low` on. Each histogram settles one more digit of it.
+    keys, k, shift = _keys(x), tl.minimum(k, x.numel), tl.full([], 32 - DIGIT_BITS, tl.uint32)
+    digit, wanted, tied, crowded = _last_bin(histogram((keys >> shift).to(tl.int32), address, 2**DIGIT_BITS), k, NARROW * x.numel // 2)
+    low = digit << shift
+    if NARROW:
+        if crowded & (low < _NEVER):
+            last = low + ((1 << shift) - 1)
+            low, high = low + tl.min(tl.min(keys - low, 0)), last - tl.min(tl.min(last - keys, 0))
+            shift = tl.maximum(((high - low).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 126, 0).to(tl.uint32)
+    while tied & (shift > UNUSED_BITS) & (low < _NEVER):
+        offsets = tl.minimum(keys - low, 1 << shift)  # all other keys share the digit after the last
+        shift -= tl.minimum(shift, DIGIT_BITS)
+        digit, wanted, tied, crowded = _last_bin(histogram((offsets >> shift).to(tl.int32), address, 2**DIGIT_BITS), wanted, 0)
+        low += digit << shift
+
+    best = to_words(keys <= tl.minimum(low + ((1 << shift) - 1), _NEVER - 1))
+    if tied & (low < _NEVER):
+        better = tl.zeros_like(best)
+        if wanted < k:
+            better = to_words(keys < low)
+        best = better | lowest_bits(best ^ better, wanted - sums_before(count_bits(best ^ better)))
+    ends = sums_before(count_bits(best)) + count_bits(best)
+    return Bitmap(best, ends, tl.full([], x.shape[0], tl.int32), k - tl.where(low < _NEVER, 0, wanted))

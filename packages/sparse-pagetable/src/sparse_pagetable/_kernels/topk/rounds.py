@@ -1,0 +1,212 @@
+"""The kernels behind `topk` and `topk_slots`.
+
+One program chooses from a row that fits its registers. A longer row is first cut into chunks, and a program for each
+passes the chunk's k best on as candidates, in order of position. Such rounds repeat until the candidates fit. The
+launches follow from the width of the scores, and a row sits out the rounds that its length does not need.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from ..._runtime.device_functions import (
+    INTERPRETED,
+    FreeWidthMatrix,
+    Indices,
+    indices_group,
+    runtime_range,
+    wait_for_earlier_kernels,
+)
+from ..._runtime.device_tables import find_row, table_group
+from ..._runtime.plan import Launch, Unspecialized, scratch
+from ..._runtime.sizes import ceil_div
+from ..._topk import topk_op, topk_slots_op
+from ..lookup import page_of, slots_in_row
+from ..tiles import LONGEST_ROW, TopkTile, chunk_tile, row_tile
+from .bitmaps import load_tile
+from .radix import choose_best
+from .shared_memory import allocate, list_places, listed_places
+
+UNUSED_BITS = {torch.float32: 0, torch.float16: 13, torch.bfloat16: 16}  # of a score that is widened to float32
+_LONGEST_ROW = tl.constexpr(LONGEST_ROW)
+_WRITTEN = tl.constexpr(2048)  # choices at a time
+
+
+class Scores(NamedTuple):
+    ptr: Unspecialized  # which also keeps Triton from giving a thread neighbouring scores
+    width: Unspecialized
+    row_stride: Unspecialized
+    column_stride: int
+    lengths: Indices | None
+    UNUSED_BITS: int
+
+
+class Candidates(NamedTuple):
+    """float32 scratch. A query has `room` scores and then their positions, and the rounds take turns at two places."""
+
+    ptr: Unspecialized
+    room: Unspecialized
+    second_place: Unspecialized
+    CHUNK: int
+
+
+@triton.jit
+def _row_length(scores, query):
+    if scores.lengths is None:
+        length = scores.width
+    else:
+        length = tl.load(scores.lengths.ptr + query * scores.lengths.stride)
+        length = tl.minimum(tl.maximum(length, 0), scores.width).to(tl.int32)
+    return length
+
+
+@triton.jit
+def _candidates_after(rounds, candidates, query):
+    return candidates.ptr + query * 2 * candidates.room + (rounds - 1) % 2 * candidates.second_place
+
+
+@triton.jit
+def _widened(x):
+    if INTERPRETED and x.dtype == tl.bfloat16:  # whose own cast garbles subnormals
+        x = (x.to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    return x.to(tl.float32)
+
+
+@triton.jit
+def _choose_from(scores, candidates, query, rounds, first, count, k, address, TILE: tl.constexpr, WORD: tl.constexpr):
+    # Each branch has loads of its own, since Triton 3.6 cannot compile a choice between two pointers for ROCm.
+    if candidates is not None and rounds > 0:
+        x = load_tile(_candidates_after(rounds, candidates, query) + first, 1, count, TILE.threads, WORD)
+    else:
+        row_ptr = scores.ptr + query * scores.row_stride + tl.cast(first, tl.int64) * scores.column_stride
+        x = _widened(load_tile(row_ptr, scores.column_stride, count, TILE.threads, WORD))
+    return choose_best(x, k, address, TILE.digit_bits, scores.UNUSED_BITS, TILE.narrow)
+
+
+@triton.jit
+def _positions(candidates, query, rounds, index, exists):
+    """Of the scores at these indices among those that are left after some rounds, or -1."""
+    position = tl.where(exists, index, -1)
+    if candidates is not None and rounds > 0:
+        positions_ptr = (_candidates_after(rounds, candidates, query) + candidates.room).to(tl.pointer_type(tl.int32))
+        position = tl.load(positions_ptr + index, mask=exists, other=-1)
+    return position
+
+
+@triton.jit(do_not_specialize=["k", "rounds", "chunks"])
+def candidates_kernel(scores, candidates, k, rounds, chunks, TILE: tl.constexpr, OVERLAP: tl.constexpr):
+    """One more round, after `rounds` earlier ones. A chunk with fewer than k to choose passes on -inf for the rest."""
+    wait_for_earlier_kernels(OVERLAP)
+    query, chunk = (tl.program_id(0) // chunks).to(tl.int64), tl.program_id(0) % chunks
+    length, first = _row_length(scores, query), chunk * candidates.CHUNK
+    for _ in runtime_range(rounds):
+        length = tl.cdiv(length, candidates.CHUNK) * k
+    if (length > _LONGEST_ROW) & (first < length):
+        address = allocate() if TILE.in_ptx else None
+        best = _choose_from(scores, candidates, query, rounds, first, length - first, k, address, TILE, 32)
+        list_places(best, address)
+        next_ptr = _candidates_after(rounds + 1, candidates, query) + chunk * k
+        for first_column in runtime_range(0, k, _WRITTEN):
+            column = first_column + tl.arange(0, _WRITTEN)
+            index, exists = first + listed_places(best, column, address), column < best.count
+            if rounds > 0:
+                x = tl.load(_candidates_after(rounds, candidates, query) + index, mask=exists, other=float("-inf"))
+            else:
+                score_ptr = scores.ptr + query * scores.row_stride + index.to(tl.int64) * scores.column_stride
+                x = _widened(tl.load(score_ptr, mask=exists, other=float("-inf")))
+            position = _positions(candidates, query, rounds, index, exists)
+            tl.store(next_ptr + column, x, mask=column < k)
+            tl.store((next_ptr + candidates.room).to(tl.pointer_type(tl.int32)) + column, position, mask=column < k)
+
+
+@triton.jit
+def _write_best(scores, candidates, out, k, table, queries, PAGE: tl.constexpr, TILE: tl.constexpr):
+    """Write a query's best positions, or given a table their slots."""
+    query, rounds = tl.program_id(0).to(tl.int64), 0
+    address = allocate() if TILE.in_ptx else None
+    length = _row_length(scores, query)
+    if PAGE is not None:
+        row, has_row = find_row(table, query, queries)
+    if candidates is not None:
+        while length > _LONGEST_ROW:
+            length, rounds = tl.cdiv(length, candidates.CHUNK) * k, rounds + 1
+
+    # The work follows the length, because engines give scores as wide as their longest context.
+    if length <= 8 * TILE.threads:
+        best = _choose_from(scores, candidates, query, rounds, 0, length, k, address, TILE, 8)
+    elif 32 * TILE.threads == _LONGEST_ROW and length <= 16 * TILE.threads:
+        best = _choose_from(scores, candidates, query, rounds, 0, length, k, address, TILE, 16)
+    else:
+        best = _choose_from(scores, candidates, query, rounds, 0, length, k, address, TILE, 32)
+    list_places(best, address)
+    for first_column in runtime_range(0, k, _WRITTEN):
+        column = first_column + tl.arange(0, _WRITTEN)
+        chosen = _positions(candidates, query, rounds, listed_places(best, column, address), column < best.count)
+        if PAGE is not None:
+            chosen = slots_in_row(chosen, table, row, has_row, PAGE)
+        tl.store(out.ptr + query * out.row_stride + column.to(tl.int64) * out.column_stride, chosen, mask=column < k)
+
+
+@triton.jit(do_not_specialize=["k"])
+def topk_kernel(scores, candidates, out, k, TILE: tl.constexpr, OVERLAP: tl.constexpr):
+    wait_for_earlier_kernels(OVERLAP)
+    _write_best(scores, candidates, out, k, None, None, None, TILE)
+
+
+@triton.jit(do_not_specialize=["k", "queries"])
+def topk_slots_kernel(
+    scores, candidates, out, k, table, queries, PAGE: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr
+):
+    wait_for_earlier_kernels(OVERLAP)
+    _write_best(scores, candidates, out, k, table, queries, PAGE, TILE)
+
+
+def _plan_rounds(
+    kernel: Any, scores: torch.Tensor, k: int, lengths: torch.Tensor | None, out: torch.Tensor, **others: Any
+) -> list[Launch]:
+    """A launch for each round, then `kernel`, which also takes the `others`."""
+    if not k:
+        return []
+    (queries, width), device = scores.shape, scores.device
+    rows = Scores(scores, width, scores.stride(0), scores.stride(1), indices_group(lengths), UNUSED_BITS[scores.dtype])
+
+    def launch(kernel: Any, programs: int, tile: TopkTile, **arguments: Any) -> Launch:
+        return Launch(kernel, programs, scores=rows, k=k, TILE=tile, num_warps=tile.num_warps, **arguments)
+
+    launches, candidates = [], None
+    if width > LONGEST_ROW:
+        tile = chunk_tile(queries, width, k, device)
+        chunks = [ceil_div(width, tile.size)]  # in each round
+        while chunks[-1] * k > LONGEST_ROW:
+            chunks.append(ceil_div(chunks[-1] * k, tile.size))
+        room = sum(chunks[:2]) * k
+        candidates = Candidates(scratch("candidates", queries * 2 * room, torch.float32), room, chunks[0] * k, tile.size)
+        for rounds, count in enumerate(chunks):
+            launches.append(
+                launch(candidates_kernel, queries * count, tile, candidates=candidates, rounds=rounds, chunks=count)
+            )
+    result = FreeWidthMatrix(out, *out.stride())
+    return [*launches, launch(kernel, queries, row_tile(width, device), candidates=candidates, out=result, **others)]
+
+
+@topk_op.plan
+def plan_topk(scores: torch.Tensor, k: int, lengths: torch.Tensor | None, out: torch.Tensor) -> list[Launch]:
+    return _plan_rounds(topk_kernel, scores, k, lengths, out)
+
+
+@topk_slots_op.plan
+def plan_topk_slots(
+    scores: torch.Tensor,
+    k: int,
+    page_table: torch.Tensor,
+    page_size: int,
+    page_stride: int | None,
+    cu_seqlens: torch.Tensor | None,
+    rows: torch.Tensor | None,
+    lengths: torch.Tensor | None,
+    out: torch.Tensor,
+) -> list[Launch]:
+    table, page = table_group(page_table, cu_seqlens, rows), page_of(page_size, page_stride)
+    return _plan_rounds(topk_slots_kernel, scores, k, lengths, out, table=table, queries=scores.shape[0], PAGE=page)

@@ -1,0 +1,224 @@
+"""The kernels, which take the arguments of their namesakes in `../attention.py` and the number of tasks.
+
+A program has three kinds of warp: `load_rows` brings the rows, `_weigh` takes their online softmax, and `_sum_values`
+multiplies those weights by the rows' latents.
+
+wgmma multiplies 64 rows at a time. With 64 heads, those are the heads. With fewer, both products are transposed, so
+that the rows are keys in the first and the latent's dims in the second. `CONFIG.head_axis` is 0 or 1 accordingly.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from ...._runtime.device_functions import LOG2_E, aligned, wait_for_earlier_kernels
+from ...._runtime.device_gluon import barrier
+from ...partials import ROW_MAX, ROW_SUM, WIDTH_STEP
+from ...vectors import finite_or_zero, reciprocal_or_one
+from ..merge import TILE_MAXIMA, load_sinks, log_sum_exp
+from .pipeline import KEYS, LATENT_DIM, allocate, find_task, least, wait_until_served
+from .rows import load_rows
+
+# A row's maximum may lag this far behind, in base 2, so that most tiles rescale nothing. Weights then reach 256.
+_SLACK = gl.constexpr(8.0)
+
+
+@gluon.constexpr_function
+def _accumulator(row_warps, column_warps, columns):
+    return gl.NVMMADistributedLayout([3, 0], [row_warps, column_warps], [16, columns, 16])
+
+
+@gluon.jit
+def _heads_first(x, CONFIG: gl.constexpr):
+    return x if CONFIG.head_axis == 0 else x.permute((1, 0))
+
+
+@gluon.jit
+def _add_logits(q, keys, logits, IS_FIRST: gl.constexpr, CONFIG: gl.constexpr):
+    if CONFIG.head_axis == 0:
+        logits = warpgroup_mma(q, keys.permute((1, 0)), logits, use_acc=not IS_FIRST, is_async=True)
+    else:
+        logits = warpgroup_mma(keys, q.permute((1, 0)), logits, use_acc=not IS_FIRST, is_async=True)
+    return logits
+
+
+@gluon.jit
+def _logits(shared, step, scale, LAYOUT: gl.constexpr, CONFIG: gl.constexpr):
+    """A step's scaled logits, with -inf for padding, and how many tiles follow in its task."""
+    # The compiler cannot tell that this is zero. Otherwise it keeps q's 36 descriptors in registers, and spills them.
+    stage, zero = step & 1, step >> 31
+    mbarrier.wait(shared.loaded.index(stage), step >> 1 & 1)
+    fence_async_shared()
+    logits = gl.zeros([KEYS, CONFIG.heads], gl.float32, LAYOUT)
+    logits = _add_logits(shared.q_latent.index(zero), shared.latents.index(stage), logits, True, CONFIG)
+    if CONFIG.has_rope:
+        logits = _add_logits(shared.q_rope.index(zero), shared.ropes.index(stage), logits, False, CONFIG)
+    real = gl.expand_dims(shared.real.index(stage).load(gl.SliceLayout(CONFIG.head_axis, LAYOUT)), CONFIG.head_axis)
+    tiles_left = least(shared.tiles_left.index(stage))
+    return gl.where(real != 0, warpgroup_mma_wait(0, deps=[logits]) * scale, float("-inf")), tiles_left
+
+
+@gluon.jit
+def _pass_weights_on(shared, step, weights, rescale, CONFIG: gl.constexpr):
+    if CONFIG.head_axis == 0:
+        least_rescale = gl.min(gl.reshape(rescale, [4, 16]), 1)
+    wait_until_served(shared, step - 1)
+    shared.weights.store(_heads_first(weights, CONFIG))
+    shared.rescale.store(rescale)
+    if CONFIG.head_axis == 0:
+        shared.least_rescale.store(least_rescale)
+    fence_async_shared()
+    barrier()
+    mbarrier.arrive(shared.weighed.index(0))
+
+
+@gluon.jit
+def _weigh(problem, tasks, shared, lse_ptr, partials_ptr, width, probs_ptr, CONFIG: gl.constexpr):
+    KEY_AXIS: gl.constexpr = 1 - CONFIG.head_axis
+    LOGITS: gl.constexpr = _accumulator(4, 1, CONFIG.heads)
+    BY_HEAD: gl.constexpr = gl.SliceLayout(KEY_AXIS, LOGITS)
+    member, step = gl.arange(0, CONFIG.heads, BY_HEAD), 0
+    for index in range(gl.program_id(0), tasks, gl.num_programs(0)):
+        task = find_task(problem, index, CONFIG)
+        head, row, exists = task.first_head + member, task.first_row + member, member < task.heads
+        row_max = gl.full([CONFIG.heads], float("-inf"), gl.float32, BY_HEAD)
+        row_sum = gl.zeros([CONFIG.heads], gl.float32, BY_HEAD)
+        if problem.sinks is not None:  # a sink is a key with no value, which the first split has already seen
+            row_max = gl.where(task.split == 0, load_sinks(problem.sinks, head, exists) * LOG2_E, row_max)
+            row_sum += gl.where(task.split == 0, 1.0, 0.0)
+        if partials_ptr is not None:
+            partial_ptr = partials_ptr + (row * problem.splits + task.split) * width + LATENT_DIM
+
+        tile, tiles_left = 0, 1
+        while tiles_left > 0:
+            logits, tiles_left = _logits(shared, step, problem.scale * LOG2_E, LOGITS, CONFIG)
+            tile_max = gl.max(logits, KEY_AXIS)
+            new_max = gl.where(tile_max - row_max > _SLACK, tile_max, row_max)
+            shift = finite_or_zero(new_max)
+            weights, rescale = gl.exp2(logits - gl.expand_dims(shift, KEY_AXIS)), gl.exp2(row_max - shift)
+            narrow_weights = weights.to(shared.weights.dtype)
+            _pass_weights_on(shared, step, narrow_weights, rescale, CONFIG)
+            row_max, row_sum = new_max, row_sum * rescale + gl.sum(weights, KEY_AXIS)
+            if probs_ptr is not None:
+                key = gl.expand_dims(gl.arange(0, KEYS, gl.SliceLayout(CONFIG.head_axis, LOGITS)), CONFIG.head_axis)
+                key += task.split * problem.split_keys + tile * KEYS
+                prob_ptr = gl.expand_dims(probs_ptr + row * problem.slots.k, KEY_AXIS) + key
+                gl.store(prob_ptr, narrow_weights, mask=gl.expand_dims(exists, KEY_AXIS) & (key < problem.slots.k))
+                gl.store(partial_ptr + TILE_MAXIMA + tile, row_max, mask=exists)
+            tile, step = tile + 1, step + 1
+
+        if partials_ptr is None:
+            shared.normalizer.store(reciprocal_or_one(row_sum))
+            barrier()
+            mbarrier.arrive(shared.finished.index(0))
+            gl.store(lse_ptr + row, log_sum_exp(row_max, row_sum, problem.sinks, head, exists), mask=exists)
+        else:
+            gl.store(partial_ptr + ROW_MAX, row_max, mask=exists)
+            gl.store(partial_ptr + ROW_SUM, row_sum, mask=exists)
+
+
+@gluon.jit
+def _times_each_head(sums, factors, CONFIG: gl.constexpr):
+    DIM_AXIS: gl.constexpr = 1 - CONFIG.head_axis
+    return sums * gl.expand_dims(factors.load(gl.SliceLayout(DIM_AXIS, sums.type.layout)), DIM_AXIS)
+
+
+@gluon.jit
+def _add_values(shared, step, sums, CONFIG: gl.constexpr):
+    """Return the sums with this step's values, and how many tiles follow in its task."""
+    latents = shared.latents.index(step & 1)
+    mbarrier.wait(shared.weighed.index(0), step & 1)
+    if CONFIG.head_axis == 0:
+        if least(shared.least_rescale) < 1.0:
+            sums = _times_each_head(sums, shared.rescale, CONFIG)
+        pending = warpgroup_mma(shared.weights, latents, sums, is_async=True)
+    else:
+        sums = _times_each_head(sums, shared.rescale, CONFIG)
+        pending = warpgroup_mma(latents.permute((1, 0)), shared.weights.permute((1, 0)), sums, is_async=True)
+    tiles_left = least(shared.tiles_left.index(step & 1))
+    sums = warpgroup_mma_wait(0, deps=[pending])
+    barrier()
+    return sums, tiles_left
+
+
+@gluon.jit
+def _store_heads(first_ptr, head_stride, vectors, heads):
+    LAYOUT: gl.constexpr = vectors.type.layout
+    member = gl.arange(0, vectors.shape[0], gl.SliceLayout(1, LAYOUT))[:, None]
+    column = gl.arange(0, LATENT_DIM, gl.SliceLayout(0, LAYOUT))[None, :]
+    gl.store(first_ptr + member.to(gl.int64) * head_stride + column, vectors, mask=member < heads)
+
+
+@gluon.jit
+def _sum_values(problem, tasks, shared, out, partials_ptr, width, CONFIG: gl.constexpr):
+    WARPS: gl.constexpr = gl.num_warps()
+    step, finished = 0, 0
+    for index in range(gl.program_id(0), tasks, gl.num_programs(0)):
+        if CONFIG.head_axis == 0:  # ptxas refuses one wgmma that needs more registers than the launch gives a thread
+            sums = gl.zeros([CONFIG.heads, LATENT_DIM], gl.float32, _accumulator(4, WARPS // 4, 128))
+        else:
+            sums = gl.zeros([LATENT_DIM, CONFIG.heads], gl.float32, _accumulator(WARPS, 1, CONFIG.heads))
+        tiles_left = 1
+        while tiles_left > 0:
+            sums, tiles_left = _add_values(shared, step, sums, CONFIG)
+            mbarrier.arrive(shared.free.index(step & 1), pred=(tiles_left > 0) | (partials_ptr is not None))
+            step += 1
+
+        if partials_ptr is None:
+            # The result passes through the last stage, so that each thread can store 16 bytes at a time.
+            stage = (step - 1) & 1
+            passage = shared.latents.index(stage).slice(0, CONFIG.heads)
+            mbarrier.wait(shared.finished.index(0), finished & 1)
+            passage.store(_heads_first(_times_each_head(sums, shared.normalizer, CONFIG).to(passage.dtype), CONFIG))
+            barrier()
+            vectors = passage.load(gl.BlockedLayout([1, 8], [1, 32], [WARPS, 1], [1, 0]))
+            barrier()
+            mbarrier.arrive(shared.free.index(stage))
+            task, finished = find_task(problem, index, CONFIG), finished + 1
+            out_ptr = out.ptr + task.query * out.query_stride + task.first_head * out.head_stride
+            _store_heads(out_ptr, out.head_stride, vectors, task.heads)
+        else:
+            task, row_width = find_task(problem, index, CONFIG), aligned(width, WIDTH_STEP)
+            partial_ptr = partials_ptr + (task.first_row * problem.splits + task.split) * row_width
+            _store_heads(partial_ptr, problem.splits * row_width, _heads_first(sums, CONFIG), task.heads)
+
+
+@gluon.jit
+def _attend(problem, tasks, out, lse_ptr, partials_ptr, width, probs_ptr, CONFIG: gl.constexpr):
+    shared = allocate(problem.q.ptr.dtype.element_ty, CONFIG.heads)
+    SKIPS_PADDING: gl.constexpr = probs_ptr is None  # whose probabilities must be written
+    gl.warp_specialize(
+        [
+            (load_rows, (problem, tasks, shared, 0, SKIPS_PADDING, CONFIG)),
+            (_weigh, (problem, tasks, shared, lse_ptr, partials_ptr, width, probs_ptr, CONFIG)),
+            (_sum_values, (problem, tasks, shared, out, partials_ptr, width, CONFIG)),
+            (load_rows, (problem, tasks, shared, 1, SKIPS_PADDING, CONFIG)),
+        ][: 2 + CONFIG.loaders],
+        CONFIG.warps,
+        CONFIG.registers,
+    )
+
+
+@gluon.jit(do_not_specialize=["tasks"])
+def hopper_sparse_attention_kernel(problem, tasks, out, lse_ptr, CONFIG: gl.constexpr, OVERLAP: gl.constexpr):
+    wait_for_earlier_kernels(OVERLAP)
+    _attend(problem, tasks, out, lse_ptr, None, None, None, CONFIG)
+
+
+@gluon.jit(do_not_specialize=["tasks", "width"])
+def hopper_sparse_split_kernel(problem, tasks, partials_ptr, width, CONFIG: gl.constexpr, OVERLAP: gl.constexpr):
+    wait_for_earlier_kernels(OVERLAP)
+    _attend(problem, tasks, None, None, partials_ptr, width, None, CONFIG)
+
+
+@gluon.jit(do_not_specialize=["tasks", "width"])
+def hopper_sparse_split_probs_kernel(
+    problem, tasks, partials_ptr, width, probs_ptr, CONFIG: gl.constexpr, OVERLAP: gl.constexpr
+):
+    wait_for_earlier_kernels(OVERLAP)
+    _attend(problem, tasks, None, None, partials_ptr, width, probs_ptr, CONFIG)

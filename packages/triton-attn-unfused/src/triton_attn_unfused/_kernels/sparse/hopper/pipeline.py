@@ -1,0 +1,98 @@
+"""What the warps of a program share: their tasks, and the buffers and barriers between them.
+
+A task is one query, some of the heads that share a key head, and one split of the slots. Its keys come in tiles of 64.
+A program may take several tasks in turn, and `step` counts its tiles through all of them. Step s uses stage `s % 2`.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from ...._runtime import mla_row
+
+KEYS, LATENT_DIM, ROPE_DIM = gl.constexpr(64), gl.constexpr(mla_row.LATENT_DIM), gl.constexpr(mla_row.ROPE_DIM)
+
+
+class Task(NamedTuple):
+    query: Any
+    kv_head: Any
+    split: Any
+    first_head: Any
+    heads: Any  # that exist from the first on
+    first_row: Any  # among all of the call's
+
+
+class Shared(NamedTuple):
+    q_latent: Any
+    q_rope: Any
+    # These have two stages.
+    latents: Any
+    ropes: Any
+    real: Any  # whether each key is not padding
+    tiles_left: Any  # in the task, after this one
+    # These pass from the softmax to the sum of values.
+    weights: Any  # [heads, keys]
+    rescale: Any  # for each head's sums, before these weights are added
+    least_rescale: Any  # among each warp's heads
+    normalizer: Any  # for each head's sums, at the end of the task
+    # These are barriers.
+    loaded: Any  # a stage is full
+    weighed: Any  # a step's weights are ready, and it needs q no more
+    free: Any  # a stage and the weights have served
+    finished: Any  # a task's normalizer is ready
+
+
+@gluon.jit
+def find_task(problem, index, CONFIG: gl.constexpr):
+    # Tasks that read the same rows of the cache are neighbours, so that L2 serves all but the first.
+    HEAD_TILES: gl.constexpr = (CONFIG.group + CONFIG.heads - 1) // CONFIG.heads
+    first_member, rest = index % HEAD_TILES * CONFIG.heads, index // HEAD_TILES
+    kv_head, rest = (rest % CONFIG.kv_heads).to(gl.int64), rest // CONFIG.kv_heads
+    split, query = (rest % problem.splits).to(gl.int32), (rest // problem.splits).to(gl.int64)
+    first_head = kv_head * CONFIG.group + first_member
+    first_row = query * CONFIG.kv_heads * CONFIG.group + first_head
+    return Task(query, kv_head, split, first_head, CONFIG.group - first_member, first_row)
+
+
+@gluon.jit
+def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(i), ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def allocate(dtype: gl.constexpr, HEADS: gl.constexpr):
+    SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(128, 16)
+    PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    return Shared(
+        gl.allocate_shared_memory(dtype, [1, HEADS, LATENT_DIM], SWIZZLED),
+        gl.allocate_shared_memory(dtype, [1, HEADS, ROPE_DIM], SWIZZLED),
+        gl.allocate_shared_memory(dtype, [2, KEYS, LATENT_DIM], SWIZZLED),
+        gl.allocate_shared_memory(dtype, [2, KEYS, ROPE_DIM], SWIZZLED),
+        gl.allocate_shared_memory(gl.int32, [2, KEYS], PLAIN),
+        gl.allocate_shared_memory(gl.int32, [2, 1], PLAIN),
+        gl.allocate_shared_memory(dtype, [HEADS, KEYS], SWIZZLED),
+        gl.allocate_shared_memory(gl.float32, [HEADS], PLAIN),
+        gl.allocate_shared_memory(gl.float32, [4], PLAIN),
+        gl.allocate_shared_memory(gl.float32, [HEADS], PLAIN),
+        _barriers(2, 128 + 1),  # each thread's asynchronous copies arrive, and then all the ordinary stores
+        _barriers(1, 1),
+        _barriers(2, 1),
+        _barriers(1, 1),
+    )
+
+
+@gluon.jit
+def wait_until_served(shared, step):
+    """Until a step's stage and weights are free. A step of -1 or -2 passes at once."""
+    mbarrier.wait(shared.free.index(step & 1), step >> 1 & 1)
+
+
+@gluon.jit
+def least(buffer):
+    """The least of a few numbers in shared memory, which every thread reads for itself."""
+    return gl.min(buffer.load(gl.BlockedLayout([buffer.shape[0]], [32], [gl.num_warps()], [0])), 0)
