@@ -113,6 +113,7 @@ def unnoticed_mutants(package, text, scratch):
     if status:
         sys.exit(f"The tests fail with no mutant:\n{(scratch / 'log').read_text()}")
     paths = sorted([*scratch.glob("src/*/_kernels/**/*.py"), *scratch.glob("src/*/_runtime/device_*.py")])
+    paths = [path for path in paths if "experimental import gluon" not in path.read_text()]  # which needs a GPU
     catches, tried = Counter(), {}
     for mutant in (mutant for path in paths for mutant in mutants_of(path) if text in mutant.name):
         near = [test for test in tests if f"{mutant.path.stem}.{mutant.function}" in test["functions"]]

@@ -5,30 +5,50 @@ from types import SimpleNamespace
 
 import torch
 
+import kv_copy
 import nsa_index_cache
 import sparse_pagetable
 import triton_attn_unfused
-from benchkit import plain
-from benchkit.workload import Workload, within
+from benchkit import cuda_peers, peers, plain
+from benchkit.workload import Workload, uneven_lengths, within
 
-K, HEADS, INDEX_HEADS = 2048, 16, 64
+K, INDEX_HEADS = 2048, 64
 
 
-def step_inputs(requests, context):
-    """Requests of one length, on shuffled pages of 64."""
-    tokens, options = requests * context, {"dtype": torch.int32, "device": "cuda"}
-    random = partial(torch.randn, dtype=torch.bfloat16, device="cuda")
-    index_cache = nsa_index_cache.allocate(tokens // 64, device="cuda")
-    nsa_index_cache.quantize_store(index_cache, torch.arange(tokens, **options), random(tokens, 128))
+def step_inputs(lengths, context, heads, fp8):
+    """Requests on shuffled pages of 64, with room for `context` tokens each."""
+    (requests,), options = lengths.shape, {"dtype": torch.int32, "device": "cuda"}
+    random, slots = (
+        partial(torch.randn, dtype=torch.bfloat16, device="cuda"),
+        torch.arange(requests * context, **options),
+    )
+    index_cache, latents, q = (
+        nsa_index_cache.allocate(len(slots) // 64, device="cuda"),
+        random(len(slots), 1, 576),
+        random(requests, heads, 576),
+    )
+    nsa_index_cache.quantize_store(index_cache, slots, random(len(slots), 128))
+    if fp8:
+        rows, latents = latents, latents.new_empty(len(slots), 1, 656, dtype=torch.uint8)
+        kv_copy.scatter_mla_fp8(latents, slots, *rows.split(512, 2))
     return SimpleNamespace(
         index_cache=index_cache,
-        latents=random(tokens, 1, 576),
-        table=torch.randperm(tokens // 64, **options).view(requests, -1),
-        lengths=torch.full((requests,), context, **options),
+        latents=latents,
+        table=torch.randperm(len(slots) // 64, **options).view(requests, -1),
+        lengths=lengths,
         index_q=nsa_index_cache.quantize(random(requests, INDEX_HEADS, 128))[0],
         weights=random(requests, INDEX_HEADS).float(),
-        q=random(requests, HEADS, 576),
+        q=q,
+        # For the CUDA peers.
+        padded_q=cuda_peers.padded_heads(q, latents),
+        rows=torch.arange(requests, **options),
+        starts=torch.zeros_like(lengths),
     )
+
+
+def attend(a, slots, backend):
+    values = a.latents[..., :512] if a.latents.dtype == a.q.dtype else a.latents
+    return triton_attn_unfused.sparse_attention(a.q, a.latents, values, slots, backend=backend)
 
 
 def ours(a, backend):
@@ -36,7 +56,16 @@ def ours(a, backend):
         a.index_cache, a.table, a.index_q, a.weights, a.lengths, fill=False, backend=backend
     )
     slots = sparse_pagetable.topk_slots(scores, K, a.table, page_size=64, lengths=a.lengths, backend=backend)
-    return triton_attn_unfused.sparse_attention(a.q, a.latents, a.latents[..., :512], slots, backend=backend)[0], slots
+    return attend(a, slots, backend)[0], slots
+
+
+def in_cuda(deep_gemm, flash_mla, a):
+    """As vLLM runs it. Only its lookup of slots is a Triton kernel."""
+    scores = deep_gemm(a.index_cache, a.table, a.index_q, a.weights)
+    *_, topk = cuda_peers.topk_kernels(len(scores), K).values()
+    lookup = peers.load("sparse_utils.py").triton_convert_req_index_to_global_index
+    slots = lookup(a.rows, a.table, topk(scores, a.starts, a.lengths), BLOCK_SIZE=64)
+    return flash_mla(a.padded_q, a.latents, slots)[:, : a.q.shape[1]], slots
 
 
 def in_torch(a):
@@ -48,19 +77,21 @@ def in_torch(a):
 
 def agree(a, results, expected):
     """Near-ties may fall either way, so the choice must nearly match, and the output must match that choice."""
-    attended = triton_attn_unfused.reference.sparse_attention(a.q, a.latents, a.latents[..., :512], results[1])
+    attended = attend(a, results[1], "torch")
     return torch.isin(expected[1], results[1]).float().mean() > 0.98 and within(2e-2)(a, results, attended)
 
 
-def step(requests, context, speedup=None):
+def step(requests, context, heads=16, fp8=False, uneven=False, **speedups):
+    lengths = uneven_lengths(requests, context) if uneven else torch.full((requests,), context, device="cuda").int()
+    contenders = {"CUDA": partial(in_cuda, cuda_peers.paged_scores(lengths, 1), cuda_peers.sparse_attention())}
     return Workload(
-        f"decode step {requests} x {context:,}",
-        partial(step_inputs, requests, context),
+        f"decode step {requests} x {'1,024 to ' * uneven}{context:,}, {heads} heads" + ", fp8 cache" * fp8,
+        partial(step_inputs, lengths, context, heads, fp8),
         ours,
-        {"torch": in_torch},
-        moved_bytes=requests * (context * 132 + K * 1152),
+        contenders | ({"torch": in_torch} if "torch" in speedups else {}),
+        moved_bytes=int(lengths.sum()) * 132 + int(lengths.clamp(max=K).sum()) * (656 if fp8 else 1152),
         copy_limit=None,
-        speedups={"torch": speedup} if speedup else {},
+        speedups={"CUDA": 1.0} | speedups,
         agree=agree,
         operation="decode step",
     )
@@ -68,10 +99,14 @@ def step(requests, context, speedup=None):
 
 def workloads():
     yield step(1, 32768)
-    yield step(64, 32768, speedup=10)
+    yield step(64, 32768, CUDA=1.1, torch=10)
     yield step(256, 32768)
     yield step(1, 131072)
     yield step(64, 131072)
+    yield step(64, 131072, uneven=True)
+    yield step(64, 32768, heads=64)
+    yield step(64, 32768, heads=128)
+    yield step(64, 32768, heads=128, fp8=True)
 
 
 def host_workloads():

@@ -1,10 +1,11 @@
 """The CUDA kernels that engines run on Hopper, from vLLM's wheel: its own operators, DeepGEMM and FlashMLA.
 
-Each function takes its arguments as ours does, and is called as vLLM calls it. DeepGEMM compiles with nvcc.
+Each function takes its arguments as ours does, and is called as vLLM calls it. None is loaded before it is called. DeepGEMM
+compiles with the nvcc in `CUDA_HOME`.
 """
 
 import sys
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from types import ModuleType
 
@@ -17,9 +18,13 @@ COOPERATIVE_ROWS, DECODE_KS = 64, (512, 1024, 2048)  # what `cooperative_topk` t
 
 
 @cache
-def vllm_operators():
+def _vllm_operators():
     torch.ops.load_library(FOLDER / "vllm" / "_C_stable_libtorch.abi3.so")
     return torch.ops
+
+
+def cache_operator(name):
+    return lambda *arguments: getattr(_vllm_operators()._C_cache_ops, name)(*arguments)
 
 
 def _third_party(name):
@@ -40,19 +45,19 @@ def _flash_mla():
     return _third_party("flashmla.flash_mla_interface")
 
 
-def paged_scores_schedule(lengths, drafts):
-    """An engine makes this once for all layers, so it is not timed."""
-    multiprocessors = torch.cuda.get_device_properties().multi_processor_count
+def paged_scores(lengths, drafts):
+    """A function that scores queries of these lengths. An engine makes their schedule once, so it is not timed."""
+    lengths, multiprocessors = lengths.view(-1, drafts), torch.cuda.get_device_properties().multi_processor_count
     units = multiprocessors // 2 if drafts == 4 else multiprocessors  # four drafts take a pair of them
-    return _deep_gemm().get_paged_mqa_logits_metadata(lengths.view(-1, drafts), PAGE_SIZE, units)
+    schedule = cache(lambda: _deep_gemm().get_paged_mqa_logits_metadata(lengths, PAGE_SIZE, units))
 
+    def scores(index_cache, page_table, q, weights):
+        q, pages = q.unflatten(0, lengths.shape), index_cache.view(len(index_cache), PAGE_SIZE, 1, -1)
+        return _deep_gemm().fp8_fp4_paged_mqa_logits(
+            (q, None), pages, weights, lengths, page_table, schedule(), page_table.shape[1] * PAGE_SIZE
+        )
 
-def paged_scores(cache, page_table, q, weights, lengths, schedule):
-    requests, width = page_table.shape
-    q, pages = q.unflatten(0, (requests, -1)), cache.view(len(cache), PAGE_SIZE, 1, -1)
-    return _deep_gemm().fp8_fp4_paged_mqa_logits(
-        (q, None), pages, weights, lengths.view(requests, -1), page_table, schedule, width * PAGE_SIZE
-    )
+    return scores
 
 
 def prefill_scores(keys, scales, q, weights, starts, ends):
@@ -64,43 +69,45 @@ def _topk_workspace():
     return torch.zeros(2**20, dtype=torch.uint8, device="cuda")
 
 
+def _with_out(k, call):
+    def topk(scores, starts, lengths):
+        out = torch.empty(len(scores), k, dtype=torch.int32, device="cuda")
+        call(_vllm_operators()._C, scores, starts, lengths, out)
+        return out
+
+    return topk
+
+
 def topk_kernels(queries, k):
-    """Those of vLLM that take this call, by name. Each takes the scores, and each row's start and length."""
-
-    def as_contender(call):
-        def contender(scores, starts, lengths):
-            out = torch.empty(queries, k, dtype=torch.int32, device="cuda")
-            call(vllm_operators()._C, scores, starts, lengths, out)
-            return out
-
-        return contender
+    """Those that take this call, by name, with vLLM's own choice for decode last. Each takes scores, starts and lengths."""
 
     def per_row(operators, scores, starts, lengths, out):
         operators.top_k_per_row_prefill(scores, starts, lengths, out, queries, *scores.stride(), k)
 
-    def persistent(operators, scores, starts, lengths, out):
-        operators.persistent_topk(scores, lengths, out, _topk_workspace(), k, scores.shape[1])
+    def for_decode(name, operators, scores, starts, lengths, out):
+        getattr(operators, f"{name}_topk")(scores, lengths, out, _topk_workspace(), k, scores.shape[1])
 
-    def cooperative(operators, scores, starts, lengths, out):
-        operators.cooperative_topk(scores, lengths, out, _topk_workspace(), k, scores.shape[1])
-
-    calls = [per_row, *[persistent] * (k in DECODE_KS), *[cooperative] * (k in DECODE_KS and queries <= COOPERATIVE_ROWS)]
-    return {call.__name__.replace("_", "-"): as_contender(call) for call in calls}
+    names = [] if k not in DECODE_KS else ["persistent"] + ["cooperative"] * (queries <= COOPERATIVE_ROWS)
+    calls = {"per-row": per_row} | {name: partial(for_decode, name) for name in names}
+    return {f"vLLM {name}": _with_out(k, call) for name, call in calls.items()}
 
 
-def attention_schedule():
-    """For an fp8 cache. Its first use fills it in, and later ones reuse that, as an engine's layers do."""
-    return _flash_mla().get_mla_metadata()[0]
+def padded_heads(q, rows):
+    """The kernel for an fp8 cache takes 64 or 128 heads. Padding them is not timed."""
+    return q if rows.dtype == q.dtype else torch.nn.functional.pad(q, (0, 0, 0, -q.shape[1] % 64))
 
 
-def padded_heads(q):
-    """The fp8 kernel takes 64 or 128 heads. Padding them is not timed."""
-    return torch.nn.functional.pad(q, (0, 0, 0, -q.shape[1] % 64))
+def sparse_attention():
+    """A function for calls of one shape. With an fp8 cache the first makes a schedule, which the rest reuse."""
+    schedule = cache(lambda: _flash_mla().get_mla_metadata()[0])
 
+    def attend(q, rows, slots):
+        scale, slots = q.shape[2] ** -0.5, slots[:, None]
+        if rows.dtype == q.dtype:
+            return _flash_mla().flash_mla_sparse_fwd(q, rows, slots, scale)[0]
+        pages = rows.view(-1, PAGE_SIZE, 1, rows.shape[-1])
+        return _flash_mla().flash_mla_with_kvcache(
+            q[:, None], pages, None, None, 512, schedule(), None, scale, is_fp8_kvcache=True, indices=slots
+        )[0][:, 0]
 
-def sparse_attention(q, cache, slots, schedule=None):
-    scale = q.shape[2] ** -0.5
-    if cache.dtype == q.dtype:
-        return _flash_mla().flash_mla_sparse_fwd(q, cache, slots[:, None], scale)[0]
-    pages, options = cache.view(-1, PAGE_SIZE, 1, cache.shape[-1]), {"is_fp8_kvcache": True, "indices": slots[:, None]}
-    return _flash_mla().flash_mla_with_kvcache(q[:, None], pages, None, None, 512, schedule, None, scale, **options)[0][:, 0]
+    return attend

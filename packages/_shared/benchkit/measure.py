@@ -48,7 +48,7 @@ def _peak_over_results(call):
 
 def measure(workload):
     """The workload's row of the results file. Times are in microseconds."""
-    contenders = {"ours": partial(workload.ours, backend="triton"), **workload.peers}
+    contenders = {"ours": partial(workload.ours, backend="triton"), **workload.peers, **workload.yardsticks}
     count = timing.sets_needed(workload.moved_bytes)
     sets = [workload.make()] * count if workload.inputs_in_l2 else [workload.make() for _ in range(count)]
     verify(workload, contenders, sets[0])
@@ -62,9 +62,12 @@ def measure(workload):
 
     # Each target is the most that ours may take, as a multiple of the time it names.
     targets = {peer: 1 / speedup for peer, speedup in workload.speedups.items()}
+    for name in workload.yardsticks:
+        row[name], targets[name] = times[name], 1.0
+    if workload.data_movement or workload.keeps_up:
+        targets.setdefault(min(peers, key=peers.get), 1.03)
     if workload.data_movement:
         row["copy"] = min(times["torch copy"], times["triton copy"])
-        targets.setdefault(min(peers, key=peers.get), 1.03)
         if workload.moved_bytes >= 16e6 and workload.copy_limit:
             targets["copy"] = workload.copy_limit
     if workload.decode_write:

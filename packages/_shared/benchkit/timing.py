@@ -1,5 +1,6 @@
 """Device timing, and its yardstick: a copy."""
 
+import random
 import statistics
 import time
 from functools import partial
@@ -42,7 +43,8 @@ def device_times(captured):
     times = {name: [] for name in captured}
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     for _ in range(ROUNDS):
-        for name, (graph, results) in captured.items():
+        # At its power limit, a card's clock follows what ran just before.
+        for name, (graph, results) in random.sample(list(captured.items()), len(captured)):
             graph.replay()  # keeps the GPU busy while the timed replay is issued
             start.record()
             graph.replay()

@@ -5,10 +5,18 @@ from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
 
+import torch
+
 Contender = Callable[[SimpleNamespace], object]
 
 SWEEP_SIZES = 5000
 ONE_LAUNCH, TWO_LAUNCHES = 2.0, 3.5
+
+
+def uneven_lengths(requests, longest):
+    """From 1,024 up, log-uniform as in a real batch, and the same in every run."""
+    shares = torch.rand(requests, generator=torch.Generator().manual_seed(0))
+    return (1024 * (longest / 1024) ** shares).to("cuda", torch.int32)
 
 
 def within(share):
@@ -26,10 +34,14 @@ class Workload:
     peers: dict[str, Contender]
     moved_bytes: int  # read plus written
     data_movement: bool = True  # whether it is compared with a copy, and must keep up with every peer
+    keeps_up: bool = False  # whether it must do that even so
     copy_limit: float | None = 1.12  # its target from 16 MB up; None if something else bounds it
     decode_write: bool = False  # its target is 1.1 x the copy, however small
     inputs_in_l2: bool = False  # reuse one set, as when the kernel before has just produced it
     speedups: dict[str, float] = field(default_factory=dict)  # targets against single peers
+    yardsticks: dict[str, Contender] = field(
+        default_factory=dict
+    )  # other calls of ours that it may not take longer than
     memory_limit: float | None = None  # its target for peak memory, as a multiple of its results
     calls_per_graph: int = 8  # at least; each keeps its results. With 0 it is timed as eager calls
     tolerance: float = 0.0

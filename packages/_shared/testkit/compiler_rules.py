@@ -139,3 +139,12 @@ def assert_safe_products(driver):
             lines = disassemble(kernel.asm["cubin"])
             assert any("GMMA" in line for line in lines)
             assert operands_carried_into_loops(lines) == reads_of_unset_registers(lines) == []
+
+
+def assert_hoppers_own(kernel):
+    """It is the Gluon kernel wherever Triton has Gluon, and then it does not wait for each wgmma in turn."""
+    has_gluon = runtime_modules("gpu")[0].TRITON_RELEASE >= (3, 6)
+    assert kernel.name.startswith("hopper_") == has_gluon
+    if has_gluon:
+        sass = "\n".join(disassemble(kernel.asm["cubin"]))
+        assert 0 < sass.count("WARPGROUP.DEPBAR") <= sass.count("GMMA") / 4

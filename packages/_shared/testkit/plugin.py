@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from testkit.buffers import CACHING_ALLOCATOR, Arena, poison
-from testkit.runtime import runtime_modules
+from testkit.runtime import forget_plans, runtime_modules
 
 pytest.register_assert_rewrite(
     *(
@@ -33,6 +33,8 @@ def pytest_addoption(parser):
 def pytest_generate_tests(metafunc):
     if "generator_seed" in metafunc.fixturenames:
         metafunc.parametrize("generator_seed", range(metafunc.config.getoption("--seeds")))
+    if "each_kernel" in metafunc.fixturenames and torch.cuda.is_available():
+        metafunc.parametrize("each_kernel", ["chosen", "portable"], indirect=True)
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -117,6 +119,18 @@ def package(request):
 @pytest.fixture(params=["triton", "torch"])
 def backend(request):
     return request.param
+
+
+@pytest.fixture
+def each_kernel(request, package, monkeypatch):
+    """On a GPU, run the test again with the portable kernel in place of any that is written for Hopper."""
+    if getattr(request, "param", None) != "portable":
+        yield
+        return
+    monkeypatch.setattr(import_module(f"{package.__name__}._runtime.gpu"), "GLUON_RELEASES", [])
+    forget_plans()
+    yield
+    forget_plans()
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import torch
 
 import kv_copy
-from benchkit import peers
+from benchkit import cuda_peers, peers
 from benchkit.workload import SWEEP_SIZES, TWO_LAUNCHES, HostWorkload, Workload
 
 SLOTS, PAGE_SIZE = 262144, 16
@@ -26,6 +26,12 @@ def vllm_store():
     return peers.load("triton_reshape_and_cache_flash.py").triton_reshape_and_cache_flash
 
 
+def in_vllm(contender, only_cuda=False):
+    """A contender with each of vLLM's two kernels as its first argument."""
+    cuda = {"vLLM CUDA": partial(contender, cuda_peers.cache_operator("reshape_and_cache_flash"))}
+    return cuda if only_cuda else cuda | {"vLLM": lambda a: contender(vllm_store(), a)}
+
+
 def write(tokens, heads, dim, with_values=True, inputs_in_l2=False):
     k_cache, v_cache = (random_rows(SLOTS // PAGE_SIZE, PAGE_SIZE, heads, dim) for _ in range(2))
     one = torch.ones((), device="cuda")
@@ -41,8 +47,8 @@ def write(tokens, heads, dim, with_values=True, inputs_in_l2=False):
             kv_copy.scatter(a.k_cache, a.slots, a.k, paged=True, backend=backend)
         return a.k_cache, a.v_cache
 
-    def vllm(a):
-        vllm_store()(a.k, a.v, a.k_cache, a.v_cache, a.slots, "auto", one, one)
+    def vllm(store, a):
+        store(a.k, a.v, a.k_cache, a.v_cache, a.slots, "auto", one, one)
         return a.k_cache, a.v_cache
 
     def plain(a):
@@ -55,7 +61,7 @@ def write(tokens, heads, dim, with_values=True, inputs_in_l2=False):
         f"`{'scatter_kv' if with_values else 'scatter'}` {tokens:,} x {heads} x {dim}" + ", in L2" * inputs_in_l2,
         make,
         ours,
-        {"vLLM": vllm, "torch": plain} if with_values else {"torch": plain},
+        (in_vllm(vllm) if with_values else {}) | {"torch": plain},
         moved_bytes=(1 + with_values) * tokens * heads * dim * 4,
         decode_write=tokens == 64,
         inputs_in_l2=inputs_in_l2,
@@ -90,8 +96,8 @@ def write_fp8(tokens, heads, dim, per_head=False):
         kv_copy.scatter_kv(*caches, a.slots, a.k, a.v, paged=True, k_scale=scale, v_scale=scale, backend=backend)
         return caches
 
-    def vllm(a):
-        vllm_store()(a.k, a.v, a.k_cache, a.v_cache, a.slots, "fp8", scale, scale)
+    def vllm(store, a):
+        store(a.k, a.v, a.k_cache, a.v_cache, a.slots, "fp8", scale, scale)
         return a.k_cache, a.v_cache
 
     def plain(a):
@@ -103,7 +109,7 @@ def write_fp8(tokens, heads, dim, per_head=False):
         f"`scatter_kv` to fp8 {tokens:,} x {heads} x {dim}" + ", a scale per head" * per_head,
         make,
         ours,
-        {"torch": plain} if per_head else {"vLLM": vllm, "torch": plain},  # vLLM's Triton path takes one scale
+        in_vllm(vllm, only_cuda=per_head) | {"torch": plain},  # vLLM's Triton path takes one scale
         moved_bytes=2 * tokens * heads * dim * 3,
         copy_limit=1.25,
         decode_fp8=lambda *caches: torch.stack([cache.half() for cache in caches]),
@@ -125,6 +131,7 @@ def read_fp8(tokens, heads, dim):
 def write_mla(tokens, fp8=False):
     cache = torch.zeros(SLOTS, 1, 656, dtype=torch.uint8, device="cuda") if fp8 else random_rows(SLOTS, 1, 576)
     scatter = kv_copy.scatter_mla_fp8 if fp8 else kv_copy.scatter_mla
+    one = torch.ones((), device="cuda")
 
     def make():
         latent, rope = random_rows(tokens, 1, 512), random_rows(tokens, 1, 64)
@@ -141,11 +148,16 @@ def write_mla(tokens, fp8=False):
         peers.load("mla_buffer.py").set_mla_kv_buffer_triton(a.cache, a.slots, *parts)
         return a.cache
 
+    def vllm(a):
+        pages, dtype = a.cache.view(-1, 64, a.cache.shape[2]), "fp8_ds_mla" if fp8 else "auto"
+        cuda_peers.cache_operator("concat_and_cache_mla")(a.latent[:, 0], a.rope[:, 0], pages, a.slots, dtype, one)
+        return a.cache
+
     return Workload(
         f"`{scatter.__name__}` {tokens:,} tokens",
         make,
         ours,
-        {"SGLang": sglang},
+        {"SGLang": sglang, "vLLM CUDA": vllm},
         moved_bytes=tokens * (1152 + cache[0].nbytes),
         copy_limit=1.25,
         decode_fp8=partial(kv_copy.reference.gather_mla_fp8, slots=torch.arange(SLOTS, device="cuda")) if fp8 else None,

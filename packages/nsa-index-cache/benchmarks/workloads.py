@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import torch
 
 import nsa_index_cache
-from benchkit import peers, plain
-from benchkit.workload import SWEEP_SIZES, HostWorkload, Workload, within
+from benchkit import cuda_peers, peers, plain
+from benchkit.workload import SWEEP_SIZES, HostWorkload, Workload, uneven_lengths, within
 
 PAGES, TOKEN_BYTES = 32768, 132
 POOL = SimpleNamespace(index_page_size=64, index_key_bytes_per_token=128)
@@ -62,8 +62,14 @@ def read(cache, requests, length):
     def sglang(a):
         return peers.load("dsa_index_k_cache.py").GetKAndS.triton(POOL, a.cache, a.table, lengths, total, length)
 
+    def vllm(a):
+        keys, scales = (a.cache.new_empty(total, width) for width in (128, 4))
+        gather = cuda_peers.cache_operator("cp_gather_indexer_k_quant_cache")
+        gather(a.cache.view(PAGES, 64, TOKEN_BYTES), keys, scales, a.table, cu_seqlens)
+        return keys, scales
+
     name = f"index `gather` {requests:,} x {length:,}"
-    return Workload(name, make, ours, {"SGLang": sglang}, moved_bytes=2 * total * TOKEN_BYTES)
+    return Workload(name, make, ours, {"SGLang": sglang, "vLLM CUDA": vllm}, moved_bytes=2 * total * TOKEN_BYTES)
 
 
 def random_keys(*shape):
@@ -79,7 +85,7 @@ def quantize_and_write(tokens):
 
     def make():
         slots = torch.randperm(PAGES * 64, dtype=torch.int32, device="cuda")[:tokens].clone()
-        return SimpleNamespace(cache=cache, slots=slots, keys=random_keys(tokens))
+        return SimpleNamespace(cache=cache, slots=slots, long_slots=slots.long(), keys=random_keys(tokens))
 
     def ours(a, backend):
         nsa_index_cache.quantize_store(a.cache, a.slots, a.keys, backend=backend)
@@ -87,6 +93,11 @@ def quantize_and_write(tokens):
 
     def sglang(a):
         sglang_quantize_store(a.cache, a.slots, a.keys)
+        return a.cache
+
+    def vllm(a):
+        write = cuda_peers.cache_operator("indexer_k_quant_and_cache")
+        write(a.keys, a.cache.view(PAGES, 64, TOKEN_BYTES), a.long_slots, 128, "float32")
         return a.cache
 
     def decode(written):
@@ -97,7 +108,7 @@ def quantize_and_write(tokens):
         f"`quantize_store` {tokens:,} tokens",
         make,
         ours,
-        {"SGLang": sglang},
+        {"SGLang": sglang, "vLLM CUDA": vllm},
         moved_bytes=tokens * (256 + TOKEN_BYTES),
         copy_limit=None,  # a scale is 4 bytes of a random sector, which DRAM must read and write whole
         speedups={"SGLang": 2.5} if tokens >= 16384 else {},
@@ -116,46 +127,67 @@ def quantize(queries, heads):
     )
 
 
-def scoring_inputs(requests, queries_each, context, table_tokens):
-    """A cache of its own, which the requests fill, and 64 heads for each query."""
-    pages, queries, options = (
-        requests * context // 64,
-        requests * queries_each,
-        {"dtype": torch.int32, "device": "cuda"},
-    )
-    cache = nsa_index_cache.allocate(pages, device="cuda")
-    nsa_index_cache.quantize_store(cache, torch.arange(pages * 64, **options), random_keys(pages * 64))
+def scoring_inputs(lengths, queries_each, table_tokens, heads=64):
+    """A cache of its own, with room for each request at the longest length."""
+    (requests,), options = lengths.shape, {"dtype": torch.int32, "device": "cuda"}
+    queries, pages_each = requests * queries_each, -(-int(lengths.max()) // 64)
+    cache = nsa_index_cache.allocate(requests * pages_each, device="cuda")
+    nsa_index_cache.quantize_store(cache, torch.arange(len(cache) * 64, **options), random_keys(len(cache) * 64))
     table = torch.full((requests, table_tokens // 64), -1, **options)
-    table[:, : context // 64] = torch.randperm(pages, **options).view(requests, -1)
+    table[:, :pages_each] = torch.randperm(len(cache), **options).view(requests, -1)
     return SimpleNamespace(
         cache=cache,
         table=table,
-        q=nsa_index_cache.quantize(random_keys(queries, 64))[0],
-        weights=torch.randn(queries, 64, device="cuda"),
-        lengths=torch.full((queries,), context, **options),
+        q=nsa_index_cache.quantize(random_keys(queries, heads))[0],
+        weights=torch.randn(queries, heads, device="cuda"),
+        lengths=lengths.repeat_interleave(queries_each),
         cu_seqlens=torch.arange(requests + 1, **options) * queries_each if queries_each > 1 else None,
     )
 
 
-def scores(requests, queries_each, context, table_tokens=None, copy_limit=None):
+def even_lengths(requests, context):
+    return torch.full((requests,), context, dtype=torch.int32, device="cuda")
+
+
+def agree_within_lengths(a, results, expected):
+    seen = torch.arange(expected[0].shape[1], device="cuda") < a.lengths[:, None]
+    return within(1e-2)(a, [results[0].where(seen, 0)], [expected[0].where(seen, 0)])
+
+
+def scores(requests, queries_each, context, table_tokens=None, heads=64, uneven=False, fill=False, copy_limit=None):
+    lengths, is_prefill = (uneven_lengths if uneven else even_lengths)(requests, context), queries_each > 4
+    paged_scores = cuda_peers.paged_scores(lengths.repeat_interleave(queries_each), queries_each)
+
+    def make():
+        a = scoring_inputs(lengths, queries_each, table_tokens or context, heads)
+        if is_prefill:  # DeepGEMM reads keys that were gathered first, which is not timed
+            a.gathered, a.starts = nsa_index_cache.gather(a.cache, a.table[0], context), torch.zeros_like(a.lengths)
+        return a
+
     def ours(a, backend):
         return nsa_index_cache.scores(
-            a.cache, a.table, a.q, a.weights, a.lengths, cu_seqlens=a.cu_seqlens, fill=False, backend=backend
+            a.cache, a.table, a.q, a.weights, a.lengths, cu_seqlens=a.cu_seqlens, fill=fill, backend=backend
         )[:, :context]
+
+    def deep_gemm(a):
+        if is_prefill:
+            return cuda_peers.prefill_scores(*a.gathered, a.q, a.weights, a.starts, a.lengths)
+        return paged_scores(a.cache, a.table, a.q, a.weights)[:, :context]
 
     def in_torch(a):
         q, weights = (each.unflatten(0, (requests, queries_each)) for each in (a.q, a.weights))
         return plain.index_scores(a.cache, a.table[:, : context // 64], q, weights)
 
     shape = f"{requests} x {queries_each:,}" if queries_each > 1 else requests
+    name = f"`scores` {shape} x {'1,024 to ' * uneven}{context:,}" + f", {heads} heads" * (heads != 64)
     return Workload(
-        f"`scores` {shape} x {context:,}" + (f" of a table for {table_tokens:,}" if table_tokens else ""),
-        partial(scoring_inputs, requests, queries_each, context, table_tokens or context),
+        name + (f" of a table for {table_tokens:,}" if table_tokens else "") + ", `fill=True`" * fill,
+        make,
         ours,
-        {"torch": in_torch},
-        moved_bytes=requests * context * (TOKEN_BYTES + 4 * queries_each),
+        {"DeepGEMM": deep_gemm} | ({} if uneven or is_prefill else {"torch": in_torch}),
+        moved_bytes=int(lengths.sum()) * (TOKEN_BYTES + 4 * queries_each),
         copy_limit=copy_limit,
-        agree=within(1e-2),
+        agree=agree_within_lengths,
     )
 
 
@@ -174,20 +206,24 @@ def workloads():
     yield quantize(64, 64)
     yield quantize(4096, 64)
     yield scores(1, 1, 32768)
+    yield scores(8, 1, 32768)
     yield scores(64, 1, 32768, copy_limit=1.2)
+    yield scores(64, 1, 32768, fill=True, copy_limit=1.2)
     yield scores(64, 1, 131072, copy_limit=1.2)
+    yield scores(64, 1, 131072, uneven=True)
     yield scores(64, 1, 2048)
     yield scores(64, 1, 2048, table_tokens=131072)
     yield scores(64, 2, 32768)
     yield scores(64, 4, 32768)
-    yield scores(1, 1024, 32768)
+    yield scores(1, 4096, 32768)
+    yield scores(1, 4096, 32768, heads=32)
 
 
 def host_workloads():
     """A size is a number of tokens, or for `scores` the longest context."""
     cache, x = nsa_index_cache.allocate(128, device="cuda"), random_keys(SWEEP_SIZES)
     slots, (keys, scales) = torch.arange(SWEEP_SIZES, dtype=torch.int32, device="cuda"), nsa_index_cache.quantize(x)
-    a, scored = scoring_inputs(16, 1, 5120, 5120), torch.empty(16 * SWEEP_SIZES, device="cuda")
+    a, scored = scoring_inputs(even_lengths(16, 5120), 1, 5120), torch.empty(16 * SWEEP_SIZES, device="cuda")
 
     def scores(n):
         table, out = a.table[:, : -(-n // 64)], scored[: 16 * n].view(16, n)

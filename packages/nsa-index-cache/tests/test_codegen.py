@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import nsa_index_cache
-from testkit.compiler_rules import assert_wide_copies
+from testkit.compiler_rules import assert_hoppers_own, assert_safe_products, assert_wide_copies
 
 pytestmark = pytest.mark.compiler
 
@@ -54,3 +54,12 @@ def test_scoring_uses_fp8_units_and_a_grid_that_ignores_the_tables_width(offline
         score(1, 64, 128, table_width)
     assert driver.launches[0].grid == driver.launches[1].grid
     assert ".f32.e4m3.e4m3" in driver.kernels[-1].asm["ptx"]
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(("queries", "heads"), [(1, 64), (2, 64), (4, 64), (4, 5)])
+def test_hopper_has_its_own_kernel(queries, heads, offline):
+    driver = offline()
+    score(queries, heads, 128)
+    assert_hoppers_own(driver.kernels[0])
+    assert_safe_products(driver)

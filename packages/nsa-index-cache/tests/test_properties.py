@@ -87,8 +87,8 @@ def gather(draw):
 
 
 @st.composite
-def scores(draw):
-    (page_size, head_dim, page), dtype = draw(page_shapes(most_dim=256)), draw(KEY_DTYPES)
+def scores(draw, shapes=None, dtypes=KEY_DTYPES):
+    (page_size, head_dim, page), dtype = draw(page_shapes(most_dim=256) if shapes is None else shapes), draw(dtypes)
     heads, queries, scaled = draw(widths(64, 32, 128, most=20)), draw(st.integers(0, 9)), draw(st.booleans())
     (requests, find_rows), extra_length = draw(table_rows(queries)), draw(optional(st.integers(-40, 40)))
 
@@ -110,6 +110,14 @@ def scores(draw):
     return Example("scores", nsa_index_cache.scores, make, takes_out=True, packed=("cache",), tolerance=1e-4)
 
 
-@pytest.mark.parametrize("strategy", [store, quantize, quantize_store, gather, scores])
+def scores_of_whole_tiles():
+    """The shapes that have a kernel of their own on Hopper."""
+    return scores(st.sampled_from([(size, 128, (size * 132,)) for size in (64, 128)]), st.just(torch.float8_e4m3fn))
+
+
+ON_HOPPER = pytest.param(scores_of_whole_tiles, marks=pytest.mark.gpu)
+
+
+@pytest.mark.parametrize("strategy", [store, quantize, quantize_store, gather, scores, ON_HOPPER])
 class TestProperties(PropertyRules):
     pass

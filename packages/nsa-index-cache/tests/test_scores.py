@@ -8,12 +8,14 @@ import torch
 import nsa_index_cache
 from testkit.buffers import Footprint
 
+pytestmark = pytest.mark.usefixtures("each_kernel")
+
 FP8 = torch.float8_e4m3fn
 
 
 @pytest.fixture
 def paged(place):
-    def make(contexts, queries, heads=4, head_dim=32, page_size=16, dtype=FP8):
+    def make(contexts, queries, heads=4, head_dim=128, page_size=16, dtype=FP8):
         """Requests on shuffled pages, in a cache whose other bytes are NaN as keys and as scales."""
         width = max(contexts) // page_size + 1
         table = torch.randperm(len(contexts) * width).view(-1, width)
@@ -55,7 +57,14 @@ def test_one_score(backend, device):
 
 @pytest.mark.parametrize(
     ("heads", "head_dim", "page_size", "dtype"),
-    [(64, 128, 64, FP8), (1, 4, 1, FP8), (20, 80, 48, torch.float8_e4m3fnuz), (128, 256, 128, FP8), (0, 32, 16, FP8)],
+    [
+        (64, 128, 64, FP8),
+        (20, 128, 128, FP8),
+        (1, 4, 1, FP8),
+        (20, 80, 48, torch.float8_e4m3fnuz),
+        (128, 256, 128, FP8),
+        (0, 32, 16, FP8),
+    ],
     ids=str,
 )
 def test_decode(heads, head_dim, page_size, dtype, paged, backend, place):
@@ -92,8 +101,18 @@ def test_padding_within_a_length_is_written_even_without_fill(page_size, paged, 
     assert share_of_page.tolist() == [[0, 1, 0, 1, 1], [1, 0, 0, 0, 0], [1, 0, 0, 0, 0]]
 
 
+@pytest.mark.parametrize("requests", [1, 3, 130])
+def test_uneven_requests_are_scored_and_filled_whole(requests, paged, backend, place):
+    """More than 128 tiles of queries are scheduled in groups."""
+    lengths = torch.randint(9, (requests,)).index_fill(0, torch.tensor([requests // 2]), 1500)
+    case, rows = paged([1500], requests, page_size=64), place(torch.zeros(requests, dtype=torch.int32))
+    cache, table, q, weights = case.given
+    scores = nsa_index_cache.scores(cache, table.expand(requests, -1), q, weights, place(lengths), backend=backend)
+    assert_scored(scores, case, rows.tolist(), lengths.tolist())
+
+
 def test_nan_stays_with_its_key_or_query(paged, backend, place):
-    case = paged([6], 3)
+    case = paged([6], 3, page_size=64)
     case.given[2].view(torch.uint8)[1, 0, 0] = 0x7F
     lengths, cu_seqlens = place(torch.tensor([6, 2, 7])), place(torch.tensor([0, 3]))
     scores = nsa_index_cache.scores(*case.given, lengths, cu_seqlens=cu_seqlens, backend=backend)
@@ -127,8 +146,17 @@ def test_full_sizes(each, heads, page_size, paged, place):
 
 
 @pytest.mark.gpu
+def test_programs_that_take_many_pages(paged, place):
+    case, lengths = paged([40000], 600, heads=16, page_size=64), torch.randint(20000, 40000, (600,))
+    given = *case.given, place(lengths)
+    scores = nsa_index_cache.scores(*given, rows=place(lengths * 0))
+    expected = nsa_index_cache.reference.scores(*given, rows=place(lengths * 0))
+    torch.testing.assert_close(scores, expected, atol=0.5, rtol=1e-2)
+
+
+@pytest.mark.gpu
 def test_more_than_65535_queries(paged, place):
-    case, rows = paged([9], 70000), place(torch.zeros(70000, dtype=torch.int32))
+    case, rows = paged([9], 70000, page_size=64), place(torch.zeros(70000, dtype=torch.int32))
     scores = nsa_index_cache.scores(*case.given, rows + 9, rows=rows)
     torch.testing.assert_close(
         scores, nsa_index_cache.reference.scores(*case.given, rows + 9, rows=rows), atol=0.1, rtol=0

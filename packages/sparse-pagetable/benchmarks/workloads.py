@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import torch
 
 import sparse_pagetable
-from benchkit import peers
+from benchkit import cuda_peers, peers
 from benchkit.workload import SWEEP_SIZES, TWO_LAUNCHES, HostWorkload, Workload
 
 K = 2048
@@ -109,16 +109,23 @@ ROWS = {
 
 
 def same_scores(a, results, expected):
-    """torch gives the positions in any order, and breaks ties in its own way."""
+    """The peers give the positions in any order, and break ties in their own ways."""
     return torch.equal(*(a.scores.gather(1, each[0].long()).sort().values for each in (results, expected)))
 
 
-def topk(queries, context, speedup=None, kind="", k=K):
+def topk(queries, context, speedup=None, kind="", k=K, width=None):
+    """With a `width`, the scores are that wide, and `lengths` says how many of them count."""
+    starts = torch.zeros(queries, dtype=torch.int32, device="cuda")
+    lengths = starts + context
+    contenders = {
+        name: lambda a, kernel=kernel: kernel(a.scores, starts, lengths)
+        for name, kernel in cuda_peers.topk_kernels(queries, k).items()
+    }
     return Workload(
-        f"`topk` {k:,} of {queries:,} x {context:,}{kind}",
-        lambda: SimpleNamespace(scores=ROWS[kind](queries, context, device="cuda")),
-        lambda a, backend: sparse_pagetable.topk(a.scores, k, backend=backend),
-        {"torch": lambda a: a.scores.topk(k, sorted=False).indices},
+        f"`topk` {k:,} of {queries:,} x {context:,}{kind}" + (f" in rows of {width:,}" if width else ""),
+        lambda: SimpleNamespace(scores=ROWS[kind](queries, width or context, device="cuda")),
+        lambda a, backend: sparse_pagetable.topk(a.scores, k, lengths=lengths, backend=backend),
+        contenders | {"torch": lambda a: a.scores[:, :context].topk(k, sorted=False).indices},
         moved_bytes=queries * (context + k) * 4,
         copy_limit=None,
         speedups={"torch": speedup} if speedup else {},
@@ -136,11 +143,17 @@ def workloads():
     yield compact(1024)
     yield compact(16384)
     yield lookup_and_compact(64, 32768)
+    yield topk(1, 32768)
     yield topk(1, 131072, 2)
+    yield topk(1, 2**20)
+    yield topk(64, 8192)
     yield topk(64, 32768, 2.5)
     yield topk(64, 131072, 2.5)
+    yield topk(64, 4096, width=131072)
+    yield topk(256, 32768, 2.5)
     yield topk(4096, 32768, 2.5)
-    yield topk(1, 2**20)
+    yield topk(1, 32768, k=512)
+    yield topk(64, 32768, k=512)
     yield topk(64, 32768, k=2051)
     for kind in list(ROWS)[1:]:
         yield topk(64, 32768, kind=kind)

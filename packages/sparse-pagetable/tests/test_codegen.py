@@ -15,14 +15,17 @@ def test_prefill_of_64_requests_is_one_launch_of_wide_loads(offline):
     assert_wide_copies(driver)
 
 
-@pytest.mark.parametrize(("width", "launches"), [(32768, 1), (131072, 2), (2**20, 3)])
+@pytest.mark.parametrize(
+    ("width", "launches"), [(32768, 1), pytest.param(131072, 2, marks=pytest.mark.core), (2**20, 3)]
+)
 def test_topk_slots_takes_no_launch_more_than_topk(width, launches, offline):
     driver, scores = offline(), torch.zeros(1, width)
     sparse_pagetable.topk(scores, 2048)
     assert len(driver.launches) == launches
     sparse_pagetable.topk_slots(scores, 2048, torch.zeros(1, 9, dtype=torch.int32))
     assert len(driver.launches) == 2 * launches
-    assert "ld.global.v4.b32" in driver.kernels[-1].asm["ptx"]
+    for kernel in driver.kernels:  # a tile that Triton gave another layout would pass through much shared memory
+        assert kernel.metadata.shared <= 256
 
 
 @pytest.mark.parametrize("target", ["sm_89", "gfx942"])  # which have the least shared memory

@@ -58,8 +58,8 @@ def topk(size):
 
 
 def topk_slots(size):
-    """Rows long enough to need a launch for their maxima."""
-    width = 2050 + size
+    """Rows long enough to need a round of candidates."""
+    width = 32770 + size
     return {
         "scores": torch.randn(3, width, dtype=torch.float16),
         "k": 5,

@@ -32,6 +32,7 @@ def awkward_rows(width, dtype=torch.float32):
         gaussian.relu().round(),
         1 + torch.randint(-20, 20, (width,)) * info.eps / 2,
         torch.randint(-9, 9, (width,)) * (info.tiny * info.eps),  # subnormals
+        torch.where(torch.rand(width) < 0.6, 1.0, 1 + gaussian / 8),  # a crowded bin, and others beside it
         one_of([0.0, -0.0], width),
         one_of([INF, -INF, NAN, -NAN, info.max, info.min, 1.0], width),
         torch.where(torch.rand(width) < 20 / width, info.min, one_of([NAN, -INF], width)),
@@ -59,7 +60,13 @@ def test_small_cases(scores, k, expected, backend, place):
 
 @pytest.mark.parametrize(
     ("width", "k", "dtype"),
-    [(301, 100, torch.float32), (1999, 128, torch.float16), (2603, 65, torch.bfloat16), (20001, 2051, torch.float32)],
+    [
+        (301, 100, torch.float32),
+        (1999, 128, torch.float16),
+        (2603, 65, torch.bfloat16),
+        (20001, 2051, torch.float32),
+        (40001, 999, torch.bfloat16),
+    ],
     ids=str,
 )
 def test_awkward_rows(width, k, dtype, backend, place):
@@ -68,8 +75,8 @@ def test_awkward_rows(width, k, dtype, backend, place):
     assert positions.tolist() == [best_one_by_one(row, k) for row in scores]
 
 
-def test_scores_past_a_length_are_ignored_at_every_level(backend, place):
-    lengths = [-3, 0, 1, 127, 512, 513, 2048, 2049, 8193, 32767, 32770, 2**31 - 1]
+def test_scores_past_a_length_are_ignored_by_every_tile_and_round(backend, place):
+    lengths = [-3, 0, 1, 127, 2049, 8192, 8193, 16384, 16385, 32768, 32770, 2**31 - 1]
     scores = torch.arange(33000.0).repeat(len(lengths), 1)  # the best are those just past the length
     positions = sparse_pagetable.topk(place(scores), 3, lengths=place(torch.tensor(lengths)), backend=backend)
     assert positions.tolist() == [best_one_by_one(scores[0], 3, max(length, 0)) for length in lengths]
@@ -79,6 +86,12 @@ def test_scores_past_a_length_are_ignored_at_every_level(backend, place):
 def test_a_million_scores(k, backend, device):
     scores = torch.randn(1, 1_000_003).round(decimals=3)
     assert sparse_pagetable.topk(scores.to(device), k, backend=backend).tolist() == [best_one_by_one(scores[0], k)]
+
+
+def test_rows_of_one_call_take_different_numbers_of_rounds(backend, place):
+    scores, lengths = torch.randn(3, 170000), [170000, 70000, 9000]
+    positions = sparse_pagetable.topk(place(scores), 8192, lengths=place(torch.tensor(lengths)), backend=backend)
+    assert positions.tolist() == [best_one_by_one(row, 8192, n) for row, n in zip(scores, lengths, strict=True)]
 
 
 @pytest.mark.parametrize("batch", [{}, {"rows": [2, -1, 0]}, {"cu_seqlens": [0, 0, 2]}], ids=str)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import torch
 
 import triton_attn_unfused as attn
-from benchkit import peers, plain
+from benchkit import cuda_peers, peers, plain
 from benchkit.workload import SWEEP_SIZES, TWO_LAUNCHES, HostWorkload, Workload, within
 
 K, CONTEXT, SCALE = 2048, 32768, 576**-0.5
@@ -17,18 +17,19 @@ def sparse_inputs(queries, heads, requests, fp8=False):
     chosen = torch.rand(queries, CONTEXT, device="cuda").topk(K).indices.sort().values
     slots = chosen + torch.arange(queries, device="cuda")[:, None] % requests * CONTEXT
     cache = torch.randn(requests * CONTEXT, 1, 576, dtype=torch.bfloat16, device="cuda")
+    q = torch.randn(queries, heads, 576, dtype=torch.bfloat16, device="cuda")
+    a = SimpleNamespace(q=q, cache=cache, slots=slots.int(), lengths=slots.new_full((queries,), K).int())
     if fp8:
         parts = cache[..., :512].to(torch.float8_e4m3fn), torch.ones(len(cache), 1, 4, device="cuda"), cache[..., 512:]
-        cache = torch.cat([part.view(torch.uint8) for part in parts], 2)
-    q = torch.randn(queries, heads, 576, dtype=torch.bfloat16, device="cuda")
-    return SimpleNamespace(q=q, cache=cache, slots=slots.int(), lengths=slots.new_full((queries,), K).int())
+        a.cache, a.decoded = torch.cat([part.view(torch.uint8) for part in parts], 2), cache
+        a.decoded[..., :512] = parts[0]
+    a.padded_q = cuda_peers.padded_heads(q, a.cache)
+    return a
 
 
 def sglang_decode(a):
     decode = peers.load("triton_sparse_mla_decode.py").triton_sparse_mla_decode_splitk
-    # It would not split 128 heads, and its unsplit kernel does not compile with Triton 3.6.
-    splits = 2 if a.q.shape[1] == 128 else None
-    return decode(a.q[..., :512], a.q[..., 512:], a.cache, a.slots[:, None], SCALE, kv_splits=splits)[0]
+    return decode(a.q[..., :512], a.q[..., 512:], a.cache, a.slots[:, None], SCALE)[0]
 
 
 def sglang_prefill(a):
@@ -39,11 +40,15 @@ def sglang_prefill(a):
 def sparse(queries, heads, speedups=None, fp8=False, probs=False):
     function = attn.sparse_attention_with_probs if probs else attn.sparse_attention
     prefill = queries > 256
-    rivals = {}
-    if not fp8:
-        rivals["torch"] = lambda a: plain.sparse_attention(a.q, a.cache[:, 0], a.slots)
+    flash_mla, rivals, yardsticks = cuda_peers.sparse_attention(), {}, {}
     if not probs:
+        rivals["FlashMLA"] = lambda a: flash_mla(a.padded_q, a.cache, a.slots)[:, :heads]
+    if speedups or probs:
+        rivals["torch"] = lambda a: plain.sparse_attention(a.q, a.cache[:, 0], a.slots)
+    if heads == 16 and not probs:
         rivals["SGLang"] = sglang_prefill if prefill else sglang_decode
+    if heads == 16 and fp8:
+        yardsticks["our bf16 cache"] = lambda a: function(a.q, a.decoded, a.decoded[..., :512], a.slots)
     return Workload(
         f"`{function.__name__}` {queries:,} x {heads}" + ", one request" * prefill + ", fp8 cache" * fp8,
         partial(sparse_inputs, queries, heads, 1 if prefill else queries, fp8),
@@ -51,7 +56,9 @@ def sparse(queries, heads, speedups=None, fp8=False, probs=False):
         rivals,
         moved_bytes=queries * K * (656 if fp8 else 1152),
         data_movement=False,
+        keeps_up=True,
         speedups=speedups or {},
+        yardsticks=yardsticks,
         agree=within(2e-2),
     )
 
@@ -59,11 +66,14 @@ def sparse(queries, heads, speedups=None, fp8=False, probs=False):
 def workloads():
     yield sparse(1, 16, {"SGLang": 1.0})
     yield sparse(64, 16, {"SGLang": 1.25})
-    yield sparse(64, 128, {"torch": 2.0})
     yield sparse(4096, 16, {"SGLang": 1.1})
+    yield sparse(64, 64)
+    yield sparse(4096, 64)
+    yield sparse(64, 128, {"torch": 2.0})
+    yield sparse(256, 128)
     yield sparse(4096, 128, {"torch": 2.0})
-    yield sparse(64, 16, fp8=True)
-    yield sparse(64, 128, fp8=True)
+    for queries, heads in [(64, 16), (64, 64), (64, 128), (256, 128)]:
+        yield sparse(queries, heads, fp8=True)
     yield sparse(64, 16, probs=True)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import triton_attn_unfused as attn
-from testkit.compiler_rules import assert_safe_products, assert_wide_copies
+from testkit.compiler_rules import assert_hoppers_own, assert_safe_products, assert_wide_copies
 from testkit.offline import TARGETS
 
 pytestmark = pytest.mark.compiler
@@ -107,12 +107,22 @@ def test_sparse_tiles_fit_in_shared_memory(kind, dtype, target, offline):
     assert_safe_products(driver)
 
 
-def test_mla_rows_are_read_once_and_hoppers_products_overlap(offline):
-    driver = offline()
-    attend_to_latents(64, 128)
+def test_mla_rows_are_read_once(offline):
+    driver = offline("sm_80")
+    attend_to_latents(400, 16)
     (kernel,) = driver.kernels
-    assert len(re.findall(r"tt\.load .*ptr<bf16>>", kernel.asm["ttir"])) == 2 * 2  # pieces of q and of a row
-    assert kernel.asm["sass"].count("WARPGROUP.DEPBAR") < kernel.asm["sass"].count("HGMMA") / 4
+    assert len(re.findall(r"tt\.load .*ptr<bf16>>", kernel.asm["ttir"])) == 2 * 9  # chunks of q and of a row
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    ("queries", "heads", "kind"), [(64, 16, "mla"), (300, 32, "fp8"), (300, 128, "mla"), (64, 64, "fp8")], ids=str
+)
+def test_hopper_has_its_own_kernel_for_mla(queries, heads, kind, offline):
+    driver = offline()
+    attend_to_latents(queries, heads, kind)
+    assert_hoppers_own(driver.kernels[0])
+    assert_safe_products(driver)
 
 
 def test_a_sweep_of_batch_sizes_compiles_few_sparse_kernels(offline):

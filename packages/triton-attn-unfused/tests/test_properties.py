@@ -155,10 +155,13 @@ def attend_to_one_cache(function, k_cache, v_dim, **arguments):
 
 
 @st.composite
-def sparse_example(draw, function, **settings):
-    kind, queries = draw(st.sampled_from(["apart", "shared", "fp8"])), draw(widths(1, 2, 3, 9, most=4))
+def sparse_example(draw, function, kinds=("apart", "shared", "fp8"), **settings):
+    kind, queries = draw(st.sampled_from(kinds)), draw(widths(1, 2, 3, 9, most=4))
     group, scale, sink_dtype = draw(st.sampled_from([16, 1, 3, 64])), draw(SCALES), draw(optional(FLOATS))
     kv_heads, dim, v_dim, dtype = draw(st.integers(1, 2)), draw(DIMS), draw(DIMS), draw(FLOATS)
+    if "latents" in kinds:
+        queries, group = draw(st.sampled_from([9, 2, 20])), draw(st.sampled_from([64, 5, 16, 24, 40, 128]))
+        dim, v_dim, dtype = draw(st.sampled_from([576, 512])), 512, draw(st.sampled_from([torch.bfloat16, torch.half]))
     if kind == "fp8":
         kv_heads, dim, v_dim, dtype, settings = 1, 576, None, torch.bfloat16, settings | {"packed": ("k_cache",)}
 
@@ -188,9 +191,18 @@ def sparse_attention_with_probs():
     return sparse_example(attn.sparse_attention_with_probs)
 
 
+def mla():
+    """The shapes that have kernels of their own on Hopper."""
+    kinds = ("latents", "fp8")
+    with_out = sparse_example(attn.sparse_attention, kinds, takes_out=True, out_is_first=True)
+    return with_out | sparse_example(attn.sparse_attention_with_probs, kinds)
+
+
 DENSE = [scores, softmax, weighted_sum, attention, attention_with_probs, key_mass, gradients]
 
 
-@pytest.mark.parametrize("strategy", [*DENSE, sparse_attention, sparse_attention_with_probs])
+@pytest.mark.parametrize(
+    "strategy", [*DENSE, sparse_attention, sparse_attention_with_probs, pytest.param(mla, marks=pytest.mark.gpu)]
+)
 class TestProperties(PropertyRules):
     pass

@@ -10,6 +10,7 @@ from testkit.mode_rules import GlobalStateRules, NoGradientRules, TransformRules
 from testkit.package_rules import PackageRules
 from testkit.rules import ArgumentRules, IndexRules, ResultRules
 from testkit.serving_rules import ServingRules
+from triton_attn_unfused._runtime.backend import interpreting
 
 
 def half(*shape):
@@ -73,6 +74,11 @@ def sparse_fp8(size):
     return selected(1, 33 + size // 8, 3, 576, torch.bfloat16) | {"k_cache": cache}
 
 
+def sparse_latents(size):
+    """On Hopper, tiles of 64 heads, and from a size of 250 on several queries for each program."""
+    return selected((size + 12) * bool(size), 40, 40, 512) | {"k_cache": half(7, 1, 512)}
+
+
 def attend_to_one_cache(k_cache, **arguments):
     return triton_attn_unfused.sparse_attention(k_cache=k_cache, v_cache=k_cache, **arguments)
 
@@ -86,6 +92,10 @@ SPARSE_EXAMPLES = [
     ),
     Example("sparse_fp8", attend_to_one_cache, sparse_fp8, packed=("k_cache",), tolerance=2e-2, **LSE, **TWO_LAUNCHES),
 ]
+if not interpreting():  # where it would take minutes, and show nothing new
+    SPARSE_EXAMPLES.append(
+        Example("sparse_latents", attend_to_one_cache, sparse_latents, tolerance=2e-3, max_kernels=5, **LSE)
+    )
 EXAMPLES = [
     *SPARSE_EXAMPLES,
     Example("scores", triton_attn_unfused.scores, scores, tolerance=1e-4),

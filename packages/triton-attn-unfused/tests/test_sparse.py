@@ -8,6 +8,8 @@ import torch
 import triton_attn_unfused as attn
 from testkit.buffers import with_peak_memory
 
+pytestmark = pytest.mark.usefixtures("each_kernel")
+
 TOLERANCE = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 1e-5}
 
 
@@ -96,7 +98,7 @@ def test_grouped_heads(heads, kv_heads, dim, v_dim, dtype, backend, place):
 
 @pytest.mark.parametrize(
     ("dim", "v_dim", "dtype"),
-    [(576, 512, torch.bfloat16), (576, 512, torch.float16), (100, 70, torch.float16)],
+    [(576, 512, torch.bfloat16), (576, 512, torch.float16), (512, 512, torch.float16), (100, 70, torch.float16)],
     ids=str,
 )
 def test_values_that_are_part_of_the_keys(dim, v_dim, dtype, backend, place):
@@ -181,6 +183,43 @@ def test_full_sizes(queries, heads, kind, device):
         cache, keys = (each.to(device) for each in fp8_cache(9000))
         decoded = keys, keys[..., :512]
         assert_attends(q, *((cache, cache) if kind == "fp8" else decoded), slots, decoded=decoded)
+
+
+MLA_HEADS = pytest.mark.parametrize("heads", [16, 24, 64])  # each has a tile of its own on Hopper
+
+
+@pytest.mark.gpu
+@MLA_HEADS
+@pytest.mark.parametrize("k", [0, 1, 64, 65, 300])
+def test_latents_of_two_key_heads_without_rope(heads, k, place):
+    """So many queries that a program takes several, of one tile or of more."""
+    q, cache = place(torch.randn(150, 2 * heads, 512).half()), place(half_nan(90, 2, 512, dtype=torch.float16))
+    assert_attends(q, cache, cache, place(padded_slots(150, k, 90)).long(), sinks=place(torch.randn(2 * heads)))
+
+
+@pytest.mark.gpu
+@MLA_HEADS
+@pytest.mark.parametrize("scale", [1.0, 0.05, 0.0, -1.0])
+def test_maxima_that_keep_growing(heads, scale, place):
+    """By much or by little in each tile, and in some heads only."""
+    q, cache = torch.zeros(140, heads, 512), torch.randn(1000, 1, 512)
+    q[:, ::9, 0], cache[:, 0, 0] = torch.rand(140, 1), torch.arange(1000) / 2
+    q, cache = place(q.half()), place(cache.half())
+    assert_attends(q, cache, cache, place(torch.arange(1000).repeat(140, 1)), scale=scale)
+
+
+@pytest.mark.gpu
+@MLA_HEADS
+@pytest.mark.parametrize("queries", [12, 300], ids=["split", "whole"])
+def test_special_values_stay_with_their_query_or_head(heads, queries, place):
+    q, cache = place(torch.randn(queries, heads, 512).half()), place(half_nan(40, 1, 512, dtype=torch.float16))
+    slots, sinks = place(padded_slots(queries, 200, 40)), place(torch.randn(heads))
+    q[1], slots[2, 1], sinks[3], sinks[4] = math.nan, 0, math.inf, -math.inf  # the first of them attends to nothing
+    out, lse = attn.sparse_attention(q, cache, cache, slots, sinks=sinks)
+    assert out.isnan().flatten(1).any(1).nonzero().tolist() == [[2]]
+    assert not out[1].any()
+    expected = attn.reference.sparse_attention(q, cache, cache, slots, sinks=sinks)
+    torch.testing.assert_close((out[3:], lse[3:]), tuple(each[3:] for each in expected), atol=2e-3, rtol=2e-3)
 
 
 @pytest.mark.gpu

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from .._runtime.gpu import MIN_DOT, multiprocessors
-from .._runtime.sizes import ceil_div, maximum, minimum, power_of_two_above
+from .._runtime.sizes import ceil_div, fixed, maximum, minimum, power_of_two_above
 
 NUM_WARPS = 4
 
@@ -15,15 +15,16 @@ GATHER_TILE = 16384  # on an H100, 8,192 take 7% longer for 131,072 tokens
 QUANTIZE_TILE = 2048  # on an H200, 4,096 take 5% longer for 16,384 keys, and 1,024 take 9% longer for 262,144
 MAX_TOKENS = MAX_COLUMNS = 512
 
-# For `scores`. Several times the programs that the GPU holds, so that requests of unequal length even out.
-PROGRAMS_PER_MULTIPROCESSOR = 16
-MIN_SPLIT_KEYS = 256  # fewer are not worth loading the queries for
+# For `scores`.
+SCORED_KEYS, FILL_TILE = 64, 1024
+MIN_SPLIT_KEYS = 128  # fewer are not worth loading the queries for
 MAX_QUERIES, MAX_QUERY_BYTES, MAX_QUERY_HEADS = 4, 32768, 256  # that one program holds
-SCORED_KEYS = 64
-# They are shared between the table's entries and the keys that they lead to. Wider keys leave room for fewer.
+SCHEDULED_TILES = 128  # of queries, that share out their programs
+LEAST_SPLITS = 4  # for each tile, on average, so that most programs can go where the keys are
+# The portable kernel shares its stages between the table's entries and the keys. Wider keys leave room for fewer.
 STAGES, WIDE_KEY_STAGES = 5, 2
-FILL_TILE = 1024
-SCHEDULED_TILES = 128
+PROGRAMS_PER_MULTIPROCESSOR = 12  # of that kernel: a multiple of however many fit
+HOPPER_DIM, HOPPER_STAGES = 128, 3  # on an H200, 4 stages take 4% longer for 8 requests, and 2 take 4% longer for 64
 TUNE: dict = {}
 
 
@@ -38,9 +39,10 @@ class ScoresTile(NamedTuple):
     dim: int  # likewise
     keys: int
     stages: int
-    columns: int
-    overlap: bool
-    least: int
+    resident: int  # programs for each multiprocessor, in a wave
+    columns: int | None = None  # of one wgmma, in Hopper's kernel
+    registers: int | None = None
+    overlap: bool = False
 
 
 def key_tile(head_dim: int, elements: int) -> KeyTile:
@@ -53,19 +55,29 @@ def scores_tile(q: torch.Tensor, requests: int, operand_bytes: int) -> tuple[Sco
     queries, heads, head_dim = q.shape
     heads, dim = max(power_of_two_above(heads), MIN_DOT), max(power_of_two_above(head_dim), 2 * MIN_DOT)
     most = min(min(MAX_QUERY_BYTES // dim // operand_bytes, MAX_QUERY_HEADS) // heads, MAX_QUERIES)
-    per_program = maximum(minimum(ceil_div(queries, maximum(requests, 1)), most), 1)
+    per_tile = maximum(minimum(ceil_div(queries, maximum(requests, 1)), most), 1)
     stages = STAGES if dim <= 128 else WIDE_KEY_STAGES
-    per_program = minimum(per_program, TUNE.get("queries", 4))
-    n = power_of_two_above(per_program)
-    columns = minimum(n * heads, TUNE.get("columns", 128))
-    tile = ScoresTile(n, heads, dim, SCORED_KEYS, TUNE.get("stages", stages), columns, TUNE.get("overlap", False), TUNE.get("least", 256))
-    return tile, per_program
+    tile = ScoresTile(fixed(power_of_two_above(per_tile)), heads, dim, SCORED_KEYS, stages, PROGRAMS_PER_MULTIPROCESSOR)
+    return tile, per_tile
+
+
+def for_hopper(tile: ScoresTile) -> ScoresTile:
+    """A thread holds a weight for every fourth column of the tile, and half a register for each of one product."""
+    columns = tile.queries * tile.heads
+    resident, step = (5, columns) if columns <= 64 else (4, 128) if columns == 128 else (3, 64)
+    resident = TUNE.get("resident", resident)
+    registers = min(512 // resident // 8 * 8, 255)
+    return tile._replace(
+        stages=TUNE.get("stages", HOPPER_STAGES),
+        resident=resident,
+        columns=TUNE.get("columns", step),
+        registers=registers,
+        overlap=TUNE.get("overlap", False),
+    )
 
 
 def scores_grid(tiles: int, tile: ScoresTile, max_len: int, device: torch.device) -> tuple[int, int, int]:
-    """How many groups of tiles, and the tiles and programs of each."""
-    groups = ceil_div(tiles, SCHEDULED_TILES)
-    per_group = ceil_div(tiles, maximum(groups, 1))
-    resident = TUNE.get("resident", 4) * multiprocessors(device)
-    programs = ceil_div(tiles * TUNE.get("splits", 6), resident) * resident // maximum(groups, 1)
-    return groups, per_group, minimum(programs, per_group * ceil_div(max_len, tile.least))
+    """How many groups of tiles of queries, and the tiles and the programs of each. The programs come in whole waves."""
+    groups, wave = ceil_div(tiles, SCHEDULED_TILES), tile.resident * multiprocessors(device)
+    per_group, programs = ceil_div(tiles, maximum(groups, 1)), ceil_div(tiles * LEAST_SPLITS, wave) * wave
+    return groups, per_group, minimum(programs // maximum(groups, 1), per_group * ceil_div(max_len, MIN_SPLIT_KEYS))

@@ -20,7 +20,6 @@ SLOTS_PER_WARP = 256  # half or twice as many take 5 to 16% longer
 # For top k. A thread holds up to 32 scores.
 SHORT_ROW, LONGEST_ROW = 8192, 32768  # that one program takes
 SHORT_CHUNK = 16384  # spreads a few long rows further, and on an H200 takes 4.8 µs where the longest takes 7.8
-TUNE: dict = {}
 
 
 class LookupTile(NamedTuple):
@@ -35,7 +34,6 @@ class TopkTile(NamedTuple):
     num_warps: int
     digit_bits: int
     in_ptx: bool
-    narrow: bool
 
 
 def lookup_tile(k: int, table_width: int, is_prefill: bool) -> LookupTile:
@@ -55,8 +53,8 @@ def compact_tile(queries: int, k: int) -> tuple[int, int]:
 def _topk_tile(size: int, device: torch.device) -> TopkTile:
     threads = size // 32
     if cuda_arch(device):  # each thread looks after four bins
-        return TopkTile(size, threads, threads // 32, (4 * threads).bit_length() - 1, True, TUNE.get("narrow", False))
-    return TopkTile(size, threads, threads // 64, digit_bits=9, in_ptx=False, narrow=True)  # `tl.histogram` pays for every bin
+        return TopkTile(size, threads, threads // 32, (4 * threads).bit_length() - 1, in_ptx=True)
+    return TopkTile(size, threads, threads // 64, digit_bits=9, in_ptx=False)  # `tl.histogram` pays for every bin
 
 
 def row_tile(width: int, device: torch.device) -> TopkTile:

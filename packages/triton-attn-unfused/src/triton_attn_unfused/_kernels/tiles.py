@@ -198,10 +198,11 @@ class HopperSparseConfig(NamedTuple):
     head_axis: int
     has_rope: bool
     fp8: bool
-    loaders: int  # warp groups
+    fetches_ahead: bool
     # For the softmax, the sum of values and a second loader. The first loader gets the registers that are left.
     warps: tuple[int, ...]
     registers: tuple[int, ...]
+    x: str
 
 
 def chunk_widths(dim: int, widest: int) -> tuple[int, ...]:
@@ -236,20 +237,27 @@ def hopper_sparse_config(q: torch.Tensor, kv_heads: int, group: int, fp8: bool) 
     heads = 16 if group <= 16 or is_few else 32 if group <= 32 else 64
     if heads == 64:  # its sums take 128 registers in each of 256 threads, which leaves room for one loader
         warps, registers = (4, 8), (72 if fp8 else 104, 160 if fp8 else 168)
-    elif fp8 and TUNE.get("two", True):  # a loader waits for its rows before it decodes them, so two take turns
-        warps, registers = (4, 4, 4), (96, 160, 128) if heads == 32 else (112, 112, 144)
     else:
         warps, registers = (4, 4), (168, 168)
     at_launch = 65536 // (32 * (4 + sum(warps))) // 8 * 8
     config = HopperSparseConfig(
-        kv_heads, group, heads, int(heads < 64), q.shape[2] > mla_row.LATENT_DIM, fp8, len(warps) - 1, warps, registers
+        kv_heads,
+        group,
+        heads,
+        int(heads < 64),
+        q.shape[2] > mla_row.LATENT_DIM,
+        fp8,
+        fp8 and heads < 64,
+        warps,
+        registers,
+        TUNE.get("x", ""),
     )
     return Tile(heads, 64, 4, 1, at_launch), config
 
 
 def hopper_sparse_programs(tasks: int, device: torch.device) -> int:
     """A program that takes several tasks loads the next while it ends the last. They must be enough to even out."""
-    return where(tasks > TUNE.get("rounds", 8) * multiprocessors(device), multiprocessors(device), tasks)
+    return where(tasks > TUNE.get("rounds", 2) * multiprocessors(device), multiprocessors(device), tasks)
 
 
 def sparse_split_keys(tasks: int, k: int, tile: Tile, resident: int, device: torch.device) -> int:

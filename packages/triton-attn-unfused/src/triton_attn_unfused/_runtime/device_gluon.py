@@ -15,3 +15,10 @@ async_load = async_copy.async_load if TRITON_RELEASE >= (3, 8) else async_copy.a
 def uniform(number):
     """An int32 that is the same in every thread. Unless ptxas can see that, a loop on it uses no uniform registers."""
     return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [number], gl.int32, False, 1)
+
+
+@gluon.jit
+def copy_vectors(buffer, start_ptr, exists):
+    """Start copying contiguous vectors to the rows of a buffer, with zeros where there is none."""
+    column = gl.arange(0, buffer.shape[1], gl.SliceLayout(0, start_ptr.type.layout.parent))
+    async_load(buffer, start_ptr[:, None] + column[None, :], exists[:, None])

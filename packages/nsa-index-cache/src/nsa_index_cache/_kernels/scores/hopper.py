@@ -19,6 +19,7 @@ from .schedule import fill_past_lengths, find_work, lengths_and_rows, load_weigh
 
 _KEYS, _FILL_TILE, _SCHEDULED_TILES = map(gl.constexpr, (SCORED_KEYS, FILL_TILE, SCHEDULED_TILES))
 _BY_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+_BY_LANE = gl.constexpr(gl.SliceLayout(0, gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0])))  # alike in each warp
 _COPIED = gl.constexpr(gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0]))  # eight threads copy a 128-byte line
 
 
@@ -61,23 +62,26 @@ def _load_queries(queries, work, q, QUERIES: gl.constexpr):
 
 
 @gluon.jit
-def _find_page(cache, table, row_ptr, first, listed):
-    """The page of the tile of keys from position `first`, or -1 from position `listed` on."""
-    entry = first.to(gl.uint32) // cache.PAGE_SIZE
-    return gl.load(row_ptr + entry.to(gl.int64) * table.column_stride, mask=first < listed, other=-1)
+def _find_pages(cache, table, row, first, stop):
+    """The page of each of the 32 tiles from position `first`, or -1. Each thread of a warp holds one."""
+    position = first + gl.arange(0, 32, _BY_LANE) * _KEYS
+    entry = position // cache.PAGE_SIZE
+    entry_ptr = table.ptr + row * table.row_stride + entry.to(gl.int64) * table.column_stride
+    page = gl.load(entry_ptr, mask=(position < stop) & (entry < gl.where(row >= 0, table.width, 0)), other=-1)
+    return gl.where(is_real(page, cache.num_pages, -1), page, -1).to(gl.int32)
 
 
 @gluon.jit
-def _copy_keys(cache, page, first, keys, scales):
-    """Start a tile on its way to shared memory, and return 1 if its page is real."""
-    real, offset = is_real(page, cache.num_pages, -1), aligned(first % cache.PAGE_SIZE, _KEYS)
-    keys_ptr, scales_ptr = locate(cache, page, offset)
+def _copy_keys(cache, pages, lane, first, keys, scales):
+    """Start the tile at position `first` on its way to shared memory, and return 1 if its page is real."""
+    page = gl.max(gl.where(gl.arange(0, 32, _BY_LANE) == lane, pages, -1), 0)
+    keys_ptr, scales_ptr = locate(cache, page, aligned(first % cache.PAGE_SIZE, _KEYS))
     key, dim = gl.arange(0, _KEYS, gl.SliceLayout(1, _COPIED)), gl.arange(0, keys.shape[1], gl.SliceLayout(0, _COPIED))
     byte = key[:, None] * cache.HEAD_DIM + dim[None, :]
-    async_load(keys, keys_ptr.to(gl.pointer_type(gl.float8e4nv)) + byte, real)
-    async_load(scales, scales_ptr + gl.arange(0, _KEYS, _BY_THREAD), real)
+    async_load(keys, keys_ptr.to(gl.pointer_type(gl.float8e4nv)) + byte, page >= 0)
+    async_load(scales, scales_ptr + gl.arange(0, _KEYS, _BY_THREAD), page >= 0)
     async_copy.commit_group()
-    return real.to(gl.int32)
+    return (page >= 0).to(gl.int32)
 
 
 @gluon.jit
@@ -132,25 +136,23 @@ def hopper_scores_kernel(cache, table, queries, schedule, out, TILE: gl.constexp
     row = gl.max(rows, 0)
     while uniform((row >= -1).to(gl.int32)) != 0:
         seen = gl.where(rows == row, lengths, 0)
-        start, stop = split_bounds(gl.max(seen, 0), work, TILE.least, _KEYS)
+        start, stop = split_bounds(gl.max(seen, 0), work, _KEYS)
         start, stop = uniform(start), uniform(stop)
         if start < stop:
-            pages, room, row_ptr = (), seen[None, :] - key, table.ptr + row * table.row_stride
-            listed = gl.minimum(gl.where(row >= 0, table.width, 0).to(gl.int64) * cache.PAGE_SIZE, stop).to(gl.int32)
-            for i in gl.static_range(AHEAD + 1):
-                pages += (_find_page(cache, table, row_ptr, start + i * _KEYS, listed),)
-            real_tiles, page = 0, pages[AHEAD]  # a bit for each tile on its way, and the page of the next
+            pages, room = _find_pages(cache, table, row, start, stop), seen[None, :] - key
+            real_tiles = 0  # a bit for each tile that is on its way
             for i in gl.static_range(AHEAD):
-                real_tiles |= _copy_keys(cache, pages[i], start + i * _KEYS, keys.index(i), scales.index(i)) << i
+                real_tiles |= _copy_keys(cache, pages, i, start + i * _KEYS, keys.index(i), scales.index(i)) << i
 
-            stage, free = 0, AHEAD
+            stage, free, lane = 0, AHEAD, AHEAD
             for first in range(start, stop, _KEYS):
+                ahead, sums = first + AHEAD * _KEYS, None
+                if lane == 0:
+                    pages = _find_pages(cache, table, row, ahead, stop)
                 async_copy.wait_group(AHEAD - 1)
                 barrier()
+                pending = _multiply(keys.index(stage), q.index(0), COLUMNS)
                 scale = scales.index(stage).load(gl.SliceLayout(1, SCORES))
-                pending, ahead = _multiply(keys.index(stage), q.index(0), COLUMNS), first + AHEAD * _KEYS
-                real_tiles |= _copy_keys(cache, page, ahead, keys.index(free), scales.index(free)) << AHEAD
-                page, sums = _find_page(cache, table, row_ptr, ahead + _KEYS, listed), None
                 for step in gl.static_range(1, STEPS):
                     if TILE.overlap:
                         following = _multiply(keys.index(stage), q.index(step), COLUMNS)
@@ -159,12 +161,14 @@ def hopper_scores_kernel(cache, table, queries, schedule, out, TILE: gl.constexp
                     else:
                         sums = _add_heads(sums, warpgroup_mma_wait(0, deps=[pending]), weights[step - 1])
                         pending = _multiply(keys.index(stage), q.index(step), COLUMNS)
+                real_tiles |= _copy_keys(cache, pages, lane, ahead, keys.index(free), scales.index(free)) << AHEAD
                 sums = _add_heads(sums, warpgroup_mma_wait(0, deps=[pending]), weights[STEPS - 1])
                 sums = gl.sum(gl.reshape(sums, [_KEYS, TILE.queries, 8 // TILE.queries]), 2)
                 score = gl.convert_layout(sums, SCORES, assert_trivial=True) * scale[:, None]
                 score = gl.where(real_tiles & 1 != 0, score, float("-inf"))
                 gl.store(out_ptr + first.to(gl.int64) * out.column_stride, score, mask=first < room)
-                stage, free, real_tiles = gl.where(stage == AHEAD, 0, stage + 1), stage, real_tiles >> 1
+                stage, free = gl.where(stage == AHEAD, 0, stage + 1), stage
+                lane, real_tiles = (lane + 1) & 31, real_tiles >> 1
             async_copy.wait_group(0)  # before another pass takes the same buffers
             barrier()
         row = gl.max(gl.where(rows < row, rows, -2), 0)

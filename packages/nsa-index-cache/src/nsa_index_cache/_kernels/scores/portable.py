@@ -48,7 +48,7 @@ def index_scores_kernel(cache, table, queries, schedule, out, TILE: tl.constexpr
     row = tl.max(rows)
     while row >= -1:
         seen = tl.where(rows == row, lengths, 0)
-        start, stop = split_bounds(tl.max(seen), work, TILE.least, TILE.keys)
+        start, stop = split_bounds(tl.max(seen), work, TILE.keys)
         if start < stop:
             q, weights = _load_queries(queries, work, cache.HEAD_DIM, TILE)
             q, column = dot_operand(q, queries.FORMAT), tl.arange(0, TILE.dim)[None, :]

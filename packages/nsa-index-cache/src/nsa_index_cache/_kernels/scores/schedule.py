@@ -13,7 +13,9 @@ from ..._runtime.device_functions import Indices, Matrix, runtime_range
 from ..._runtime.device_requests import request_span
 from ..._runtime.device_tables import find_row
 from ..._runtime.plan import Unspecialized
+from ..tiles import MIN_SPLIT_KEYS
 
+_MIN_SPLIT_KEYS = tl.constexpr(MIN_SPLIT_KEYS)
 _FILL_COST = tl.constexpr(1 / 32)  # of a score's 4 bytes, against a key's 132
 
 
@@ -104,9 +106,9 @@ def lengths_and_rows(queries, table, work, query, max_len):
 
 
 @triton.jit
-def split_bounds(count, work, LEAST: tl.constexpr, STEP: tl.constexpr):
+def split_bounds(count, work, STEP: tl.constexpr):
     """The bounds of this program's run of `count` places."""
-    size = tl.maximum(tl.cdiv(tl.cdiv(count, work.splits), STEP) * STEP, LEAST)
+    size = tl.maximum(tl.cdiv(tl.cdiv(count, work.splits), STEP) * STEP, _MIN_SPLIT_KEYS)
     return work.split * size, tl.minimum((work.split + 1) * size, count)
 
 
@@ -127,7 +129,7 @@ def fill_past_lengths(queries, work, out, max_len, column):
         query = work.first_query + i
         length = _load_lengths(queries, query, True, max_len)
         aligned_length = length // 32 * 32  # so that a warp writes whole lines
-        start, stop = split_bounds(tl.where(length < max_len, max_len - aligned_length, 0), work, STEP, STEP)
+        start, stop = split_bounds(tl.where(length < max_len, max_len - aligned_length, 0), work, STEP)
         for first in runtime_range(aligned_length + start, aligned_length + stop, STEP):
             position = first + column
             score_ptr = out.ptr + query * out.row_stride + position.to(tl.int64) * out.column_stride

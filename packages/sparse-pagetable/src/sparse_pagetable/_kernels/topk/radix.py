@@ -20,39 +20,48 @@ def _keys(x):
 
 
 @triton.jit
-def _last_bin(counts, wanted, CROWD: tl.constexpr):
-    """The bin of the last of the `wanted` least keys, how many of them it holds, and whether it holds others too."""
-    wanted -= sums_before(counts[0] + counts[1] + counts[2] + counts[3])
-    first_digit, found = 4 * tl.arange(0, wanted.shape[0]), tl.zeros_like(wanted)
-    for i in tl.static_range(4):  # the three results share a word, so that one reduction finds them
-        packed = (first_digit + i << 16) + (wanted << 2) * 1 + (wanted < counts[i]).to(tl.int32)
-        if CROWD:
-            packed += tl.where(counts[i] > CROWD, 2, 0)
-        found = tl.where(wanted > 0, packed, found)
+def _last_bin(digits, wanted, address, DIGIT_BITS: tl.constexpr):
+    """Find the bin of the last of the `wanted` least digits.
+
+    Return it, how many of them it holds, whether it holds others too, and whether most digits lie in or beside it.
+    """
+    counts = histogram(digits.to(tl.int32), address, 2**DIGIT_BITS)
+    in_quad = counts[0] + counts[1] + counts[2] + counts[3]
+    wanted -= sums_before(in_quad)
+    # The results share a word, so that one reduction finds them.
+    first, found = (tl.arange(0, in_quad.shape[0]) << 18) + tl.where(in_quad > digits.numel // 2, 2, 0), wanted * 0
+    for i in tl.static_range(4):
+        found = tl.where(wanted > 0, first + (i << 16) + (wanted << 2) + (wanted < counts[i]).to(tl.int32), found)
         wanted -= counts[i]
     found = tl.max(found)
     return (found >> 16).to(tl.uint32), (found & 0xFFFF) >> 2, (found & 1) > 0, (found & 2) > 0
 
 
 @triton.jit
-def choose_best(x, k, address, DIGIT_BITS: tl.constexpr, UNUSED_BITS: tl.constexpr, NARROW: tl.constexpr):
+def _tightened(keys, low, shift):
+    """A range that holds the same keys as the `2 ** shift` from `low` on, but starts at the least and is as short."""
+    last = low + ((1 << shift) - 1)
+    least, greatest = low + tl.min(tl.min(keys - low, 0)), last - tl.min(tl.min(last - keys, 0))
+    exponent = (greatest - least).to(tl.float32).to(tl.int32, bitcast=True) >> 23
+    return least, tl.maximum(exponent - 126, 0).to(tl.uint32)
+
+
+@triton.jit
+def choose_best(x, k, address, DIGIT_BITS: tl.constexpr, UNUSED_BITS: tl.constexpr):
     """The bitmap of a tile's k largest scores. Ties go to the first, and NaN and -inf are never chosen.
 
     The last UNUSED_BITS bits of every score are zero.
     """
     # The last key to choose is one of the `2 ** shift` from `low` on. Each histogram settles one more digit of it.
     keys, k, shift = _keys(x), tl.minimum(k, x.numel), tl.full([], 32 - DIGIT_BITS, tl.uint32)
-    digit, wanted, tied, crowded = _last_bin(histogram((keys >> shift).to(tl.int32), address, 2**DIGIT_BITS), k, NARROW * x.numel // 2)
+    digit, wanted, tied, crowded = _last_bin(keys >> shift, k, address, DIGIT_BITS)
     low = digit << shift
-    if NARROW:
-        if crowded & (low < _NEVER):
-            last = low + ((1 << shift) - 1)
-            low, high = low + tl.min(tl.min(keys - low, 0)), last - tl.min(tl.min(last - keys, 0))
-            shift = tl.maximum(((high - low).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 126, 0).to(tl.uint32)
+    if crowded & (low < _NEVER):  # nearly equal scores share their next digits too
+        low, shift = _tightened(keys, low, shift)
     while tied & (shift > UNUSED_BITS) & (low < _NEVER):
         offsets = tl.minimum(keys - low, 1 << shift)  # all other keys share the digit after the last
         shift -= tl.minimum(shift, DIGIT_BITS)
-        digit, wanted, tied, crowded = _last_bin(histogram((offsets >> shift).to(tl.int32), address, 2**DIGIT_BITS), wanted, 0)
+        digit, wanted, tied, crowded = _last_bin(offsets >> shift, wanted, address, DIGIT_BITS)
         low += digit << shift
 
     best = to_words(keys <= tl.minimum(low + ((1 << shift) - 1), _NEVER - 1))

@@ -82,7 +82,7 @@ def _choose_from(scores, candidates, query, rounds, first, count, k, address, TI
     else:
         row_ptr = scores.ptr + query * scores.row_stride + tl.cast(first, tl.int64) * scores.column_stride
         x = _widened(load_tile(row_ptr, scores.column_stride, count, TILE.threads, WORD))
-    return choose_best(x, k, address, TILE.digit_bits, scores.UNUSED_BITS, TILE.narrow)
+    return choose_best(x, k, address, TILE.digit_bits, scores.UNUSED_BITS)
 
 
 @triton.jit
@@ -104,7 +104,7 @@ def candidates_kernel(scores, candidates, k, rounds, chunks, TILE: tl.constexpr,
     for _ in runtime_range(rounds):
         length = tl.cdiv(length, candidates.CHUNK) * k
     if (length > _LONGEST_ROW) & (first < length):
-        address = allocate() if TILE.in_ptx else None
+        address = allocate(2**TILE.digit_bits) if TILE.in_ptx else None
         best = _choose_from(scores, candidates, query, rounds, first, length - first, k, address, TILE, 32)
         list_places(best, address)
         next_ptr = _candidates_after(rounds + 1, candidates, query) + chunk * k
@@ -125,8 +125,8 @@ def candidates_kernel(scores, candidates, k, rounds, chunks, TILE: tl.constexpr,
 def _write_best(scores, candidates, out, k, table, queries, PAGE: tl.constexpr, TILE: tl.constexpr):
     """Write a query's best positions, or given a table their slots."""
     query, rounds = tl.program_id(0).to(tl.int64), 0
-    address = allocate() if TILE.in_ptx else None
     length = _row_length(scores, query)
+    address = allocate(2**TILE.digit_bits) if TILE.in_ptx else None
     if PAGE is not None:
         row, has_row = find_row(table, query, queries)
     if candidates is not None:
@@ -182,7 +182,9 @@ def _plan_rounds(
         while chunks[-1] * k > LONGEST_ROW:
             chunks.append(ceil_div(chunks[-1] * k, tile.size))
         room = sum(chunks[:2]) * k
-        candidates = Candidates(scratch("candidates", queries * 2 * room, torch.float32), room, chunks[0] * k, tile.size)
+        candidates = Candidates(
+            scratch("candidates", queries * 2 * room, torch.float32), room, chunks[0] * k, tile.size
+        )
         for rounds, count in enumerate(chunks):
             launches.append(
                 launch(candidates_kernel, queries * count, tile, candidates=candidates, rounds=rounds, chunks=count)

@@ -29,29 +29,38 @@ def _ptx(code: tl.constexpr, constraints: tl.constexpr, operands):
 
 
 @triton.jit
-def allocate():
-    return _ptx(_ALLOCATE, "=r", ())
+def _clear(address, BINS: tl.constexpr):
+    _ptx("st.shared.v4.b32 [$1], {0, 0, 0, 0};", "=r,r", (address + 16 * tl.arange(0, BINS // 4),))
+
+
+@triton.jit
+def allocate(BINS: tl.constexpr):
+    """Call this before loading the scores, so that no barrier keeps the first histogram waiting for the last load."""
+    address = _ptx(_ALLOCATE, "=r", ())
+    _clear(address, BINS)
+    tl.debug_barrier()
+    return address
 
 
 @triton.jit
 def histogram(digits, address, BINS: tl.constexpr):
-    """How often each digit occurs, with digit d at `[d % 4][d // 4]`. A digit of BINS is not counted."""
+    """How often each digit occurs, with digit d at `[d % 4][d // 4]`. A digit of BINS is not counted.
+
+    The threads must meet before the next use of the memory, as they do in any reduction of these counts.
+    """
     if address is None:
         counts = tl.histogram(tl.ravel(digits), BINS, mask=tl.ravel(digits < BINS))
         even, odd = tl.split(tl.reshape(counts, [BINS // 4, 2, 2]))
         even, odd = tl.split(even), tl.split(odd)
         counts = even[0], odd[0], even[1], odd[1]
     else:
-        quad_address = address + 16 * tl.arange(0, BINS // 4)
-        _ptx("st.shared.v4.b32 [$1], {0, 0, 0, 0};", "=r,r", (quad_address,))
-        tl.debug_barrier()
         _ptx("red.shared.add.u32 [$1], 1;", "=r,r", (address + 4 * digits,))
         tl.debug_barrier()
         counts = tl.inline_asm_elementwise(
-            "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", "=r,=r,=r,=r,r", [quad_address],
+            "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", "=r,=r,=r,=r,r", [address + 16 * tl.arange(0, BINS // 4)],
             (tl.int32, tl.int32, tl.int32, tl.int32), is_pure=False, pack=1,
         )  # fmt: skip
-        tl.debug_barrier()
+        _clear(address, BINS)
     return counts
 
 

@@ -16,7 +16,16 @@ from ..._runtime.sizes import ceil_div, maximum
 from ..._sparse import sparse_attention_op, sparse_attention_with_probs_op
 from ..partials import partial_width
 from ..precision import dot_precision
-from ..tiles import SPARSE_MERGE_SPLITS, SparseTiling, hopper_sparse_config, hopper_sparse_programs, chunk_widths, merge_tile, sparse_split_keys, sparse_tiling
+from ..tiles import (
+    SPARSE_MERGE_SPLITS,
+    SparseTiling,
+    chunk_widths,
+    hopper_sparse_config,
+    hopper_sparse_programs,
+    merge_tile,
+    sparse_split_keys,
+    sparse_tiling,
+)
 from ..vectors import group_size
 from .attention import Config, Problem, sparse_attention_kernel, sparse_split_kernel, sparse_split_probs_kernel
 from .merge import Partials, QueryHeads, sparse_merge_kernel, sparse_merge_probs_kernel

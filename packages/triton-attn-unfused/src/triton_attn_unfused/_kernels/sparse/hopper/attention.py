@@ -87,10 +87,11 @@ def _weigh(problem, tasks, shared, lse_ptr, partials_ptr, width, probs_ptr, CONF
         task = find_task(problem, index, CONFIG)
         head, row, exists = task.first_head + member, task.first_row + member, member < task.heads
         row_max = gl.full([CONFIG.heads], float("-inf"), gl.float32, BY_HEAD)
-        row_sum = gl.zeros([CONFIG.heads], gl.float32, BY_HEAD)
+        # Summing over keys that lie in different warps takes barriers, so there it is left to the end.
+        row_sums = gl.zeros([64, 1 if CONFIG.head_axis == 0 else CONFIG.heads], gl.float32, LOGITS)
         if problem.sinks is not None:  # a sink is a key with no value, which the first split has already seen
             row_max = gl.where(task.split == 0, load_sinks(problem.sinks, head, exists) * LOG2_E, row_max)
-            row_sum += gl.where(task.split == 0, 1.0, 0.0)
+            row_sums += gl.where(task.split == 0, 1.0 / row_sums.shape[KEY_AXIS], 0.0)
         if partials_ptr is not None:
             partial_ptr = partials_ptr + (row * problem.splits + task.split) * width + LATENT_DIM
 
@@ -103,7 +104,8 @@ def _weigh(problem, tasks, shared, lse_ptr, partials_ptr, width, probs_ptr, CONF
             weights, rescale = gl.exp2(logits - gl.expand_dims(shift, KEY_AXIS)), gl.exp2(row_max - shift)
             narrow_weights = weights.to(shared.weights.dtype)
             _pass_weights_on(shared, step, narrow_weights, rescale, CONFIG)
-            row_max, row_sum = new_max, row_sum * rescale + gl.sum(weights, KEY_AXIS)
+            added = gl.sum(weights, 1)[:, None] if CONFIG.head_axis == 0 else weights
+            row_max, row_sums = new_max, row_sums * gl.expand_dims(rescale, KEY_AXIS) + added
             if probs_ptr is not None:
                 key = gl.expand_dims(gl.arange(0, KEYS, gl.SliceLayout(CONFIG.head_axis, LOGITS)), CONFIG.head_axis)
                 key += task.split * problem.split_keys + tile * KEYS
@@ -112,6 +114,7 @@ def _weigh(problem, tasks, shared, lse_ptr, partials_ptr, width, probs_ptr, CONF
                 gl.store(partial_ptr + TILE_MAXIMA + tile, row_max, mask=exists)
             tile, step = tile + 1, step + 1
 
+        row_sum = gl.sum(row_sums, KEY_AXIS)
         if partials_ptr is None:
             shared.normalizer.store(reciprocal_or_one(row_sum))
             barrier()
@@ -194,11 +197,10 @@ def _attend(problem, tasks, out, lse_ptr, partials_ptr, width, probs_ptr, CONFIG
     SKIPS_PADDING: gl.constexpr = probs_ptr is None  # whose probabilities must be written
     gl.warp_specialize(
         [
-            (load_rows, (problem, tasks, shared, 0, SKIPS_PADDING, CONFIG)),
+            (load_rows, (problem, tasks, shared, SKIPS_PADDING, CONFIG)),
             (_weigh, (problem, tasks, shared, lse_ptr, partials_ptr, width, probs_ptr, CONFIG)),
             (_sum_values, (problem, tasks, shared, out, partials_ptr, width, CONFIG)),
-            (load_rows, (problem, tasks, shared, 1, SKIPS_PADDING, CONFIG)),
-        ][: 2 + CONFIG.loaders],
+        ],
         CONFIG.warps,
         CONFIG.registers,
     )
