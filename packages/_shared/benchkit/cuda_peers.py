@@ -1,7 +1,6 @@
 """The CUDA kernels that engines run on Hopper, from vLLM's wheel: its own operators, DeepGEMM and FlashMLA.
 
-Each function takes its arguments as ours does, and is called as vLLM calls it. None is loaded before it is called. DeepGEMM
-compiles with the nvcc in `CUDA_HOME`.
+They are called as vLLM calls them, and loaded on first use. DeepGEMM compiles with the nvcc in `CUDA_HOME`.
 """
 
 import sys
@@ -79,7 +78,7 @@ def _with_out(k, call):
 
 
 def topk_kernels(queries, k):
-    """Those that take this call, by name, with vLLM's own choice for decode last. Each takes scores, starts and lengths."""
+    """Those that suit this call, by name, with vLLM's choice for decode last. Each takes scores, starts and lengths."""
 
     def per_row(operators, scores, starts, lengths, out):
         operators.top_k_per_row_prefill(scores, starts, lengths, out, queries, *scores.stride(), k)

@@ -24,8 +24,10 @@ LEAST_SPLITS = 4  # for each tile, on average, so that most programs can go wher
 # The portable kernel shares its stages between the table's entries and the keys. Wider keys leave room for fewer.
 STAGES, WIDE_KEY_STAGES = 5, 2
 PROGRAMS_PER_MULTIPROCESSOR = 12  # of that kernel: a multiple of however many fit
-HOPPER_DIM, HOPPER_STAGES = 128, 3  # on an H200, 4 stages take 4% longer for 8 requests, and 2 take 4% longer for 64
-TUNE: dict = {}
+# Hopper's kernel, by the heads of all a tile's queries: the programs whose registers fit a multiprocessor, and their
+# stages. On an H200, one stage more takes 2 to 4% longer for one or two queries, and one fewer 4% longer for one.
+HOPPER_RESIDENT_AND_STAGES = {64: (5, 3), 128: (4, 3), 256: (2, 4)}
+HOPPER_DIM, HOPPER_COLUMNS = 128, 128
 
 
 class KeyTile(NamedTuple):
@@ -42,7 +44,6 @@ class ScoresTile(NamedTuple):
     resident: int  # programs for each multiprocessor, in a wave
     columns: int | None = None  # of one wgmma, in Hopper's kernel
     registers: int | None = None
-    overlap: bool = False
 
 
 def key_tile(head_dim: int, elements: int) -> KeyTile:
@@ -62,18 +63,10 @@ def scores_tile(q: torch.Tensor, requests: int, operand_bytes: int) -> tuple[Sco
 
 
 def for_hopper(tile: ScoresTile) -> ScoresTile:
-    """A thread holds a weight for every fourth column of the tile, and half a register for each of one product."""
-    columns = tile.queries * tile.heads
-    resident, step = (5, columns) if columns <= 64 else (4, 128) if columns == 128 else (3, 64)
-    resident = TUNE.get("resident", resident)
+    heads = tile.queries * tile.heads
+    resident, stages = HOPPER_RESIDENT_AND_STAGES[max(heads, min(HOPPER_RESIDENT_AND_STAGES))]
     registers = min(512 // resident // 8 * 8, 255)
-    return tile._replace(
-        stages=TUNE.get("stages", HOPPER_STAGES),
-        resident=resident,
-        columns=TUNE.get("columns", step),
-        registers=registers,
-        overlap=TUNE.get("overlap", False),
-    )
+    return tile._replace(stages=stages, resident=resident, columns=min(heads, HOPPER_COLUMNS), registers=registers)
 
 
 def scores_grid(tiles: int, tile: ScoresTile, max_len: int, device: torch.device) -> tuple[int, int, int]:

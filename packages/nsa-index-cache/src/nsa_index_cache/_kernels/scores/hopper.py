@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, warpgroup_mma, warpgroup_mma_wait
 
 from ..._runtime.device_functions import aligned, is_real, wait_for_earlier_kernels
-from ..._runtime.device_gluon import async_load, barrier, uniform
+from ..._runtime.device_gluon import async_load, barrier, copy_vectors, uniform
 from ..pages import locate
 from ..tiles import FILL_TILE, SCHEDULED_TILES, SCORED_KEYS
 from .schedule import fill_past_lengths, find_work, lengths_and_rows, load_weights, split_bounds
@@ -47,12 +47,12 @@ def _load_queries(queries, work, q, QUERIES: gl.constexpr):
     """Start each product's columns on their way to `q`, and return their weights."""
     COLUMNS: gl.constexpr = q.shape[1]
     STEPS: gl.constexpr = q.shape[0]
-    dim, weights = gl.arange(0, q.shape[2], gl.SliceLayout(0, _COPIED))[None, :], ()
+    weights = ()
     for step in gl.static_range(STEPS):
         column = step * COLUMNS + gl.arange(0, COLUMNS, gl.SliceLayout(1, _COPIED))
         query, head, exists = _query_and_head(queries, work, column, QUERIES)
         q_ptr = queries.ptr + query * queries.query_stride + head * queries.head_stride
-        async_load(q.index(step), q_ptr.to(gl.pointer_type(gl.float8e4nv))[:, None] + dim, exists[:, None])
+        copy_vectors(q.index(step), q_ptr.to(gl.pointer_type(gl.float8e4nv)), exists)
     async_copy.commit_group()
     for step in gl.static_range(STEPS):
         column = step * COLUMNS + gl.arange(0, COLUMNS, gl.SliceLayout(0, _products_layout(COLUMNS)))
@@ -105,7 +105,7 @@ def _columns_by_eight(x):
 
 @gluon.jit
 def _add_heads(sums, products, weights):
-    """One chain of fused multiply-adds for each of a thread's sums. Triton 3.9's `sum` would take half as many again."""
+    """Add to `[keys, 8]` sums, in one fused multiply-add for each product."""
     terms = _columns_by_eight(gl.maximum(products, 0.0, tl.PropagateNan.ALL))
     factors = _columns_by_eight(gl.broadcast(weights[None, :], products)[0])
     for i in gl.static_range(len(terms)):
@@ -154,13 +154,8 @@ def hopper_scores_kernel(cache, table, queries, schedule, out, TILE: gl.constexp
                 pending = _multiply(keys.index(stage), q.index(0), COLUMNS)
                 scale = scales.index(stage).load(gl.SliceLayout(1, SCORES))
                 for step in gl.static_range(1, STEPS):
-                    if TILE.overlap:
-                        following = _multiply(keys.index(stage), q.index(step), COLUMNS)
-                        sums = _add_heads(sums, warpgroup_mma_wait(1, deps=[pending]), weights[step - 1])
-                        pending = following
-                    else:
-                        sums = _add_heads(sums, warpgroup_mma_wait(0, deps=[pending]), weights[step - 1])
-                        pending = _multiply(keys.index(stage), q.index(step), COLUMNS)
+                    sums = _add_heads(sums, warpgroup_mma_wait(0, deps=[pending]), weights[step - 1])
+                    pending = _multiply(keys.index(stage), q.index(step), COLUMNS)
                 real_tiles |= _copy_keys(cache, pages, lane, ahead, keys.index(free), scales.index(free)) << AHEAD
                 sums = _add_heads(sums, warpgroup_mma_wait(0, deps=[pending]), weights[STEPS - 1])
                 sums = gl.sum(gl.reshape(sums, [_KEYS, TILE.queries, 8 // TILE.queries]), 2)

@@ -1,4 +1,4 @@
-"""What each program of `scores` does: it keeps a tile of neighbouring queries on the chip, and takes a split of their keys.
+"""What each program of `scores` does: it holds a tile of neighbouring queries, and takes a split of their keys.
 
 The grid is fixed by the shapes. The programs read the lengths, and share themselves out so that a long request gets
 more of them than a short one. Gluon kernels call these functions too, so their callers make each `arange`.

@@ -14,6 +14,8 @@ from .pipeline import KEYS, LATENT_DIM
 # Four threads decode a row, so that their stores meet in no bank of shared memory.
 _DECODED = gl.constexpr(gl.BlockedLayout([1, 8], [8, 4], [4, 1], [1, 0]))
 _SCALES = gl.constexpr(gl.BlockedLayout([1, 4], [8, 4], [4, 1], [1, 0]))
+_PREFETCHED = gl.constexpr(gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0]))
+_ROW_BYTES = gl.constexpr(mla_row.ROW_BYTES)
 _GROUPS, _GROUP_DIM = gl.constexpr(mla_row.GROUPS), gl.constexpr(mla_row.GROUP_DIM)
 _SCALES_START, _ROPE_START = gl.constexpr(mla_row.SCALES_START), gl.constexpr(mla_row.ROPE_START)
 _DECODE_PAIR = gl.constexpr("""{
@@ -32,6 +34,15 @@ def allocate_fp8():
 
 
 @gluon.jit
+def prefetch_fp8(row_ptr, real):
+    """Start rows on their way to L2, since there is no room to fetch them early. Eight threads share a row."""
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, _PREFETCHED)
+    byte = gl.arange(0, 8, gl.SliceLayout(0, _PREFETCHED))[None, :] * (_ROW_BYTES // 7)
+    operands = gl.convert_layout(row_ptr, BY_ROW)[:, None] + byte, gl.convert_layout(real, BY_ROW)[:, None]
+    gl.inline_asm_elementwise("@$2 prefetch.global.L2 [$1];", "=r,l,b", operands, gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
 def fetch_fp8(pairs, scales, row_ptr, real):
     """`pairs` has the type of the decoded rows, so that it can lie in their place. An element holds two fp8 values."""
     copy_vectors(pairs, row_ptr.to(gl.pointer_type(pairs.dtype)), real)
@@ -47,7 +58,7 @@ def fetch_ropes(ropes, row_ptr, real):
 
 @gluon.jit
 def read_fp8(pairs, scales):
-    """Each group's pairs and scale. It waits for the fetch, but not for ropes that followed it, and frees both buffers."""
+    """Each group's pairs and scale. It waits for the fetch but not for the copies after it, and frees its buffers."""
     async_copy.wait_group(1)
     barrier()
     even, odd = gl.split(gl.reshape(scales.load(_SCALES), [KEYS, 2, 2]))

@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from ...._runtime.device_gluon import barrier, copy_vectors
 from ..rows import names_a_row
-from .fp8_rows import allocate_fp8, decode_fp8, fetch_fp8, fetch_ropes, read_fp8
+from .fp8_rows import allocate_fp8, decode_fp8, fetch_fp8, fetch_ropes, prefetch_fp8, read_fp8
 from .pipeline import KEYS, LATENT_DIM, find_task, wait_until_served
 
 _BY_ROW = gl.constexpr(gl.SliceLayout(1, gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])))  # eight threads to a line
@@ -59,14 +59,6 @@ def _locate(problem, task, slot):
 
 
 @gluon.jit
-def _prefetch(row_ptr, real):
-    step = gl.arange(0, 8, gl.SliceLayout(0, row_ptr.type.layout.parent))[None, :] * 93
-    gl.inline_asm_elementwise(
-        "@$2 prefetch.global.L2 [$1];", "=r,l,b", [row_ptr[:, None] + step, real[:, None]], gl.int32, False, 1
-    )
-
-
-@gluon.jit
 def _fill_stage(problem, task, shared, fp8_pairs, fp8_scales, step, slot, next_slot, CONFIG: gl.constexpr):
     """Start a tile's rows on their way, and return which are real."""
     latents, ropes = shared.latents.index(step & 1), shared.ropes.index(step & 1)
@@ -86,9 +78,6 @@ def _fill_stage(problem, task, shared, fp8_pairs, fp8_scales, step, slot, next_s
         wait_until_served(shared, step - 2)
         fetch_fp8(pairs, fp8_scales, row_ptr, real)
         fetch_ropes(ropes, row_ptr, real)
-        if CONFIG.x == "pf":
-            next_ptr, next_real = _locate(problem, task, next_slot)
-            _prefetch(next_ptr, next_real)
         decode_fp8(latents, read_fp8(pairs, fp8_scales))
     return real
 
@@ -115,6 +104,9 @@ def load_rows(problem, tasks, shared, SKIPS_PADDING: gl.constexpr, CONFIG: gl.co
         tiles = gl.maximum(gl.cdiv(count, KEYS), 1)
         for tile in range(tiles):
             later_slot = _load_slots(slots_ptr, slots.column_stride, (tile + 2) * KEYS, count, key)
+            if CONFIG.fp8 and CONFIG.x != "nopf":
+                later_ptr, later_real = _locate(problem, task, later_slot)
+                prefetch_fp8(later_ptr, later_real)
             is_real = _fill_stage(problem, task, shared, fp8_pairs, fp8_scales, step, slot, next_slot, CONFIG)
             async_copy.mbarrier_arrive(shared.loaded.index(step & 1), increment_count=False)
             shared.real.index(step & 1).store(is_real.to(gl.int32))
