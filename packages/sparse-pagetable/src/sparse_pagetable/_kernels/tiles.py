@@ -19,6 +19,7 @@ SLOTS_PER_WARP = 256  # half or twice as many take 5 to 16% longer
 
 # For top k. A thread holds up to 32 scores.
 SHORT_ROW, LONGEST_ROW = 8192, 32768  # that one program takes
+TOPK_REGISTERS = 64  # so that 1,024 threads fit a multiprocessor
 SHORT_CHUNK = 16384  # spreads a few long rows further, and on an H200 takes 4.8 µs where the longest takes 7.8
 
 
@@ -34,6 +35,7 @@ class TopkTile(NamedTuple):
     num_warps: int
     digit_bits: int
     in_ptx: bool
+    registers: int | None = None
 
 
 def lookup_tile(k: int, table_width: int, is_prefill: bool) -> LookupTile:
@@ -53,7 +55,7 @@ def compact_tile(queries: int, k: int) -> tuple[int, int]:
 def _topk_tile(size: int, device: torch.device) -> TopkTile:
     threads = size // 32
     if cuda_arch(device):  # each thread looks after four bins
-        return TopkTile(size, threads, threads // 32, (4 * threads).bit_length() - 1, in_ptx=True)
+        return TopkTile(size, threads, threads // 32, (4 * threads).bit_length() - 1, in_ptx=True, registers=TOPK_REGISTERS)
     return TopkTile(size, threads, threads // 64, digit_bits=9, in_ptx=False)  # `tl.histogram` pays for every bin
 
 

@@ -173,7 +173,8 @@ def _plan_rounds(
     rows = Scores(scores, width, scores.stride(0), scores.stride(1), indices_group(lengths), UNUSED_BITS[scores.dtype])
 
     def launch(kernel: Any, programs: int, tile: TopkTile, **arguments: Any) -> Launch:
-        return Launch(kernel, programs, scores=rows, k=k, TILE=tile, num_warps=tile.num_warps, **arguments)
+        options = {"num_warps": tile.num_warps, "maxnreg": tile.registers}
+        return Launch(kernel, programs, scores=rows, k=k, TILE=tile, **arguments, **options)
 
     launches, candidates = [], None
     if width > LONGEST_ROW:
