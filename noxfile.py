@@ -37,7 +37,7 @@ RUNTIME_TESTS = "packages/_shared/tests/runtime"  # they use kv-copy's copy, and
 SANITIZED_TESTS = {
     "memcheck": "not not_for_sanitizer",
     # It takes minutes for one test at a production size, and loses track of launches from several threads.
-    "racecheck": "not not_for_sanitizer and not large and not gpu",
+    "racecheck": "not not_for_sanitizer and not large and (racecheck or not gpu)",
 }
 SANITIZED_PATHS = (
     *(f"packages/{package}" for package in PACKAGES),

@@ -75,6 +75,12 @@ def test_awkward_rows(width, k, dtype, backend, place):
     assert positions.tolist() == [best_one_by_one(row, k) for row in scores]
 
 
+@pytest.mark.parametrize(("width", "most", "best"), [(2048, 0.99, [1.0, 1.3]), (32768, 1.749, [1.75, 1.83])])
+def test_the_best_are_a_whole_bin_beside_a_crowded_one(width, most, best, backend, place):
+    scores = torch.tensor([[most] * (width - 2) + best])
+    assert sparse_pagetable.topk(place(scores), 2, backend=backend).tolist() == [[width - 2, width - 1]]
+
+
 def test_scores_past_a_length_are_ignored_by_every_tile_and_round(backend, place):
     lengths = [-3, 0, 1, 127, 2049, 8192, 8193, 16384, 16385, 32768, 32770, 2**31 - 1]
     scores = torch.arange(33000.0).repeat(len(lengths), 1)  # the best are those just past the length

@@ -189,10 +189,20 @@ MLA_HEADS = pytest.mark.parametrize("heads", [16, 24, 64])  # each has a tile of
 
 
 @pytest.mark.gpu
+@pytest.mark.racecheck
+@MLA_HEADS
+@pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
+def test_mla_programs_that_take_several_queries(heads, fp8, place):
+    """Those with padding at the end have one tile, and the others five."""
+    (cache, keys), q = map(place, fp8_cache(40)), place(torch.randn(270, heads, 576).bfloat16())
+    decoded = keys, keys[..., :512]
+    assert_attends(q, *((cache, cache) if fp8 else decoded), place(padded_slots(270, 260, 40)), decoded=decoded)
+
+
+@pytest.mark.gpu
 @MLA_HEADS
 @pytest.mark.parametrize("k", [0, 1, 64, 65, 300])
 def test_latents_of_two_key_heads_without_rope(heads, k, place):
-    """So many queries that a program takes several, of one tile or of more."""
     q, cache = place(torch.randn(150, 2 * heads, 512).half()), place(half_nan(90, 2, 512, dtype=torch.float16))
     assert_attends(q, cache, cache, place(padded_slots(150, k, 90)).long(), sinks=place(torch.randn(2 * heads)))
 

@@ -79,6 +79,7 @@ def scores(
         lengths: int32 or int64 `[queries]`, how many positions each query may see.
         q_scales: float32 `[queries, heads]`, as `quantize` gives them with q. They multiply the weights.
         cu_seqlens: `[requests + 1]`; queries `cu_seqlens[r]:cu_seqlens[r + 1]` use row r, and share its reads.
+            Decreasing totals give unspecified scores.
         rows: `[queries]`, each query's row, instead of `cu_seqlens`. With neither, query i uses row i.
         max_len: positions in the result; by default all that the table covers.
         fill: write -inf from each length on. If False, those places are left unwritten and cost no time.

@@ -55,7 +55,9 @@ def compact_tile(queries: int, k: int) -> tuple[int, int]:
 def _topk_tile(size: int, device: torch.device) -> TopkTile:
     threads = size // 32
     if cuda_arch(device):  # each thread looks after four bins
-        return TopkTile(size, threads, threads // 32, (4 * threads).bit_length() - 1, in_ptx=True, registers=TOPK_REGISTERS)
+        return TopkTile(
+            size, threads, threads // 32, (4 * threads).bit_length() - 1, in_ptx=True, registers=TOPK_REGISTERS
+        )
     return TopkTile(size, threads, threads // 64, digit_bits=9, in_ptx=False)  # `tl.histogram` pays for every bin
 
 

@@ -9,7 +9,12 @@ heads of one, and sums them with no help from its neighbours.
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
+    fence_async_shared,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
 
 from ..._runtime.device_functions import aligned, is_real, wait_for_earlier_kernels
 from ..._runtime.device_gluon import async_load, barrier, copy_vectors, uniform
@@ -151,6 +156,7 @@ def hopper_scores_kernel(cache, table, queries, schedule, out, TILE: gl.constexp
                     pages = _find_pages(cache, table, row, ahead, stop)
                 async_copy.wait_group(AHEAD - 1)
                 barrier()
+                fence_async_shared()
                 pending = _multiply(keys.index(stage), q.index(0), COLUMNS)
                 scale = scales.index(stage).load(gl.SliceLayout(1, SCORES))
                 for step in gl.static_range(1, STEPS):

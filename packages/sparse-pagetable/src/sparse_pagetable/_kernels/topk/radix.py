@@ -28,7 +28,7 @@ def _last_bin(digits, wanted, address, DIGIT_BITS: tl.constexpr):
     counts = histogram(digits.to(tl.int32), address, 2**DIGIT_BITS)
     in_quad = counts[0] + counts[1] + counts[2] + counts[3]
     wanted -= sums_before(in_quad)
-    # The results share a word, so that one reduction finds them.
+    # One reduction finds all four: the digit from bit 16 up, a count under 16,384 from bit 2 up, and the two flags.
     first, found = (tl.arange(0, in_quad.shape[0]) << 18) + tl.where(in_quad > digits.numel // 2, 2, 0), wanted * 0
     for i in tl.static_range(4):
         found = tl.where(wanted > 0, first + (i << 16) + (wanted << 2) + (wanted < counts[i]).to(tl.int32), found)
@@ -39,7 +39,7 @@ def _last_bin(digits, wanted, address, DIGIT_BITS: tl.constexpr):
 
 @triton.jit
 def _tightened(keys, low, shift):
-    """A range that holds the same keys as the `2 ** shift` from `low` on, but starts at the least and is as short."""
+    """The shortest range that starts at the least key of this one and holds them all. It may hold greater keys too."""
     last = low + ((1 << shift) - 1)
     least, greatest = low + tl.min(tl.min(keys - low, 0)), last - tl.min(tl.min(last - keys, 0))
     exponent = (greatest - least).to(tl.float32).to(tl.int32, bitcast=True) >> 23
@@ -54,18 +54,18 @@ def choose_best(x, k, address, DIGIT_BITS: tl.constexpr, UNUSED_BITS: tl.constex
     """
     # The last key to choose is one of the `2 ** shift` from `low` on. Each histogram settles one more digit of it.
     keys, k, shift = _keys(x), tl.minimum(k, x.numel), tl.full([], 32 - DIGIT_BITS, tl.uint32)
-    digit, wanted, tied, crowded = _last_bin(keys >> shift, k, address, DIGIT_BITS)
+    digit, wanted, has_more, crowded = _last_bin(keys >> shift, k, address, DIGIT_BITS)
     low = digit << shift
-    if crowded & (low < _NEVER):  # nearly equal scores share their next digits too
+    if has_more & crowded & (low < _NEVER):  # nearly equal scores share their next digits too
         low, shift = _tightened(keys, low, shift)
-    while tied & (shift > UNUSED_BITS) & (low < _NEVER):
+    while has_more & (shift > UNUSED_BITS) & (low < _NEVER):
         offsets = tl.minimum(keys - low, 1 << shift)  # all other keys share the digit after the last
         shift -= tl.minimum(shift, DIGIT_BITS)
-        digit, wanted, tied, crowded = _last_bin(offsets >> shift, wanted, address, DIGIT_BITS)
+        digit, wanted, has_more, crowded = _last_bin(offsets >> shift, wanted, address, DIGIT_BITS)
         low += digit << shift
 
     best = to_words(keys <= tl.minimum(low + ((1 << shift) - 1), _NEVER - 1))
-    if tied & (low < _NEVER):
+    if has_more & (low < _NEVER):  # the range now holds only equal keys
         better = tl.zeros_like(best)
         if wanted < k:
             better = to_words(keys < low)

@@ -14,6 +14,7 @@ from ..partials import ROW_MAX, ROW_SUM, WIDTH_STEP
 from ..vectors import dot, finite_or_zero, reciprocal_or_one, store_vectors
 from .merge import TILE_MAXIMA, QueryHeads, load_sinks, log_sum_exp
 from .rows import (
+    SCANNED_TILES,
     RowCache,
     Selection,
     decode_rows,
@@ -23,8 +24,6 @@ from .rows import (
     load_slots,
     names_a_row,
 )
-
-_SCANNED_TILES = tl.constexpr(4)  # a split of no more is over too soon for a look ahead to pay
 
 
 class Problem(NamedTuple):
@@ -103,7 +102,7 @@ def _online_softmax(problem, rows, probs_ptr, partial_ptr, CONFIG: tl.constexpr)
     q = load_chunks(q_ptr, rows.exists, problem.q.dim_stride, problem.k_cache.DIM, CONFIG.widths)
     start, stop = rows.split * problem.split_keys, tl.minimum((rows.split + 1) * problem.split_keys, k)
     slot, end = load_slots(slots_ptr, stride, start, stop, KEYS), stop
-    if probs_ptr is None and problem.split_keys > _SCANNED_TILES * KEYS:
+    if probs_ptr is None and problem.split_keys > SCANNED_TILES * KEYS:
         end = end_of_real_slots(slots_ptr, stride, start, stop, num_slots)
     if CONFIG.read_ahead:
         loaded = load_rows(problem.k_cache, k_ptr, slot, num_slots, CONFIG.widths, CONFIG.format)

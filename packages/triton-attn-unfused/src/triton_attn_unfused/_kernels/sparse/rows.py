@@ -18,6 +18,7 @@ from ..vectors import load_vectors
 _GROUP_DIM = tl.constexpr(mla_row.GROUP_DIM)
 _SCALES_START, _ROPE_START = tl.constexpr(mla_row.SCALES_START), tl.constexpr(mla_row.ROPE_START)
 _SCAN = tl.constexpr(1024)
+SCANNED_TILES = tl.constexpr(4)  # a split of no more is over too soon for a look ahead at its padding to pay
 
 
 class RowCache(NamedTuple):

@@ -21,7 +21,7 @@ from ...._runtime.device_gluon import barrier
 from ...partials import ROW_MAX, ROW_SUM, WIDTH_STEP
 from ...vectors import finite_or_zero, reciprocal_or_one
 from ..merge import TILE_MAXIMA, load_sinks, log_sum_exp
-from .pipeline import KEYS, LATENT_DIM, allocate, find_task, least, wait_until_served
+from .pipeline import KEYS, LATENT_DIM, allocate, find_task, least, rows_layout, tiles_after, wait_until_served
 from .rows import load_rows
 
 # A row's maximum may lag this far behind, in base 2, so that most tiles rescale nothing. Weights then reach 256.
@@ -59,7 +59,7 @@ def _logits(shared, step, scale, LAYOUT: gl.constexpr, CONFIG: gl.constexpr):
     if CONFIG.has_rope:
         logits = _add_logits(shared.q_rope.index(zero), shared.ropes.index(stage), logits, False, CONFIG)
     real = gl.expand_dims(shared.real.index(stage).load(gl.SliceLayout(CONFIG.head_axis, LAYOUT)), CONFIG.head_axis)
-    tiles_left = least(shared.tiles_left.index(stage))
+    tiles_left = tiles_after(shared, step)
     return gl.where(real != 0, warpgroup_mma_wait(0, deps=[logits]) * scale, float("-inf")), tiles_left
 
 
@@ -143,7 +143,7 @@ def _add_values(shared, step, sums, CONFIG: gl.constexpr):
     else:
         sums = _times_each_head(sums, shared.rescale, CONFIG)
         pending = warpgroup_mma(latents.permute((1, 0)), shared.weights.permute((1, 0)), sums, is_async=True)
-    tiles_left = least(shared.tiles_left.index(step & 1))
+    tiles_left = tiles_after(shared, step)
     sums = warpgroup_mma_wait(0, deps=[pending])
     barrier()
     return sums, tiles_left
@@ -160,7 +160,7 @@ def _store_heads(first_ptr, head_stride, vectors, heads):
 @gluon.jit
 def _sum_values(problem, tasks, shared, out, partials_ptr, width, CONFIG: gl.constexpr):
     WARPS: gl.constexpr = gl.num_warps()
-    step, finished = 0, 0
+    step, done_tasks = 0, 0
     for index in range(gl.program_id(0), tasks, gl.num_programs(0)):
         if CONFIG.head_axis == 0:  # ptxas refuses one wgmma that needs more registers than the launch gives a thread
             sums = gl.zeros([CONFIG.heads, LATENT_DIM], gl.float32, _accumulator(4, WARPS // 4, 128))
@@ -176,13 +176,14 @@ def _sum_values(problem, tasks, shared, out, partials_ptr, width, CONFIG: gl.con
             # The result passes through the last stage, so that each thread can store 16 bytes at a time.
             stage = (step - 1) & 1
             passage = shared.latents.index(stage).slice(0, CONFIG.heads)
-            mbarrier.wait(shared.finished.index(0), finished & 1)
+            mbarrier.wait(shared.finished.index(0), done_tasks & 1)
             passage.store(_heads_first(_times_each_head(sums, shared.normalizer, CONFIG).to(passage.dtype), CONFIG))
             barrier()
-            vectors = passage.load(gl.BlockedLayout([1, 8], [1, 32], [WARPS, 1], [1, 0]))
+            vectors = passage.load(rows_layout(8, 32, WARPS))
+            fence_async_shared()  # or Triton 3.9 puts one before every tile's product
             barrier()
             mbarrier.arrive(shared.free.index(stage))
-            task, finished = find_task(problem, index, CONFIG), finished + 1
+            task, done_tasks = find_task(problem, index, CONFIG), done_tasks + 1
             out_ptr = out.ptr + task.query * out.query_stride + task.first_head * out.head_stride
             _store_heads(out_ptr, out.head_stride, vectors, task.heads)
         else:

@@ -9,13 +9,8 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from ...._runtime import mla_row
 from ...._runtime.device_gluon import barrier, copy_vectors
-from .pipeline import KEYS, LATENT_DIM
+from .pipeline import KEYS, LATENT_DIM, rows_layout
 
-# Four threads decode a row, so that their stores meet in no bank of shared memory.
-_DECODED = gl.constexpr(gl.BlockedLayout([1, 8], [8, 4], [4, 1], [1, 0]))
-_SCALES = gl.constexpr(gl.BlockedLayout([1, 4], [8, 4], [4, 1], [1, 0]))
-_PREFETCHED = gl.constexpr(gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0]))
-_ROW_BYTES = gl.constexpr(mla_row.ROW_BYTES)
 _GROUPS, _GROUP_DIM = gl.constexpr(mla_row.GROUPS), gl.constexpr(mla_row.GROUP_DIM)
 _SCALES_START, _ROPE_START = gl.constexpr(mla_row.SCALES_START), gl.constexpr(mla_row.ROPE_START)
 _DECODE_PAIR = gl.constexpr("""{
@@ -31,15 +26,6 @@ def allocate_fp8():
     """Room for a tile's pairs of values and for its scales. The compiler drops what goes unused."""
     pairs = gl.allocate_shared_memory(gl.bfloat16, [KEYS, LATENT_DIM // 2], gl.NVMMASharedLayout(128, 16))
     return pairs, gl.allocate_shared_memory(gl.float32, [KEYS, _GROUPS], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
-
-
-@gluon.jit
-def prefetch_fp8(row_ptr, real):
-    """Start rows on their way to L2, since there is no room to fetch them early. Eight threads share a row."""
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, _PREFETCHED)
-    byte = gl.arange(0, 8, gl.SliceLayout(0, _PREFETCHED))[None, :] * (_ROW_BYTES // 7)
-    operands = gl.convert_layout(row_ptr, BY_ROW)[:, None] + byte, gl.convert_layout(real, BY_ROW)[:, None]
-    gl.inline_asm_elementwise("@$2 prefetch.global.L2 [$1];", "=r,l,b", operands, gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
@@ -59,13 +45,14 @@ def fetch_ropes(ropes, row_ptr, real):
 @gluon.jit
 def read_fp8(pairs, scales):
     """Each group's pairs and scale. It waits for the fetch but not for the copies after it, and frees its buffers."""
+    LAYOUT: gl.constexpr = rows_layout(8, 4, gl.num_warps())  # whose stores meet in no bank of shared memory
     async_copy.wait_group(1)
     barrier()
-    even, odd = gl.split(gl.reshape(scales.load(_SCALES), [KEYS, 2, 2]))
+    even, odd = gl.split(gl.reshape(scales.load(rows_layout(4, 4, gl.num_warps())), [KEYS, 2, 2]))
     even, odd, groups = gl.split(even), gl.split(odd), ()
     for group in gl.static_range(_GROUPS):
-        scale = gl.convert_layout(odd[group // 2] if group % 2 else even[group // 2], gl.SliceLayout(1, _DECODED))
-        groups += (pairs.slice(group * _GROUP_DIM // 2, _GROUP_DIM // 2, dim=1).load(_DECODED), scale)
+        scale = gl.convert_layout(odd[group // 2] if group % 2 else even[group // 2], gl.SliceLayout(1, LAYOUT))
+        groups += (pairs.slice(group * _GROUP_DIM // 2, _GROUP_DIM // 2, dim=1).load(LAYOUT), scale)
     barrier()
     return groups
 

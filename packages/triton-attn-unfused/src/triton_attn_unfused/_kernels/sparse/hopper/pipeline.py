@@ -44,6 +44,12 @@ class Shared(NamedTuple):
     finished: Any  # a task's normalizer is ready
 
 
+@gluon.constexpr_function
+def rows_layout(elements, threads, warps):
+    """So many threads share a row, and each takes so many neighbouring elements at a time."""
+    return gl.BlockedLayout([1, elements], [32 // threads, threads], [warps, 1], [1, 0])
+
+
 @gluon.jit
 def find_task(problem, index, CONFIG: gl.constexpr):
     # Tasks that read the same rows of the cache are neighbours, so that L2 serves all but the first.
@@ -66,6 +72,7 @@ def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
 
 @gluon.jit
 def allocate(dtype: gl.constexpr, HEADS: gl.constexpr):
+    """The loading warps call this."""
     SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(128, 16)
     PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     return Shared(
@@ -79,7 +86,7 @@ def allocate(dtype: gl.constexpr, HEADS: gl.constexpr):
         gl.allocate_shared_memory(gl.float32, [HEADS], PLAIN),
         gl.allocate_shared_memory(gl.float32, [4], PLAIN),
         gl.allocate_shared_memory(gl.float32, [HEADS], PLAIN),
-        _barriers(2, 128 + 1),  # each thread's asynchronous copies arrive, and then all the ordinary stores
+        _barriers(2, 32 * gl.num_warps() + 1),  # each thread's asynchronous copies, and then all ordinary stores
         _barriers(1, 1),
         _barriers(2, 1),
         _barriers(1, 1),
@@ -96,3 +103,9 @@ def wait_until_served(shared, step):
 def least(buffer):
     """The least of a few numbers in shared memory, which every thread reads for itself."""
     return gl.min(buffer.load(gl.BlockedLayout([buffer.shape[0]], [32], [gl.num_warps()], [0])), 0)
+
+
+@gluon.jit
+def tiles_after(shared, step):
+    """How many tiles of its task follow a step. Only a reduction can turn a buffer's one element into a scalar."""
+    return least(shared.tiles_left.index(step & 1))

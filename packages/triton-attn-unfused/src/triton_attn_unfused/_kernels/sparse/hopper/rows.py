@@ -1,6 +1,6 @@
-"""The warp group that fills shared memory with q and with rows of the cache. It alone knows slots and row formats.
+"""The warps that fill shared memory with q and with rows of the cache. They alone know slots and row formats.
 
-For each tile it waits until a stage is free, puts 64 rows there in q's dtype, with zeros for padding, and marks which
+For each tile they wait until a stage is free, put 64 rows there in q's dtype, with zeros for padding, and mark which
 of them are real.
 """
 
@@ -9,12 +9,22 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from ...._runtime.device_gluon import barrier, copy_vectors
-from ..rows import names_a_row
-from .fp8_rows import allocate_fp8, decode_fp8, fetch_fp8, fetch_ropes, prefetch_fp8, read_fp8
-from .pipeline import KEYS, LATENT_DIM, find_task, wait_until_served
+from ..rows import SCANNED_TILES, names_a_row
+from .fp8_rows import allocate_fp8, decode_fp8, fetch_fp8, fetch_ropes, read_fp8
+from .pipeline import KEYS, LATENT_DIM, find_task, rows_layout, wait_until_served
 
-_BY_ROW = gl.constexpr(gl.SliceLayout(1, gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])))  # eight threads to a line
-_BY_THREAD, _SCAN = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0])), gl.constexpr(2048)
+_SCAN = gl.constexpr(2048)
+
+
+@gluon.jit
+def _by_row(COUNT: gl.constexpr):
+    """An `arange` over rows that are to be copied. Eight threads take a 128-byte line."""
+    return gl.arange(0, COUNT, gl.SliceLayout(1, rows_layout(8, 8, gl.num_warps())))
+
+
+@gluon.jit
+def _by_thread(COUNT: gl.constexpr):
+    return gl.arange(0, COUNT, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
 
 
 @gluon.jit
@@ -33,7 +43,7 @@ def _load_slots(slots_ptr, stride, first, count, column):
 @gluon.jit
 def _end_of_real_slots(slots_ptr, stride, count, num_slots):
     """From where the slots are only padding, as they are for a context shorter than k."""
-    end, column = 0, gl.arange(0, _SCAN, _BY_THREAD)
+    end, column = 0, _by_thread(_SCAN)
     for first in range(0, count, _SCAN):
         real = names_a_row(_load_slots(slots_ptr, stride, first, count, column), num_slots)
         end = gl.max(gl.where(real, first + column + 1, end), 0)
@@ -43,7 +53,7 @@ def _end_of_real_slots(slots_ptr, stride, count, num_slots):
 @gluon.jit
 def _copy_q(q, task, shared, step, CONFIG: gl.constexpr):
     """For the task that starts at `step`, whose `loaded` barrier waits for these copies too."""
-    member = gl.arange(0, CONFIG.heads, _BY_ROW)
+    member = _by_row(CONFIG.heads)
     q_ptr = q.ptr + task.query * q.query_stride + (task.first_head + member) * q.head_stride
     wait_until_served(shared, step - 2)  # so that `weighed` is at most one step behind, as its one bit of phase needs
     mbarrier.wait(shared.weighed.index(0), (step - 1) & 1)
@@ -84,7 +94,7 @@ def _fill_stage(problem, task, shared, fp8_pairs, fp8_scales, step, slot, next_s
 
 @gluon.jit
 def load_rows(problem, tasks, shared, SKIPS_PADDING: gl.constexpr, CONFIG: gl.constexpr):
-    slots, key, step = problem.slots, gl.arange(0, KEYS, _BY_ROW), 0
+    slots, key, step = problem.slots, _by_row(KEYS), 0
     fp8_pairs, fp8_scales = allocate_fp8()
     for index in range(gl.program_id(0), tasks, gl.num_programs(0)):
         task = find_task(problem, index, CONFIG)
@@ -93,7 +103,7 @@ def load_rows(problem, tasks, shared, SKIPS_PADDING: gl.constexpr, CONFIG: gl.co
         count = gl.minimum(problem.split_keys, slots.k - start)
         slot = _load_slots(slots_ptr, slots.column_stride, 0, count, key)
         next_slot = _load_slots(slots_ptr, slots.column_stride, KEYS, count, key)
-        if SKIPS_PADDING and count > 4 * KEYS:  # fewer tiles are over too soon for a look ahead to pay
+        if SKIPS_PADDING and count > SCANNED_TILES * KEYS:
             count = _end_of_real_slots(slots_ptr, slots.column_stride, count, slots.num_slots)
         if CONFIG.fetches_ahead:
             async_copy.wait_group(0)  # the last task's fetch past its end writes zeros to the same place
@@ -104,13 +114,10 @@ def load_rows(problem, tasks, shared, SKIPS_PADDING: gl.constexpr, CONFIG: gl.co
         tiles = gl.maximum(gl.cdiv(count, KEYS), 1)
         for tile in range(tiles):
             later_slot = _load_slots(slots_ptr, slots.column_stride, (tile + 2) * KEYS, count, key)
-            if CONFIG.fp8 and CONFIG.x != "nopf":
-                later_ptr, later_real = _locate(problem, task, later_slot)
-                prefetch_fp8(later_ptr, later_real)
             is_real = _fill_stage(problem, task, shared, fp8_pairs, fp8_scales, step, slot, next_slot, CONFIG)
             async_copy.mbarrier_arrive(shared.loaded.index(step & 1), increment_count=False)
             shared.real.index(step & 1).store(is_real.to(gl.int32))
-            shared.tiles_left.index(step & 1).store(gl.full([1], tiles - tile - 1, gl.int32, _BY_THREAD))
+            shared.tiles_left.index(step & 1).store(_by_thread(1) + tiles - tile - 1)
             barrier()
             mbarrier.arrive(shared.loaded.index(step & 1))
             slot, next_slot, step = next_slot, later_slot, step + 1
