@@ -71,11 +71,11 @@ def sparse_grouped(size):
 def sparse_fp8(size):
     parts = torch.randn(7, 512).to(torch.float8_e4m3fn), torch.rand(7, 4), torch.randn(7, 64).bfloat16()
     cache = torch.cat([part.view(torch.uint8) for part in parts], 1)
-    return selected(1, 33 + size // 8, 3, 576, torch.bfloat16) | {"k_cache": cache}
+    return selected(1, 65 + size // 8, 3, 576, torch.bfloat16) | {"k_cache": cache}
 
 
 def sparse_latents(size):
-    """On Hopper, tiles of 64 heads, and from a size of 250 on several queries for each program."""
+    """On Hopper, tiles of 64 heads, and at the largest sizes several queries for each program."""
     return selected((size + 12) * bool(size), 40, 40, 512) | {"k_cache": half(7, 1, 512)}
 
 

@@ -7,6 +7,7 @@ import torch
 
 import triton_attn_unfused as attn
 from testkit.buffers import with_peak_memory
+from testkit.runtime import forget_plans
 
 pytestmark = pytest.mark.usefixtures("each_kernel")
 
@@ -173,7 +174,7 @@ def test_refusals(q, cache, error, message, backend, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["mla", "fp8", "grouped"])
-@pytest.mark.parametrize(("queries", "heads"), [(1, 16), (64, 16), (300, 16), (40, 32), (4, 128), (20, 80), (150, 128)])
+@pytest.mark.parametrize(("queries", "heads"), [(1, 16), (64, 16), (300, 16), (40, 32), (4, 128), (20, 80), (550, 128)])
 def test_full_sizes(queries, heads, kind, device):
     q, slots = torch.randn(queries, heads, 576).bfloat16().to(device) * 3, padded_slots(queries, 2051, 9000).to(device)
     if kind == "grouped":
@@ -188,10 +189,20 @@ def test_full_sizes(queries, heads, kind, device):
 MLA_HEADS = pytest.mark.parametrize("heads", [16, 24, 64])  # each has a tile of its own on Hopper
 
 
+@pytest.fixture
+def persistent(monkeypatch):
+    """On Hopper, each program takes several tasks as soon as there are more tasks than multiprocessors."""
+    monkeypatch.setattr("triton_attn_unfused._kernels.tiles.PERSISTENT_WAVES", 1)
+    forget_plans()
+    yield
+    forget_plans()
+
+
 @pytest.mark.gpu
 @pytest.mark.racecheck
 @MLA_HEADS
 @pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
+@pytest.mark.usefixtures("persistent")
 def test_mla_programs_that_take_several_queries(heads, fp8, place):
     """Those with padding at the end have one tile, and the others five."""
     (cache, keys), q = map(place, fp8_cache(40)), place(torch.randn(270, heads, 576).bfloat16())
@@ -202,6 +213,7 @@ def test_mla_programs_that_take_several_queries(heads, fp8, place):
 @pytest.mark.gpu
 @MLA_HEADS
 @pytest.mark.parametrize("k", [0, 1, 64, 65, 300])
+@pytest.mark.usefixtures("persistent")
 def test_latents_of_two_key_heads_without_rope(heads, k, place):
     q, cache = place(torch.randn(150, 2 * heads, 512).half()), place(half_nan(90, 2, 512, dtype=torch.float16))
     assert_attends(q, cache, cache, place(padded_slots(150, k, 90)).long(), sinks=place(torch.randn(2 * heads)))
@@ -221,6 +233,7 @@ def test_maxima_that_keep_growing(heads, scale, place):
 @pytest.mark.gpu
 @MLA_HEADS
 @pytest.mark.parametrize("queries", [12, 300], ids=["split", "whole"])
+@pytest.mark.usefixtures("persistent")
 def test_special_values_stay_with_their_query_or_head(heads, queries, place):
     q, cache = place(torch.randn(queries, heads, 512).half()), place(half_nan(40, 1, 512, dtype=torch.float16))
     slots, sinks = place(padded_slots(queries, 200, 40)), place(torch.randn(heads))

@@ -54,10 +54,9 @@ def compact_tile(queries: int, k: int) -> tuple[int, int]:
 
 def _topk_tile(size: int, device: torch.device) -> TopkTile:
     threads = size // 32
-    if cuda_arch(device):  # each thread looks after four bins
-        return TopkTile(
-            size, threads, threads // 32, (4 * threads).bit_length() - 1, in_ptx=True, registers=TOPK_REGISTERS
-        )
+    if cuda_arch(device):
+        digit_bits = (4 * threads).bit_length() - 1  # each thread looks after four bins
+        return TopkTile(size, threads, threads // 32, digit_bits, in_ptx=True, registers=TOPK_REGISTERS)
     return TopkTile(size, threads, threads // 64, digit_bits=9, in_ptx=False)  # `tl.histogram` pays for every bin
 
 
@@ -66,6 +65,6 @@ def row_tile(width: int, device: torch.device) -> TopkTile:
 
 
 def chunk_tile(queries: int, width: int, k: int, device: torch.device) -> TopkTile:
-    """A round keeps at most a quarter of the scores. Short chunks take twice the scratch, so only a few rows get them."""
+    """A round keeps at most a quarter of the scores. Short chunks take twice the scratch, so they are for few rows."""
     is_one_wave = queries * ceil_div(width, SHORT_CHUNK) <= 2 * multiprocessors(device)
     return _topk_tile(SHORT_CHUNK if is_one_wave & (4 * k <= SHORT_CHUNK) else LONGEST_ROW, device)

@@ -182,6 +182,9 @@ SPARSE_FP8_TILES = (Tile(16, 32, 4, 1), Tile(16, 16, 4, 1))
 FEW_PROGRAMS = 32  # of 16 rows each; taller tiles would leave too few to fill the GPU
 MAX_SPARSE_RESIDENT = 4  # programs on a multiprocessor, which registers limit if shared memory does not
 SPARSE_MERGE_SPLITS = (4, 16, 64)
+# On Hopper, a program that takes several tasks loads the next while it ends the last, which saves 3% on an H200.
+# It takes a fixed share, so the tasks must be enough for long and short ones to even out.
+PERSISTENT_WAVES = 8
 
 
 class SparseTiling(NamedTuple):
@@ -195,10 +198,10 @@ class HopperSparseConfig(NamedTuple):
     kv_heads: int
     group: int  # heads for each key head
     heads: int  # of a task
-    head_axis: int
+    head_axis: int  # of the products
     has_rope: bool
     fp8: bool
-    fetches_ahead: bool
+    fetches_ahead: bool  # the next tile's fp8 bytes, if shared memory has room for them
     # For the softmax, and for the sum of values. The launch's own warps load the rows, in the registers that are left.
     warps: tuple[int, int]
     registers: tuple[int, int]
@@ -248,8 +251,7 @@ def hopper_sparse_config(q: torch.Tensor, kv_heads: int, group: int, fp8: bool) 
 
 
 def hopper_sparse_programs(tasks: int, device: torch.device) -> int:
-    """A program that takes several tasks loads the next while it ends the last, which saves 3% on an H200."""
-    return where(tasks > 2 * multiprocessors(device), multiprocessors(device), tasks)
+    return where(tasks > PERSISTENT_WAVES * multiprocessors(device), multiprocessors(device), tasks)
 
 
 def sparse_split_keys(tasks: int, k: int, tile: Tile, resident: int, device: torch.device) -> int:

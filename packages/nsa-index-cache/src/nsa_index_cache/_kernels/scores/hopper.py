@@ -167,7 +167,7 @@ def hopper_scores_kernel(cache, table, queries, schedule, out, TILE: gl.constexp
                 sums = gl.sum(gl.reshape(sums, [_KEYS, TILE.queries, 8 // TILE.queries]), 2)
                 score = gl.convert_layout(sums, SCORES, assert_trivial=True) * scale[:, None]
                 score = gl.where(real_tiles & 1 != 0, score, float("-inf"))
-                gl.store(out_ptr + first.to(gl.int64) * out.column_stride, score, mask=first < room)
+                gl.store(out_ptr + gl.cast(first, gl.int64) * out.column_stride, score, mask=first < room)
                 stage, free = gl.where(stage == AHEAD, 0, stage + 1), stage
                 lane, real_tiles = (lane + 1) & 31, real_tiles >> 1
             async_copy.wait_group(0)  # before another pass takes the same buffers

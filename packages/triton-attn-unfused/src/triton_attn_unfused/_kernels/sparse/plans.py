@@ -18,6 +18,7 @@ from ..partials import partial_width
 from ..precision import dot_precision
 from ..tiles import (
     SPARSE_MERGE_SPLITS,
+    HopperSparseConfig,
     SparseTiling,
     chunk_widths,
     hopper_sparse_config,
@@ -86,6 +87,7 @@ class SparseCall:
 
         group = group_size(heads, kv_heads)
         self.on_hopper = v_in_k and _suits_hopper(q, k_cache, keys, self.out)
+        self.config: Config | HopperSparseConfig
         if self.on_hopper:
             (self.tile, self.config), resident = hopper_sparse_config(q, kv_heads, group, fp8), 1
         else:
