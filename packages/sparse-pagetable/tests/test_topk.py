@@ -131,7 +131,7 @@ def test_full_sizes_are_exact_and_repeat(width, dtype, k, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("queries", "width", "k"), [(70000, 2049, 5), (8, 2**20, 2048)])
+@pytest.mark.parametrize(("queries", "width", "k"), [(70000, 2049, 5), (8, 2**20, 2048), (500, 32832, 2048)])
 @pytest.mark.allocator
 def test_scratch_is_a_fraction_of_the_scores(queries, width, k, device):
     scores, out = torch.randn(queries, width, device=device), torch.empty(queries, k, dtype=torch.int32, device=device)

@@ -231,15 +231,12 @@ def sparse_tiling(q: torch.Tensor, kv_heads: int, group: int, v_dim: int, v_in_k
     return SparseTiling(tile, chunk, resident=1, read_ahead=fp8)
 
 
-TUNE: dict = {}
-
-
 def hopper_sparse_config(q: torch.Tensor, kv_heads: int, group: int, fp8: bool) -> tuple[Tile, HopperSparseConfig]:
     is_few = q.shape[0] * kv_heads * ceil_div(group, MIN_DOT) <= FEW_PROGRAMS
     heads = 16 if group <= 16 or is_few else 32 if group <= 32 else 64
     if heads == 64:  # the sums take 128 registers in each of 256 threads
         loading_warps, warps, registers = 4, (4, 8), (72, 160) if fp8 else (104, 168)
-    elif fp8 and not TUNE.get("four"):  # decoding is the slowest part
+    elif fp8:  # decoding is the slowest part
         loading_warps, warps, registers = 8, (4, 4), (120, 168)
     else:
         loading_warps, warps, registers = 4, (4, 4), (168, 168)

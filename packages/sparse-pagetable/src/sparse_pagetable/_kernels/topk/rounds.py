@@ -21,7 +21,7 @@ from ..._runtime.device_functions import (
 )
 from ..._runtime.device_tables import find_row, table_group
 from ..._runtime.plan import Launch, Unspecialized, scratch
-from ..._runtime.sizes import ceil_div
+from ..._runtime.sizes import ceil_div, minimum
 from ..._topk import topk_op, topk_slots_op
 from ..lookup import page_of, slots_in_row
 from ..tiles import LONGEST_ROW, TopkTile, chunk_tile, row_tile
@@ -63,6 +63,12 @@ def _row_length(scores, query):
 
 
 @triton.jit
+def _passed_on(length, k, CHUNK: tl.constexpr):
+    """How many candidates a round makes of `length` scores."""
+    return length // CHUNK * k + tl.minimum(length % CHUNK, k)
+
+
+@triton.jit
 def _candidates_after(rounds, candidates, query):
     return candidates.ptr + query * 2 * candidates.room + (rounds - 1) % 2 * candidates.second_place
 
@@ -97,18 +103,19 @@ def _positions(candidates, query, rounds, index, exists):
 
 @triton.jit(do_not_specialize=["k", "rounds", "chunks"])
 def candidates_kernel(scores, candidates, k, rounds, chunks, TILE: tl.constexpr, OVERLAP: tl.constexpr):
-    """One more round, after `rounds` earlier ones. A chunk with fewer than k to choose passes on -inf for the rest."""
+    """One more round, after `rounds` earlier ones. In place of a score that is never chosen, it passes on -inf."""
     wait_for_earlier_kernels(OVERLAP)
     query, chunk = (tl.program_id(0) // chunks).to(tl.int64), tl.program_id(0) % chunks
     length, first = _row_length(scores, query), chunk * candidates.CHUNK
     for _ in runtime_range(rounds):
-        length = tl.cdiv(length, candidates.CHUNK) * k
+        length = _passed_on(length, k, candidates.CHUNK)
     if (length > _LONGEST_ROW) & (first < length):
         address = allocate(2**TILE.digit_bits) if TILE.in_ptx else None
         best = _choose_from(scores, candidates, query, rounds, first, length - first, k, address, TILE, 32)
         list_places(best, address)
         next_ptr = _candidates_after(rounds + 1, candidates, query) + chunk * k
-        for first_column in runtime_range(0, k, _WRITTEN):
+        passed_on = tl.minimum(length - first, k)
+        for first_column in runtime_range(0, passed_on, _WRITTEN):
             column = first_column + tl.arange(0, _WRITTEN)
             index, exists = first + listed_places(best, column, address), column < best.count
             if rounds > 0:
@@ -117,8 +124,10 @@ def candidates_kernel(scores, candidates, k, rounds, chunks, TILE: tl.constexpr,
                 score_ptr = scores.ptr + query * scores.row_stride + index.to(tl.int64) * scores.column_stride
                 x = _widened(tl.load(score_ptr, mask=exists, other=float("-inf")))
             position = _positions(candidates, query, rounds, index, exists)
-            tl.store(next_ptr + column, x, mask=column < k)
-            tl.store((next_ptr + candidates.room).to(tl.pointer_type(tl.int32)) + column, position, mask=column < k)
+            tl.store(next_ptr + column, x, mask=column < passed_on)
+            tl.store(
+                (next_ptr + candidates.room).to(tl.pointer_type(tl.int32)) + column, position, mask=column < passed_on
+            )
 
 
 @triton.jit
@@ -131,7 +140,7 @@ def _write_best(scores, candidates, out, k, table, queries, PAGE: tl.constexpr, 
         row, has_row = find_row(table, query, queries)
     if candidates is not None:
         while length > _LONGEST_ROW:
-            length, rounds = tl.cdiv(length, candidates.CHUNK) * k, rounds + 1
+            length, rounds = _passed_on(length, k, candidates.CHUNK), rounds + 1
 
     # The work follows the length, because engines give scores as wide as their longest context.
     if length <= 8 * TILE.threads:
@@ -179,16 +188,15 @@ def _plan_rounds(
     launches, candidates = [], None
     if width > LONGEST_ROW:
         tile = chunk_tile(queries, width, k, device)
-        chunks = [ceil_div(width, tile.size)]  # in each round
-        while chunks[-1] * k > LONGEST_ROW:
-            chunks.append(ceil_div(chunks[-1] * k, tile.size))
-        room = sum(chunks[:2]) * k
-        candidates = Candidates(
-            scratch("candidates", queries * 2 * room, torch.float32), room, chunks[0] * k, tile.size
-        )
-        for rounds, count in enumerate(chunks):
+        counts = [width]  # before each round, and after the last
+        while counts[-1] > LONGEST_ROW:
+            counts.append(counts[-1] // tile.size * k + minimum(counts[-1] % tile.size, k))
+        room = sum(counts[1:3])
+        candidates = Candidates(scratch("candidates", queries * 2 * room, torch.float32), room, counts[1], tile.size)
+        for rounds, count in enumerate(counts[:-1]):
+            chunks = ceil_div(count, tile.size)
             launches.append(
-                launch(candidates_kernel, queries * count, tile, candidates=candidates, rounds=rounds, chunks=count)
+                launch(candidates_kernel, queries * chunks, tile, candidates=candidates, rounds=rounds, chunks=chunks)
             )
     result = FreeWidthMatrix(out, *out.stride())
     return [*launches, launch(kernel, queries, row_tile(width, device), candidates=candidates, out=result, **others)]
