@@ -20,7 +20,7 @@ SLOTS_PER_WARP = 256  # half or twice as many take 5 to 16% longer
 # For top k. A thread holds up to 32 scores.
 SHORT_ROW, LONGEST_ROW = 8192, 32768  # that one program takes
 TOPK_REGISTERS = 64  # so that 1,024 threads fit a multiprocessor
-SHORT_CHUNK = 16384  # spreads a few long rows further, and on an H200 takes 4.8 µs where the longest takes 7.8
+SHORT_CHUNK = 16384  # spreads a few long rows over more programs, each of which takes 38% less time on an H200
 
 
 class LookupTile(NamedTuple):
