@@ -76,7 +76,7 @@ def sparse_fp8(size):
 
 def sparse_latents(size):
     """On Hopper, tiles of 64 heads, and at the largest sizes several queries for each program."""
-    return selected((size + 12) * bool(size), 11, 40, 512) | {"k_cache": half(7, 1, 512)}
+    return selected((size // 4 + 12) * bool(size), 11, 40, 512) | {"k_cache": half(7, 1, 512)}
 
 
 def attend_to_one_cache(k_cache, **arguments):
