@@ -11,7 +11,7 @@ from ._runtime.operation import operation
 from ._runtime.parameters import Batched, Free, Table
 from ._runtime.plan import Result
 
-MAX_TOP_K = 8192  # a program holds four times as many scores in its registers, and lists these in shared memory
+MAX_TOP_K = 8192  # a program holds four times as many scores in registers, and its choices in shared memory
 
 K = Annotated[int, Free()]
 

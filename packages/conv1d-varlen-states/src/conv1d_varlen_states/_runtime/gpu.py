@@ -12,7 +12,7 @@ from .backend import interpreting
 
 MIN_DOT = 16  # the least side of a `tl.dot`
 TRITON_RELEASE = tuple(map(int, triton.__version__.split(".")[:2]))
-# Those that the Gluon kernels are tested with. Tests empty it to run the portable kernels on Hopper.
+# The releases that get the Gluon kernels. Tests empty it to run the portable kernels on Hopper.
 GLUON_RELEASES = [(3, minor) for minor in range(6, 10)]
 
 
