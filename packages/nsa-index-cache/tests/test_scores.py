@@ -6,11 +6,22 @@ import pytest
 import torch
 
 import nsa_index_cache
+from nsa_index_cache._kernels import tiles
 from testkit.buffers import Footprint
+from testkit.runtime import forget_plans
 
 pytestmark = pytest.mark.usefixtures("each_kernel")
 
 FP8 = torch.float8_e4m3fn
+
+
+@pytest.fixture(autouse=True)
+def _share_out_even_small_calls_by_length(monkeypatch):
+    """The shared rules and the property tests cover the even shares that such calls usually get."""
+    monkeypatch.setattr(tiles, "EVEN_SPLIT_KEYS", 0)
+    forget_plans()
+    yield
+    forget_plans()
 
 
 @pytest.fixture
@@ -109,6 +120,12 @@ def test_uneven_requests_are_scored_and_filled_whole(requests, paged, backend, p
     cache, table, q, weights = case.given
     scores = nsa_index_cache.scores(cache, table.expand(requests, -1), q, weights, place(lengths), backend=backend)
     assert_scored(scores, case, rows.tolist(), lengths.tolist())
+
+
+def test_hostile_lengths_count_as_none_or_all(paged, backend, place):
+    case, lengths = paged([703] * 4, 4, page_size=64), place(torch.tensor([-(2**63), 2**63 - 1, -1, 2**32 + 5]))
+    scores = nsa_index_cache.scores(*case.given, lengths, max_len=703, backend=backend)
+    assert_scored(scores, case, range(4), [0, 703, 0, 703])
 
 
 def test_nan_stays_with_its_key_or_query(paged, backend, place):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from .._runtime.gpu import MIN_DOT, multiprocessors
-from .._runtime.sizes import ceil_div, fixed, maximum, minimum, power_of_two_above
+from .._runtime.sizes import ceil_div, fixed, maximum, minimum, power_of_two_above, where
 
 NUM_WARPS = 4
 
@@ -21,6 +21,7 @@ MIN_SPLIT_KEYS = 128  # fewer are not worth loading the queries for
 MAX_QUERIES, MAX_QUERY_BYTES, MAX_QUERY_HEADS = 4, 32768, 256  # that one program holds
 SCHEDULED_TILES = 128  # of queries, that share out their programs
 LEAST_SPLITS = 4  # for each tile, on average, so that most programs can go where the keys are
+EVEN_SPLIT_KEYS = 256  # if even shares are this short, reading all the lengths costs more than uneven ones could save
 # The portable kernel shares its stages between the table's entries and the keys. Wider keys leave room for fewer.
 STAGES, WIDE_KEY_STAGES = 5, 2
 PROGRAMS_PER_MULTIPROCESSOR = 12  # of that kernel: a multiple of however many fit
@@ -71,6 +72,7 @@ def for_hopper(tile: ScoresTile) -> ScoresTile:
 
 def scores_grid(tiles: int, tile: ScoresTile, max_len: int, device: torch.device) -> tuple[int, int, int]:
     """How many groups of tiles of queries, and the tiles and the programs of each. The programs come in whole waves."""
-    groups, wave = ceil_div(tiles, SCHEDULED_TILES), tile.resident * multiprocessors(device)
+    wave = tile.resident * multiprocessors(device)
+    groups = where(tiles * max_len <= wave * EVEN_SPLIT_KEYS, tiles, ceil_div(tiles, SCHEDULED_TILES))
     per_group, programs = ceil_div(tiles, maximum(groups, 1)), ceil_div(tiles * LEAST_SPLITS, wave) * wave
     return groups, per_group, minimum(programs // maximum(groups, 1), per_group * ceil_div(max_len, MIN_SPLIT_KEYS))

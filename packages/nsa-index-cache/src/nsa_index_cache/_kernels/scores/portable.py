@@ -54,7 +54,8 @@ def index_scores_kernel(cache, table, queries, schedule, out, TILE: tl.constexpr
             q, column = dot_operand(q, queries.FORMAT), tl.arange(0, TILE.dim)[None, :]
             row_ptr, row_width = table.ptr + row * table.row_stride, tl.where(row >= 0, table.width, 0)
 
-            for first in runtime_range(start, stop, TILE.keys, num_stages=TILE.stages):
+            for done in runtime_range(0, stop - start, TILE.keys, num_stages=TILE.stages):
+                first = start + done
                 position = first + tl.arange(0, TILE.keys)
                 page, offset = _find_pages(row_ptr, table.column_stride, row_width, first, cache.PAGE_SIZE, TILE.keys)
                 real = is_real(page, cache.num_pages, -1)

@@ -58,7 +58,7 @@ def _load_lengths(queries, query, exists, max_len):
 
 @triton.jit
 def _tile_costs(queries, schedule, first_query, exists, QUERIES: tl.constexpr):
-    """An estimate, in keys. Finding rows is slow, so a query one longer than the last is taken to share its keys."""
+    """An estimate, in keys. Finding rows is slow, so neighbours whose lengths are within one count as one request."""
     cost, last_length = first_query.to(tl.float32) * 0, (first_query * 0).to(tl.int32)
     for i in tl.static_range(QUERIES):
         is_query = exists & (first_query + i < tl.minimum(first_query + queries.per_tile, queries.total))
