@@ -100,6 +100,13 @@ def test_rows_of_one_call_take_different_numbers_of_rounds(backend, place):
     assert positions.tolist() == [best_one_by_one(row, 8192, n) for row, n in zip(scores, lengths, strict=True)]
 
 
+@pytest.mark.parametrize("share", [1.0, 0.02])
+def test_strided_rows_with_many_or_few_eligible_scores_take_two_rounds(share, backend, place):
+    scores = torch.where(torch.rand(2, 170000) < share, torch.randn(2, 170000), -INF)
+    positions = sparse_pagetable.topk(place(scores.T).T, 8192, backend=backend)
+    assert positions.tolist() == [best_one_by_one(row, 8192) for row in scores]
+
+
 @pytest.mark.parametrize("batch", [{}, {"rows": [2, -1, 0]}, {"cu_seqlens": [0, 0, 2]}], ids=str)
 def test_slots_are_those_that_lookup_gives(batch, backend, place):
     scores, lengths = place(torch.randn(3, 700)), place(torch.tensor([700, 30, 650]))
