@@ -12,6 +12,7 @@ ROOT = Path(__file__).parent
 SHARED = ROOT / "packages" / "_shared"
 sys.path.insert(0, str(SHARED))
 
+from races import errors_in  # noqa: E402
 from release import PACKAGES, release_of  # noqa: E402
 
 nox.options.default_venv_backend = "uv"
@@ -165,20 +166,26 @@ def sanitizer(session: nox.Session, tool: str) -> None:
     install_for_gpu(session)
     session.env["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"  # or an overrun would land in the allocator's own block
     command = [
-        *("compute-sanitizer", f"--tool={tool}", "--target-processes=all", "--error-exitcode=1"),
-        *("--padding=4096", "--report-api-errors=no"),
+        *("compute-sanitizer", f"--tool={tool}", "--target-processes=all"),
+        *("--padding=4096", "--report-api-errors=no", "--print-limit=0"),
         "--show-backtrace=device",  # before 2025.4.1, host backtraces keep Python's frames, and so every tensor, alive
         "--kernel-name=regex=^[a-z0-9_]+_kernel$",  # PyTorch's have C++ names
-        *GPU_PYTEST,
     ]
+    strict = [*command, "--error-exitcode=1", *GPU_PYTEST]
     planted = f"{SHARED}/testkit/planted_faults.py::test_{tool}"
     report = session.run(
-        *command, "-n1", "--max-worker-restart=0", planted, external=True, silent=True, success_codes=[1]
+        *strict, "-n1", "--max-worker-restart=0", planted, external=True, silent=True, success_codes=[1]
     )
-    if not re.search(r"=====.* at (overrun|race)_kernel", str(report)):
+    found = "\n".join(errors_in(str(report))) if tool == "racecheck" else str(report)
+    if not re.search(r"=====.* at (overrun|race)_kernel", found):
         session.error(f"{tool} missed a planted fault:\n{report}")
-    paths = session.posargs or SANITIZED_PATHS
-    session.run(*command, "--kernels-only", "-m", SANITIZED_TESTS[tool], *paths, external=True)
+    tests = ["--kernels-only", "-m", SANITIZED_TESTS[tool], *(session.posargs or SANITIZED_PATHS)]
+    if tool == "memcheck":
+        session.run(*strict, *tests, external=True)
+        return
+    report = session.run(*command, *GPU_PYTEST, *tests, external=True, silent=True, env={"COMPILE_FOR_RACECHECK": "1"})
+    if errors := errors_in(str(report)):
+        session.error("\n".join(errors))
 
 
 @nox.session(reuse_venv=False)

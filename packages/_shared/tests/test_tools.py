@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from benchkit.report import table
+from races import errors_in, specialized_kernels
 from sync import sync
 from testkit.buffers import Arena
 from testkit.sass import operands_carried_into_loops, reads_of_unset_registers
@@ -88,3 +89,19 @@ def test_a_register_that_nothing_has_set_is_noticed():
     ]
     bad = ["UIADD3 UR19, UP1, UR8, 0x20, URZ", "HGMMA R24, R8, gdesc[UR16].tnspB"]
     assert reads_of_unset_registers(good + bad) == bad
+
+
+def test_only_races_in_tritons_own_code_are_ignored():
+    kernel = "hopper_sparse_attention_kernel"
+    own = f"Read access at {kernel}+0x120 in {specialized_kernels()[kernel]}"
+    other_line, other_file = own + "0", own.replace("attention.py", "rows.py")
+    write = f"Write access at {kernel}+0x7b50 in attention.py:5"
+
+    def report(*accesses):
+        return "========= Error: Race reported between " + "\n=========     and ".join(accesses) + "\n========= \n"
+
+    summary = "========= RACECHECK SUMMARY: 2 hazards displayed (2 errors, 0 warnings)\n"
+    assert errors_in(report(own, write) + report(write, own, own) + summary) == []
+    assert len(errors_in(report(other_line, write) + report(write, own, other_file) + report(write, write))) == 3
+    assert len(errors_in("========= Internal Sanitizer Error: out of memory\n")) == 1
+    assert "topk_kernel" not in specialized_kernels()

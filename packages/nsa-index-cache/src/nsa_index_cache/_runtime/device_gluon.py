@@ -1,14 +1,27 @@
 # Generated from packages/_shared/_runtime by `nox -s sync`. Edit it there.
 """What Gluon kernels share, and the names that differ between releases. Import it only where `runs_gluon` holds."""
 
+import os
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from .gpu import TRITON_RELEASE
 
 barrier = gl.barrier if TRITON_RELEASE >= (3, 7) else gl.thread_barrier
 async_load = async_copy.async_load if TRITON_RELEASE >= (3, 8) else async_copy.async_copy_global_to_shared
+
+_FOR_RACECHECK = gl.constexpr(os.environ.get("COMPILE_FOR_RACECHECK") == "1")  # the `sanitizer` session sets it
+
+
+@gluon.jit
+def arrive_together(signal):
+    """One arrival at an mbarrier, once all of these warps are here."""
+    if _FOR_RACECHECK:  # Racecheck orders only threads that arrive themselves. This arrival changes no count.
+        async_copy.mbarrier_arrive(signal)
+    barrier()
+    mbarrier.arrive(signal)
 
 
 @gluon.jit
