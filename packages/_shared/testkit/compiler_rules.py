@@ -141,6 +141,15 @@ def assert_safe_products(driver):
             assert operands_carried_into_loops(lines) == reads_of_unset_registers(lines) == []
 
 
+def assert_barriers_keep_their_memory(kernel):
+    """Only a buffer that the specialised warps take is kept apart from all others until the kernel ends."""
+    ir = kernel.asm["ttgir"]
+    taken = re.findall(r"%\w+", " ".join(re.findall(r"ttg\.warp_specialize\((.*?)\)", ir)))
+    barriers = re.findall(r"(%\w+) = ttg\.local_alloc .*x1xi64", ir)
+    assert bool(barriers) == ("init_barrier" in ir)
+    assert set(barriers) <= set(taken)
+
+
 def assert_hoppers_own(kernel):
     """It is the Gluon kernel wherever Triton has Gluon, and then it does not wait for each wgmma in turn."""
     has_gluon = runtime_modules("gpu")[0].TRITON_RELEASE >= (3, 6)
@@ -148,3 +157,4 @@ def assert_hoppers_own(kernel):
     if has_gluon:
         sass = "\n".join(disassemble(kernel.asm["cubin"]))
         assert 0 < sass.count("WARPGROUP.DEPBAR") <= sass.count("GMMA") / 4
+        assert_barriers_keep_their_memory(kernel)

@@ -17,7 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from ...._runtime.device_functions import LOG2_E, aligned, wait_for_earlier_kernels
-from ...._runtime.device_gluon import barrier
+from ...._runtime.device_gluon import arrive_together, barrier
 from ...partials import ROW_MAX, ROW_SUM, WIDTH_STEP
 from ...vectors import finite_or_zero, reciprocal_or_one
 from ..merge import TILE_MAXIMA, load_sinks, log_sum_exp
@@ -58,9 +58,12 @@ def _logits(shared, step, scale, LAYOUT: gl.constexpr, CONFIG: gl.constexpr):
     logits = _add_logits(shared.q_latent.index(zero), shared.latents.index(stage), logits, True, CONFIG)
     if CONFIG.has_rope:
         logits = _add_logits(shared.q_rope.index(zero), shared.ropes.index(stage), logits, False, CONFIG)
-    real = gl.expand_dims(shared.real.index(stage).load(gl.SliceLayout(CONFIG.head_axis, LAYOUT)), CONFIG.head_axis)
-    tiles_left = tiles_after(shared, step)
-    return gl.where(real != 0, warpgroup_mma_wait(0, deps=[logits]) * scale, float("-inf")), tiles_left
+    has_padding, tiles_left = least(shared.real.index(stage)) == 0, tiles_after(shared, step)
+    logits = warpgroup_mma_wait(0, deps=[logits]) * scale
+    if has_padding:
+        real = shared.real.index(stage).load(gl.SliceLayout(CONFIG.head_axis, LAYOUT))
+        logits = gl.where(gl.expand_dims(real, CONFIG.head_axis) != 0, logits, float("-inf"))
+    return logits, tiles_left
 
 
 @gluon.jit
@@ -73,8 +76,7 @@ def _pass_weights_on(shared, step, weights, rescale, CONFIG: gl.constexpr):
     if CONFIG.head_axis == 0:
         shared.least_rescale.store(least_rescale)
     fence_async_shared()
-    barrier()
-    mbarrier.arrive(shared.weighed.index(0))
+    arrive_together(shared.weighed.index(0))
 
 
 @gluon.jit
@@ -117,8 +119,7 @@ def _weigh(problem, tasks, shared, lse_ptr, partials_ptr, width, probs_ptr, CONF
         row_sum = gl.sum(row_sums, KEY_AXIS)
         if partials_ptr is None:
             shared.normalizer.store(reciprocal_or_one(row_sum))
-            barrier()
-            mbarrier.arrive(shared.finished.index(0))
+            arrive_together(shared.finished.index(0))
             gl.store(lse_ptr + row, log_sum_exp(row_max, row_sum, problem.sinks, head, exists), mask=exists)
         else:
             gl.store(partial_ptr + ROW_MAX, row_max, mask=exists)
@@ -144,9 +145,7 @@ def _add_values(shared, step, sums, CONFIG: gl.constexpr):
         sums = _times_each_head(sums, shared.rescale, CONFIG)
         pending = warpgroup_mma(latents.permute((1, 0)), shared.weights.permute((1, 0)), sums, is_async=True)
     tiles_left = tiles_after(shared, step)
-    sums = warpgroup_mma_wait(0, deps=[pending])
-    barrier()
-    return sums, tiles_left
+    return warpgroup_mma_wait(0, deps=[pending]), tiles_left
 
 
 @gluon.jit
@@ -169,7 +168,8 @@ def _sum_values(problem, tasks, shared, out, partials_ptr, width, CONFIG: gl.con
         tiles_left = 1
         while tiles_left > 0:
             sums, tiles_left = _add_values(shared, step, sums, CONFIG)
-            mbarrier.arrive(shared.free.index(step & 1), pred=(tiles_left > 0) | (partials_ptr is not None))
+            if partials_ptr is not None or tiles_left > 0:
+                arrive_together(shared.free.index(step & 1))
             step += 1
 
         if partials_ptr is None:
@@ -177,12 +177,12 @@ def _sum_values(problem, tasks, shared, out, partials_ptr, width, CONFIG: gl.con
             stage = (step - 1) & 1
             passage = shared.latents.index(stage).slice(0, CONFIG.heads)
             mbarrier.wait(shared.finished.index(0), done_tasks & 1)
+            barrier()  # after every warp's last product
             passage.store(_heads_first(_times_each_head(sums, shared.normalizer, CONFIG).to(passage.dtype), CONFIG))
             barrier()
             vectors = passage.load(rows_layout(8, 32, WARPS))
             fence_async_shared()  # or Triton 3.9 puts one before every tile's product
-            barrier()
-            mbarrier.arrive(shared.free.index(stage))
+            arrive_together(shared.free.index(stage))
             task, done_tasks = find_task(problem, index, CONFIG), done_tasks + 1
             out_ptr = out.ptr + task.query * out.query_stride + task.first_head * out.head_stride
             _store_heads(out_ptr, out.head_stride, vectors, task.heads)
@@ -194,7 +194,7 @@ def _sum_values(problem, tasks, shared, out, partials_ptr, width, CONFIG: gl.con
 
 @gluon.jit
 def _attend(problem, tasks, out, lse_ptr, partials_ptr, width, probs_ptr, CONFIG: gl.constexpr):
-    shared = allocate(problem.q.ptr.dtype.element_ty, CONFIG.heads)
+    shared = allocate(problem.q.ptr.dtype.element_ty, CONFIG.heads, NORMALIZES=partials_ptr is None)
     SKIPS_PADDING: gl.constexpr = probs_ptr is None  # whose probabilities must be written
     gl.warp_specialize(
         [

@@ -63,15 +63,16 @@ def find_task(problem, index, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
+def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr, IS_USED: gl.constexpr = True):
     barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for i in gl.static_range(COUNT):
+    # Triton gives an unused barrier's memory to another buffer, which PTX forbids once the barrier is initialised.
+    for i in gl.static_range(COUNT if IS_USED else 0):
         mbarrier.init(barriers.index(i), ARRIVALS)
     return barriers
 
 
 @gluon.jit
-def allocate(dtype: gl.constexpr, HEADS: gl.constexpr):
+def allocate(dtype: gl.constexpr, HEADS: gl.constexpr, NORMALIZES: gl.constexpr):
     """The loading warps call this."""
     SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(128, 16)
     PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
@@ -89,7 +90,7 @@ def allocate(dtype: gl.constexpr, HEADS: gl.constexpr):
         _barriers(2, 32 * gl.num_warps() + 1),  # each thread's asynchronous copies, and then all ordinary stores
         _barriers(1, 1),
         _barriers(2, 1),
-        _barriers(1, 1),
+        _barriers(1, 1, IS_USED=NORMALIZES),
     )
 
 
@@ -101,8 +102,9 @@ def wait_until_served(shared, step):
 
 @gluon.jit
 def least(buffer):
-    """The least of a few numbers in shared memory, which every thread reads for itself."""
-    return gl.min(buffer.load(gl.BlockedLayout([buffer.shape[0]], [32], [gl.num_warps()], [0])), 0)
+    """The least of a few numbers in shared memory, which every warp reads for itself."""
+    EACH: gl.constexpr = buffer.shape[0] if buffer.shape[0] <= 4 else buffer.shape[0] // 32
+    return gl.min(buffer.load(gl.BlockedLayout([EACH], [32], [gl.num_warps()], [0])), 0)
 
 
 @gluon.jit

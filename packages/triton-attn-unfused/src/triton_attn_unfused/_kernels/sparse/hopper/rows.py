@@ -8,7 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
-from ...._runtime.device_gluon import barrier, copy_vectors
+from ...._runtime.device_gluon import arrive_together, copy_vectors
 from ..rows import SCANNED_TILES, names_a_row
 from .fp8_rows import allocate_fp8, decode_fp8, fetch_fp8, fetch_ropes, read_fp8
 from .pipeline import KEYS, LATENT_DIM, find_task, rows_layout, wait_until_served
@@ -118,6 +118,5 @@ def load_rows(problem, tasks, shared, SKIPS_PADDING: gl.constexpr, CONFIG: gl.co
             async_copy.mbarrier_arrive(shared.loaded.index(step & 1), increment_count=False)
             shared.real.index(step & 1).store(is_real.to(gl.int32))
             shared.tiles_left.index(step & 1).store(_by_thread(1) + tiles - tile - 1)
-            barrier()
-            mbarrier.arrive(shared.loaded.index(step & 1))
+            arrive_together(shared.loaded.index(step & 1))
             slot, next_slot, step = next_slot, later_slot, step + 1
