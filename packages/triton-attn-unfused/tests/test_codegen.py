@@ -55,6 +55,15 @@ def test_hopper_stores_probabilities_straight_from_registers(shape, offline, mon
     assert not re.search(r"\bSTSM?\b", second_pass)
 
 
+@pytest.mark.core
+def test_a_padding_mask_keeps_the_loops_reading_ahead_and_their_stores_wide(offline):
+    driver, q = offline(), torch.zeros(2, 128, 2, 64, dtype=torch.float16)
+    attn.attention_with_probs(q, q, q, mask=torch.ones(2, 1, 1, 128, dtype=torch.bool))
+    ptx = driver.kernels[0].asm["ptx"]
+    assert "cp.async" in ptx
+    assert "st.global.b16" not in ptx
+
+
 @pytest.mark.parametrize("dim", [64, 128])
 def test_hoppers_causal_attention_is_safe_from_its_assembler(dim, offline):
     driver, q = offline(), torch.zeros(1, 128, 1, dim, dtype=torch.float16)
@@ -91,11 +100,11 @@ def test_aligned_lengths_move_16_bytes_at_a_time(offline):
     assert_wide_copies(driver)
 
 
-def attend_to_latents(queries, heads, kind="mla", dtype=torch.bfloat16):
+def attend_to_latents(queries, heads, kind="mla", dtype=torch.bfloat16, attend=attn.sparse_attention):
     cache = torch.zeros(4, 656, dtype=torch.uint8) if kind == "fp8" else torch.zeros(4, 1, 576, dtype=dtype)
     values = {"mla": cache[..., :512], "apart": cache.clone(), "fp8": cache}[kind]
     slots = torch.zeros(1, 2048, dtype=torch.int32).expand(queries, -1)
-    attn.sparse_attention(torch.zeros(1, heads, 576, dtype=dtype).expand(queries, -1, -1), cache, values, slots)
+    attend(torch.zeros(1, heads, 576, dtype=dtype).expand(queries, -1, -1), cache, values, slots)
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -114,6 +123,16 @@ def test_mla_rows_are_read_once(offline):
     assert len(re.findall(r"tt\.load .*ptr<bf16>>", kernel.asm["ttir"])) == 2 * 9  # chunks of q and of a row
 
 
+def test_the_portable_kernel_reads_mla_rows_once_and_overlaps_hoppers_products(offline, monkeypatch):
+    monkeypatch.setattr("triton_attn_unfused._runtime.gpu.GLUON_RELEASES", [])
+    driver = offline()
+    attend_to_latents(64, 128)
+    (kernel,) = driver.kernels
+    assert len(re.findall(r"tt\.load .*ptr<bf16>>", kernel.asm["ttir"])) == 2 * 2  # pieces of q and of a row
+    assert kernel.asm["sass"].count("WARPGROUP.DEPBAR") < kernel.asm["sass"].count("HGMMA") / 4
+    assert_safe_products(driver)
+
+
 @pytest.mark.core
 @pytest.mark.parametrize(
     ("queries", "heads", "kind"), [(64, 16, "mla"), (300, 32, "fp8"), (300, 128, "mla"), (64, 64, "fp8")], ids=str
@@ -121,6 +140,14 @@ def test_mla_rows_are_read_once(offline):
 def test_hopper_has_its_own_kernel_for_mla(queries, heads, kind, offline):
     driver = offline()
     attend_to_latents(queries, heads, kind)
+    assert_hoppers_own(driver.kernels[0])
+    assert_safe_products(driver)
+
+
+@pytest.mark.core
+def test_hopper_has_its_own_kernel_for_mla_probabilities(offline):
+    driver = offline()
+    attend_to_latents(300, 16, "fp8", attend=attn.sparse_attention_with_probs)
     assert_hoppers_own(driver.kernels[0])
     assert_safe_products(driver)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._runtime import mla_row
-from .._runtime.gpu import MIN_DOT, cuda_arch, multiprocessors, shared_memory
+from .._runtime.gpu import MIN_DOT, TRITON_RELEASE, cuda_arch, multiprocessors, shared_memory
 from .._runtime.sizes import ceil_div, maximum, minimum, power_of_two_above, where
 
 WIDEST_SWIZZLE = 64  # in 16-bit elements
@@ -113,9 +113,10 @@ def attention_tile(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor | None, row
     return tile
 
 
-def for_unaligned_probs(tile: Tile) -> Tile:
-    """They are stored element by element, from more addresses."""
-    return tile._replace(registers=THREE_PROGRAMS) if tile.registers else tile
+def for_probs(tile: Tile, alignment: int) -> Tile:
+    """The tile, with more registers where storing probabilities needs them: if unaligned, and always on Triton 3.9."""
+    needs_more = alignment == 1 or TRITON_RELEASE >= (3, 9)
+    return tile._replace(registers=THREE_PROGRAMS) if tile.registers and needs_more else tile
 
 
 def key_mass_tile(q: torch.Tensor, mask_bytes: int) -> Tile:
@@ -176,6 +177,8 @@ def weighted_sum_tile(probs: torch.Tensor, v: torch.Tensor, rows: int) -> tuple[
 
 # Sparse attention.
 
+# Many heads on one key head are bound by arithmetic, and get wgmma in the portable kernel too.
+WGMMA_TILE, WGMMA_CHUNK = Tile(64, 64, 8, 2), 512
 SPARSE_TILES = (Tile(16, 64, 4, 3), Tile(16, 64, 4, 2), Tile(16, 32, 4, 2), Tile(16, 16, 4, 2), Tile(16, 16, 4, 1))
 SPARSE_CHUNK = 64
 SPARSE_FP8_TILES = (Tile(16, 32, 4, 1), Tile(16, 16, 4, 1))
@@ -192,6 +195,7 @@ class SparseTiling(NamedTuple):
     chunk: int  # the most elements of a vector in one product
     resident: int  # programs that a multiprocessor holds
     read_ahead: bool = False  # by hand, where Triton does not
+    prefetch: bool = False  # to L2, where shared memory is full
 
 
 class HopperSparseConfig(NamedTuple):
@@ -212,14 +216,22 @@ def chunk_widths(dim: int, widest: int) -> tuple[int, ...]:
     return tuple(dim_block(dim - first, widest) for first in range(0, max(dim, 1), widest))
 
 
-def sparse_tiling(q: torch.Tensor, kv_heads: int, group: int, v_dim: int, v_in_k: bool, fp8: bool) -> SparseTiling:
+def sparse_tiling(
+    q: torch.Tensor, caches: Sequence[torch.Tensor], kv_heads: int, group: int, v_dim: int, v_in_k: bool
+) -> SparseTiling:
     (queries, _, dim), size, room = q.shape, q.element_size(), shared_memory(q.device)
+    fp8 = caches[0].dtype in mla_row.CACHE_DTYPES
 
     def bytes_needed(tile: Tile, chunk: int, buffers: int) -> int:
         key, value = sum(chunk_widths(dim, chunk)), 0 if v_in_k else sum(chunk_widths(v_dim, chunk))
         return (tile.rows * (key + tile.keys) + buffers * tile.keys * (key + value)) * size + 1024
 
     taller = size == 2 and group > 16 and queries * kv_heads * ceil_div(group, MIN_DOT) > FEW_PROGRAMS
+    tile, chunk = WGMMA_TILE, mla_row.GROUP_DIM if fp8 else WGMMA_CHUNK
+    if taller and group > 32 and is_hopper(q.device) and bytes_needed(tile, chunk, tile.num_stages) <= room:
+        if _swizzled_alike((q, *caches), chunk_widths(dim, chunk) + chunk_widths(v_dim, chunk)):
+            return SparseTiling(tile, chunk, resident=1, prefetch=True)
+
     rows, chunk = 32 if taller and not fp8 else 16, mla_row.GROUP_DIM if fp8 else SPARSE_CHUNK
     # With work enough, two programs that take turns to wait for rows beat one that reads further ahead.
     limit = room // 2 if 2 * queries * kv_heads * ceil_div(group, rows) > multiprocessors(q.device) else room

@@ -12,7 +12,7 @@ from ..._runtime.plan import Launch, Unspecialized
 from ..._runtime.sizes import ceil_div, minimum
 from ..matrices import ScoreMatrix, key_run, row_alignment, score_matrix
 from ..precision import dot_precision
-from ..tiles import attention_tile, dense_splits, for_unaligned_probs, vector_blocks
+from ..tiles import attention_tile, dense_splits, for_probs, vector_blocks
 from ..vectors import Heads, group_size, heads_group
 
 BOOST, BOOSTED_LENGTH = 14, 1024  # the probabilities of longer rows near float16's least normal number, 2^-14
@@ -128,7 +128,7 @@ class DenseCall:
         """Of a kernel of attention.py, which also takes these `arguments`."""
         q, probs = self.q, arguments.get("probs_ptr")
         v_dim, align = self.v_dim if reads_values else 0, self.alignment(writes_probs=probs is not None)
-        tile = for_unaligned_probs(self.tile) if probs is not None and align == 1 else self.tile
+        tile = self.tile if probs is None else for_probs(self.tile, align)
         many_rows = tile.rows > MIN_DOT and self.splits is None
         try_zero_max = finds_stats_first and many_rows and q.element_size() == 2
         plain = self.problem.scale is None and self.mask is None

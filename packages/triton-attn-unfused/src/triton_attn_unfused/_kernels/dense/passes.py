@@ -36,11 +36,11 @@ def _by_thread(tile):
 
 
 @triton.jit
-def _at_least_one_tile(start, end):
+def _at_least_one(count):
     """If a loop could be skipped, the ptxas of Triton 3.6 might wait for each wgmma in turn."""
-    end = tl.maximum(end, start + 1)
-    tl.assume(end > start)
-    return end
+    count = tl.maximum(count, 1)
+    tl.assume(count > 0)
+    return count
 
 
 @triton.jit
@@ -48,7 +48,8 @@ def online_softmax(start, end, problem, tile, rows, WEIGH_VALUES: tl.constexpr, 
     """Each row's largest logit, and against it the sum of its weights and their weighted sum of values."""
     row_max, row_sums = tl.full([CONFIG.rows], LOWEST_MAX, tl.float32), tl.zeros([CONFIG.rows, 4], tl.float32)
     acc = tl.zeros([CONFIG.rows, CONFIG.v_block], tl.float32)
-    for first in runtime_range(start, _at_least_one_tile(start, end), CONFIG.keys, num_stages=CONFIG.stages):
+    for done in runtime_range(0, _at_least_one(end - start), CONFIG.keys, num_stages=CONFIG.stages):
+        first = start + done
         logits = _tile_of_logits(first, problem, tile, rows, CONFIG.keys, CONFIG.mask_run, CONFIG)
         new_max = tl.maximum(row_max, tl.max(logits, 1))
         weights = weight_of(logits, new_max[:, None], problem.unit)
@@ -67,9 +68,8 @@ def online_softmax(start, end, problem, tile, rows, WEIGH_VALUES: tl.constexpr, 
 def _sum_against_zero(problem, tile, rows, CONFIG: tl.constexpr):
     """Each row's sum of weights against a maximum of zero, and whether that will do for all."""
     row_sums = tl.zeros([CONFIG.rows, 4], tl.float32)
-    end = _at_least_one_tile(rows.start, rows.end)
-    for first in runtime_range(rows.start, end, CONFIG.first_keys, num_stages=CONFIG.stages):
-        logits = _tile_of_logits(first, problem, tile, rows, CONFIG.first_keys, CONFIG.mask_run, CONFIG)
+    for done in runtime_range(0, _at_least_one(rows.end - rows.start), CONFIG.first_keys, num_stages=CONFIG.stages):
+        logits = _tile_of_logits(rows.start + done, problem, tile, rows, CONFIG.first_keys, CONFIG.mask_run, CONFIG)
         row_sums += tl.sum(tl.sum(_by_thread(tl.exp2(logits * (problem.unit * LOG2_E))), 3), 1)
     row_sum = tl.sum(row_sums, 1)
     in_range = (row_sum > _LEAST_SUM) & (row_sum < _GREATEST_SUM)
@@ -94,8 +94,9 @@ def row_stats(problem, tile, rows, CONFIG: tl.constexpr):
 def _write_zeros(start, end, probs_ptr, tile, k_len, CONFIG: tl.constexpr):
     """In the tiles of keys that start within this range."""
     zeros = tl.zeros([CONFIG.rows, CONFIG.keys], tl.float32)
-    for index in runtime_range(tl.cdiv(start, CONFIG.keys), tl.cdiv(end, CONFIG.keys)):
-        store_tile(probs_ptr, tile.row * k_len, tile.is_owned, index * CONFIG.keys, k_len, zeros, 2, CONFIG.align)
+    start = tl.cdiv(start, CONFIG.keys) * CONFIG.keys
+    for done in runtime_range(0, end - start, CONFIG.keys):
+        store_tile(probs_ptr, tile.row * k_len, tile.is_owned, start + done, k_len, zeros, 2, CONFIG.align)
 
 
 @triton.jit
@@ -104,8 +105,8 @@ def write_probs(low, high, probs_ptr, problem, tile, rows, row_max, factor, max_
     start, end = tl.minimum(tl.maximum(rows.start, low), high), tl.minimum(tl.maximum(rows.end, low), high)
     offsets, acc = tile.row * rows.k_len, tl.zeros([CONFIG.rows, CONFIG.v_block], tl.float32)
     log_factor = tl.log2(factor)[:, None] + CONFIG.boost
-    for first in runtime_range(start, end, CONFIG.keys, num_stages=CONFIG.stages):
-        first = tl.multiple_of(first, CONFIG.keys)
+    for done in runtime_range(0, end - start, CONFIG.keys, num_stages=CONFIG.stages):
+        first = tl.multiple_of(start + done, CONFIG.keys)
         logits = _tile_of_logits(first, problem, tile, rows, CONFIG.keys, CONFIG.probs_run, CONFIG)
         if not max_is_zero:
             logits -= row_max[:, None]

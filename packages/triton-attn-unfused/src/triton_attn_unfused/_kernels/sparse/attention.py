@@ -23,6 +23,7 @@ from .rows import (
     load_rows,
     load_slots,
     names_a_row,
+    prefetch_rows,
 )
 
 
@@ -47,6 +48,7 @@ class Config(NamedTuple):
     v_in_k: bool  # the values are the first chunks of the keys
     format: int | None
     read_ahead: bool
+    prefetch_bytes: int
     precision: str
 
 
@@ -79,11 +81,21 @@ def _zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 
 
 @triton.jit
-def _logits(q, keys, real, scale, PRECISION: tl.constexpr):
-    logits = _zeros(q[0].shape[0], real.shape[0])
-    for i in tl.static_range(len(q)):
-        logits = dot(q[i], tl.trans(keys[i]), logits, PRECISION)
-    return tl.where(real[None, :], logits * scale, float("-inf"))
+def _logits(q, keys, real, scale, always, PRECISION: tl.constexpr):
+    ROWS: tl.constexpr = q[0].shape[0]
+    logits = _zeros(ROWS, real.shape[0])
+    if ROWS < 64:
+        for i in tl.static_range(len(q)):
+            logits = dot(q[i], tl.trans(keys[i]), logits, PRECISION)
+        logits = tl.where(real[None, :], logits * scale, float("-inf"))
+    else:
+        # Where Triton 3.6 sees one wgmma feed another, both warp groups compute all of the first. Scaling each chunk
+        # apart, and a branch that is always taken, keep that from it.
+        for i in tl.static_range(len(q)):
+            logits += dot(q[i], tl.trans(keys[i]), _zeros(ROWS, real.shape[0]), PRECISION) * scale
+        if always:
+            logits = tl.where(real[None, :], logits, float("-inf"))
+    return logits
 
 
 @triton.jit
@@ -117,6 +129,9 @@ def _online_softmax(problem, rows, probs_ptr, partial_ptr, CONFIG: tl.constexpr)
         row_max = tl.where(rows.split == 0, load_sinks(problem.sinks, rows.head, rows.exists) * LOG2_E, row_max)
         row_sum += tl.where(rows.split == 0, 1.0 / row_sum.shape[1], 0.0)
 
+    # If the loop could be skipped, the ptxas of Triton 3.6 would wait for each wgmma in turn.
+    end = tl.maximum(end, start + 1)
+    tl.assume(end > start)
     for first in runtime_range(start, end, KEYS):
         if CONFIG.read_ahead:
             keys = decode_rows(loaded, CONFIG.widths, CONFIG.format)
@@ -127,8 +142,12 @@ def _online_softmax(problem, rows, probs_ptr, partial_ptr, CONFIG: tl.constexpr)
             loaded = load_rows(problem.k_cache, k_ptr, slot, num_slots, CONFIG.widths, CONFIG.format)
             keys = decode_rows(loaded, CONFIG.widths, CONFIG.format)
 
+        if CONFIG.prefetch_bytes:  # with shared memory full, Triton asks for the next tile only when this one is done
+            prefetch_rows(
+                problem.k_cache, k_ptr, problem.slots, slots_ptr, first + KEYS, stop, KEYS, CONFIG.prefetch_bytes
+            )
         real = names_a_row(slot, num_slots)
-        logits = _logits(q, keys, real, problem.scale * LOG2_E, CONFIG.precision)
+        logits = _logits(q, keys, real, problem.scale * LOG2_E, problem.split_keys > 0, CONFIG.precision)
         if CONFIG.v_in_k:
             values = keys
         else:  # only now, so that they can take the shared memory of the keys

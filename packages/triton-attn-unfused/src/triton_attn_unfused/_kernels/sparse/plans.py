@@ -48,8 +48,11 @@ def _suits_hopper(q: torch.Tensor, cache: torch.Tensor, rows: RowCache, out: tor
     return q.stride(2) == rows.dim_stride == out.stride(2) == 1 and all(map(is_seen_aligned, starts))
 
 
-def _portable_config(q: torch.Tensor, tiling: SparseTiling, group: int, v_dim: int, v_in_k: bool, fp8: bool) -> Config:
+def _portable_config(
+    q: torch.Tensor, k_cache: torch.Tensor, tiling: SparseTiling, group: int, v_dim: int, v_in_k: bool
+) -> Config:
     widths, v_widths = chunk_widths(q.shape[2], tiling.chunk), chunk_widths(v_dim, tiling.chunk)
+    prefetches = tiling.prefetch and k_cache.shape[0] > 0
     return Config(
         group=group,
         rows=tiling.tile.rows,
@@ -57,8 +60,9 @@ def _portable_config(q: torch.Tensor, tiling: SparseTiling, group: int, v_dim: i
         widths=widths,
         v_widths=widths[: len(v_widths)] if v_in_k else v_widths,
         v_in_k=v_in_k,
-        format=fp8_format(torch.float8_e4m3fn, q.device) if fp8 else None,
+        format=fp8_format(torch.float8_e4m3fn, q.device) if k_cache.dtype in mla_row.CACHE_DTYPES else None,
         read_ahead=tiling.read_ahead,
+        prefetch_bytes=k_cache.shape[-1] * k_cache.element_size() if prefetches else 0,
         precision=dot_precision(q, on_tensor_cores=False),
     )
 
@@ -91,9 +95,9 @@ class SparseCall:
         if self.on_hopper:
             (self.tile, self.config), resident = hopper_sparse_config(q, kv_heads, group, fp8), 1
         else:
-            tiling = sparse_tiling(q, kv_heads, group, v_dim, v_in_k, fp8)
+            tiling = sparse_tiling(q, (k_cache, v_cache), kv_heads, group, v_dim, v_in_k)
             self.tile, resident = tiling.tile, tiling.resident
-            self.config = _portable_config(q, tiling, group, v_dim, v_in_k, fp8)
+            self.config = _portable_config(q, k_cache, tiling, group, v_dim, v_in_k)
         self.tasks = queries * kv_heads * ceil_div(group, self.tile.rows)  # in each split
         split_keys = sparse_split_keys(self.tasks, k, self.tile, resident, q.device)
         self.problem = Problem(

@@ -102,3 +102,18 @@ def decode_rows(loaded, WIDTHS: tl.constexpr, FORMAT: tl.constexpr):
         else:
             chunks += (loaded[i],)
     return chunks
+
+
+@triton.jit
+def prefetch_rows(cache, head_ptr, slots, slots_ptr, first, stop, KEYS: tl.constexpr, ROW_BYTES: tl.constexpr):
+    """Start a tile's rows on their way to L2, on NVIDIA GPUs. Four threads share a row, and padding is clamped."""
+    thread = tl.arange(0, 4 * KEYS)
+    column = first + thread // 4
+    slot = tl.load(slots_ptr + column.to(tl.int64) * slots.column_stride, mask=column < stop, other=0)
+    slot = tl.minimum(tl.maximum(slot, 0), slots.num_slots - 1)
+    STEP: tl.constexpr = ROW_BYTES // 9  # a line of L2 for the widest row
+    line_ptr = (head_ptr + slot.to(tl.int64) * cache.SLOT_STRIDE).to(tl.pointer_type(tl.int8)) + thread % 4 * (2 * STEP)
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; prefetch.global.L2 [$2]; prefetch.global.L2 [$3]; mov.u32 $0, 0;",
+        "=r,l,l,l", [line_ptr, line_ptr + STEP, line_ptr + 2 * STEP], tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
