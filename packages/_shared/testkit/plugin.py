@@ -4,6 +4,7 @@ Kernels run on the GPU if there is one, and in Triton's interpreter otherwise. W
 for other GPUs and not run.
 """
 
+import gc
 import os
 from importlib import import_module
 
@@ -84,6 +85,10 @@ def pytest_collection_modifyitems(config, items):
         if item.get_closest_marker("timed") and hasattr(config, "workerinput"):
             item.add_marker(pytest.mark.skip(reason="needs the GPU to itself: run it without -n"))
     _queue_large_tests([item for item in items if item.get_closest_marker("large")])
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection, and the exit, would walk all of torch's objects
 
 
 def _poisoning(allocate):
