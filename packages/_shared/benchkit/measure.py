@@ -46,16 +46,29 @@ def _peak_over_results(call):
     return (torch.cuda.max_memory_allocated() - before) / sum(result.nbytes for result in results)
 
 
-def measure(workload):
-    """The workload's row of the results file. Times are in microseconds."""
-    contenders = {"ours": partial(workload.ours, backend="triton"), **workload.peers, **workload.yardsticks}
+def _checked_calls(workload, others):
+    """For our kernels and each of the others, a call on every input set."""
+    contenders = {"ours": partial(workload.ours, backend="triton"), **others}
     count = timing.sets_needed(workload.moved_bytes)
     sets = [workload.make()] * count if workload.inputs_in_l2 else [workload.make() for _ in range(count)]
     verify(workload, contenders, sets[0])
-    calls = {name: [partial(call, inputs) for inputs in sets] for name, call in contenders.items()}
+    return {name: [partial(call, inputs) for inputs in sets] for name, call in contenders.items()}
+
+
+def _times(workload, calls):
+    return timing.device_times({name: timing.capture(each, workload.calls_per_graph) for name, each in calls.items()})
+
+
+def measure_alone(workload):
+    return {"name": workload.name, "peers": {}, "targets": {}} | _times(workload, _checked_calls(workload, {}))
+
+
+def measure(workload):
+    """The workload's row of the results file. Times are in microseconds."""
+    calls = _checked_calls(workload, workload.peers | workload.yardsticks)
     if workload.data_movement:
         calls |= timing.copy_calls(workload.moved_bytes, workload.inputs_in_l2)
-    times = timing.device_times({name: timing.capture(each, workload.calls_per_graph) for name, each in calls.items()})
+    times = _times(workload, calls)
     peers = {name: times[name] for name in workload.peers}
     row = {"name": workload.name, "operation": workload.operation or re.search(r"`\w+`", workload.name)[0]}
     row |= {"moved_bytes": workload.moved_bytes, "ours": times["ours"], "peers": peers}

@@ -119,3 +119,11 @@ def finite_or_zero(row_max):
 def reciprocal_or_one(row_sum):
     """What to multiply a row by, so that one with nothing to attend stays zero."""
     return 1.0 / tl.where(row_sum == 0.0, 1.0, row_sum)
+
+
+@triton.jit
+def beyond(start, end):
+    """An end for a loop that runs at least once. Otherwise the ptxas of Triton 3.6 may wait for each wgmma in turn."""
+    end = tl.maximum(end, start + 1)
+    tl.assume(end > start)
+    return end

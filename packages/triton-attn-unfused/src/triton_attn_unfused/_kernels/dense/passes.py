@@ -7,7 +7,7 @@ from ..._runtime.device_functions import LOG2_E, runtime_range
 from ..._runtime.gpu import TRITON_RELEASE
 from ..logits import LOWEST_MAX, logits_of, normaliser, weight_of
 from ..matrices import key_tile, store_tile
-from ..vectors import Vectors, dot, dot_vectors, load_vectors
+from ..vectors import Vectors, beyond, dot, dot_vectors, load_vectors
 
 # Weights that sum to within this range neither overflowed nor lost anything that counts.
 _LEAST_SUM, _GREATEST_SUM = tl.constexpr(2.0**-80), tl.constexpr(2.0**100)
@@ -36,19 +36,11 @@ def _by_thread(tile):
 
 
 @triton.jit
-def _at_least_one(count):
-    """If a loop could be skipped, the ptxas of Triton 3.6 might wait for each wgmma in turn."""
-    count = tl.maximum(count, 1)
-    tl.assume(count > 0)
-    return count
-
-
-@triton.jit
 def online_softmax(start, end, problem, tile, rows, WEIGH_VALUES: tl.constexpr, CONFIG: tl.constexpr):
     """Each row's largest logit, and against it the sum of its weights and their weighted sum of values."""
     row_max, row_sums = tl.full([CONFIG.rows], LOWEST_MAX, tl.float32), tl.zeros([CONFIG.rows, 4], tl.float32)
     acc = tl.zeros([CONFIG.rows, CONFIG.v_block], tl.float32)
-    for done in runtime_range(0, _at_least_one(end - start), CONFIG.keys, num_stages=CONFIG.stages):
+    for done in runtime_range(0, beyond(0, end - start), CONFIG.keys, num_stages=CONFIG.stages):
         first = start + done
         logits = _tile_of_logits(first, problem, tile, rows, CONFIG.keys, CONFIG.mask_run, CONFIG)
         new_max = tl.maximum(row_max, tl.max(logits, 1))
@@ -68,7 +60,7 @@ def online_softmax(start, end, problem, tile, rows, WEIGH_VALUES: tl.constexpr, 
 def _sum_against_zero(problem, tile, rows, CONFIG: tl.constexpr):
     """Each row's sum of weights against a maximum of zero, and whether that will do for all."""
     row_sums = tl.zeros([CONFIG.rows, 4], tl.float32)
-    for done in runtime_range(0, _at_least_one(rows.end - rows.start), CONFIG.first_keys, num_stages=CONFIG.stages):
+    for done in runtime_range(0, beyond(0, rows.end - rows.start), CONFIG.first_keys, num_stages=CONFIG.stages):
         logits = _tile_of_logits(rows.start + done, problem, tile, rows, CONFIG.first_keys, CONFIG.mask_run, CONFIG)
         row_sums += tl.sum(tl.sum(_by_thread(tl.exp2(logits * (problem.unit * LOG2_E))), 3), 1)
     row_sum = tl.sum(row_sums, 1)

@@ -11,7 +11,7 @@ import triton.language as tl
 from ..._runtime.device_functions import LOG2_E, Vector, aligned, rounded_to, runtime_range, wait_for_earlier_kernels
 from ..._runtime.plan import Unspecialized
 from ..partials import ROW_MAX, ROW_SUM, WIDTH_STEP
-from ..vectors import dot, finite_or_zero, reciprocal_or_one, store_vectors
+from ..vectors import beyond, dot, finite_or_zero, reciprocal_or_one, store_vectors
 from .merge import TILE_MAXIMA, QueryHeads, load_sinks, log_sum_exp
 from .rows import (
     SCANNED_TILES,
@@ -129,10 +129,7 @@ def _online_softmax(problem, rows, probs_ptr, partial_ptr, CONFIG: tl.constexpr)
         row_max = tl.where(rows.split == 0, load_sinks(problem.sinks, rows.head, rows.exists) * LOG2_E, row_max)
         row_sum += tl.where(rows.split == 0, 1.0 / row_sum.shape[1], 0.0)
 
-    # If the loop could be skipped, the ptxas of Triton 3.6 would wait for each wgmma in turn.
-    end = tl.maximum(end, start + 1)
-    tl.assume(end > start)
-    for first in runtime_range(start, end, KEYS):
+    for first in runtime_range(start, beyond(start, end), KEYS):
         if CONFIG.read_ahead:
             keys = decode_rows(loaded, CONFIG.widths, CONFIG.format)
             loaded = load_rows(problem.k_cache, k_ptr, slot_ahead, num_slots, CONFIG.widths, CONFIG.format)
