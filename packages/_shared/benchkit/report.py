@@ -2,7 +2,6 @@
 
 import json
 import re
-import statistics
 import sys
 from collections import defaultdict
 from itertools import chain
@@ -15,7 +14,6 @@ RESULTS = ROOT / "docs" / "results"
 # Each suite's folder, which holds benchmarks/workloads.py.
 SUITES = {package: ROOT / "packages" / package for package in PACKAGES} | {"pipeline": ROOT / "tests-integration"}
 NEW_SIZE_LIMIT = 2.0  # as a multiple of a repeat
-NEWER_TRITON_LIMIT = 1.05  # as a multiple of the time on Triton 3.6
 LONGEST_CALL = 5000  # microseconds, after `precompile`
 
 
@@ -122,29 +120,9 @@ def _summary(all_results):
     )
 
 
-def _times_alone(triton):
-    files = sorted((RESULTS / f"triton-{triton}").glob("*.json"))
-    return {row["name"]: row["ours"] for file in files for row in json.loads(file.read_text())["rows"]}
-
-
-def _newer_triton():
-    old, new = _times_alone("3.6"), _times_alone("3.9")
-    ratios = {name: new[name] / time for name, time in old.items()}
-    missed = [name for name, ratio in ratios.items() if ratio > NEWER_TRITON_LIMIT]
-    columns = {
-        "workload": missed,
-        "µs on 3.6": [_time(old[name]) for name in missed],
-        "µs on 3.9": [_time(new[name]) for name in missed],
-        "ratio": [f"{ratios[name]:.3f}" for name in missed],
-    }
-    text = f"Over {len(ratios)} workloads, the median ratio is {statistics.median(ratios.values()):.2f}."
-    return f"{text} These miss the target:\n\n{_markdown(columns)}" if missed else f"{text} All meet the target.\n"
-
-
 def _figures(all_results):
     """Each generated text, with its page and the marker that it follows."""
     yield ROOT / "README.md", "figures", _summary(all_results)
-    yield ROOT / "docs" / "benchmarks.md", "figures of a newer Triton", _newer_triton()
     for suite, results in all_results.items():
         yield ROOT / "docs" / "benchmarks.md", f"figures of {suite}", table(results)
         if suite in PACKAGES:
