@@ -18,7 +18,10 @@ SIZES, REPEATS = 2 if ON_GPU else 1, 8 if ON_GPU and CACHING_ALLOCATOR else 2
 
 SIZE_OF_A_CALL = st.sampled_from([*range(1, 161), *[0, 1, 2] * 3])  # `st.integers` would favour its bounds too much
 
-INDEX_NAMES = ["slots", "src_slots", "dst_slots", "page_table", "indices", "rows", "lengths", "cu_seqlens"]
+INDEX_NAMES = [
+    *("slots", "src_slots", "dst_slots", "extra_slots", "page_table", "indices", "groups", "rows"),
+    *("lengths", "starts", "ends", "counts", "extra_counts", "cu_seqlens"),
+]
 FLOATS = st.sampled_from([torch.float16, torch.bfloat16, torch.float32])
 INDEX_DTYPES = st.sampled_from([torch.int32, torch.int64])
 SKIP_SLOTS = st.none() | st.integers(-1, 5)
