@@ -40,10 +40,9 @@ SANITIZED_TESTS = {
     # It takes minutes for one test at a production size, and loses track of launches from several threads.
     "racecheck": "not not_for_sanitizer and not large and (racecheck or not gpu)",
 }
-SANITIZED_PATHS = (
-    *(f"packages/{package}" for package in PACKAGES),
-    *("tests-integration/test_large_caches.py", "tests-integration/test_under_load.py"),
-)
+PACKAGE_PATHS = tuple(f"packages/{package}" for package in PACKAGES)
+SANITIZED_PATHS = (*PACKAGE_PATHS, "tests-integration/test_large_caches.py", "tests-integration/test_under_load.py")
+OLDER_GPUS = ("sm_80", "sm_86", "sm_89")
 LONG_RUN_SEEDS = 4  # of the property tests, which then make more than 10,000 calls
 
 # Without bytecode, every import of torch takes twice as long.
@@ -157,6 +156,19 @@ def gpu(session: nox.Session) -> None:
     install_for_gpu(session)
     session.run(*GPU_PYTEST, f"--seeds={LONG_RUN_SEEDS}", *session.posargs)
     session.run("pytest", "-q", "tests-integration", "-m", "timed")
+
+
+@nox.session
+@nox.parametrize("target", OLDER_GPUS, ids=OLDER_GPUS)
+def older_gpu(session: nox.Session, target: str) -> None:
+    """Run the kernels' tests and the pipeline on this machine's GPU, with the code generated for an older one."""
+    install_for_gpu(session)
+    paths = session.posargs or [
+        *PACKAGE_PATHS,
+        f"{RUNTIME_TESTS}/test_older_gpu.py",
+        "tests-integration/test_pipeline.py",
+    ]
+    session.run(*GPU_PYTEST, f"--older-gpu={target}", "--kernels-only", "-m", "not not_for_sanitizer", *paths)
 
 
 @nox.session

@@ -7,7 +7,6 @@ import torch
 
 import kv_copy
 import nsa_index_cache
-from benchkit import peers
 from testkit.buffers import as_bytes, assert_same_bits
 
 pytestmark = [pytest.mark.gpu, pytest.mark.peers]
@@ -17,8 +16,7 @@ TOKENS = 1000
 
 
 @pytest.fixture(scope="module")
-def sglang():
-    peers.fetch()
+def sglang(peers):
     return peers.load
 
 
@@ -74,3 +72,16 @@ def test_both_read_an_mla_cache_alike_whoever_wrote_it(writer, ue8m0, sglang, se
     assert_same_bits(kv_copy.gather_mla_fp8(cache, slots), theirs)
     assert_within_rounding(theirs, rows)
     assert_same_bits(theirs[:, 512:], rows[:, 512:])
+
+
+@pytest.mark.parametrize("name", ["v41", "v41_fp4"])
+def test_split_v41_pages_are_those_of_sglangs_reference(name, sglang, device):
+    """Its fp8 scales have the floor of the engines' 656-byte writers."""
+    reference, slots = sglang("dsv41_kv_quant_reference.py"), torch.arange(1024, device=device)
+    rows = (torch.randn(1024, 512, device=device) * 2 ** (20 * torch.rand(1024, 1, device=device) - 12)).bfloat16()
+    theirs = getattr(reference, f"quantize_k_cache_{name}")(rows.view(16, 64, 512))
+    ours, options = torch.zeros_like(theirs).view(16, 64, -1), {"paged": True, "format": f"{name}_split"}
+    kv_copy.scatter_mla_fp8(ours, slots, rows, None, min_scale=1e-4, **options)
+    assert_same_bits(ours.flatten(1), theirs)
+    read = getattr(reference, f"dequantize_k_cache_{name}")(theirs, 64)
+    assert_same_bits(kv_copy.gather_mla_fp8(ours, slots, **options), read.flatten(0, 1))

@@ -5,7 +5,7 @@ Each runs on a call's own tensors, and again on symbolic ones, which makes it a 
 
 from collections.abc import Mapping, Sequence
 from functools import reduce
-from numbers import Integral
+from numbers import Integral, Real
 from operator import and_, eq
 from typing import Any
 
@@ -172,6 +172,28 @@ def check_int(name: str, value: Any, low: int = -(2**63), high: int = 2**63 - 1)
 def check_bool(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, got {value!r} of {type(value)}")
+
+
+def check_float(name: str, value: Any, low: float = -MAX_FLOAT32, high: float = MAX_FLOAT32) -> None:
+    """None passes."""
+    if value is None or is_traced(value):
+        return
+    if isinstance(value, bool) or not isinstance(current_value(value), Real):
+        raise TypeError(f"{name} must be a float, an int or None, got {type(value).__name__}")
+    if not low <= value <= high:
+        wanted = "finite in float32" if high == -low == MAX_FLOAT32 else f"from {low:g} to {high:g}"
+        raise ValueError(f"{name} must be {wanted}, got {value}")
+
+
+def slot_axes(paged: bool) -> list[int | str]:
+    check_bool("paged", paged)
+    return ["pages", "page_size"] if paged else ["slots"]
+
+
+def check_same_slots(name: str, cache: torch.Tensor, first_name: str, first: torch.Tensor, paged: bool) -> None:
+    slots, wanted = list(cache.shape[: 1 + paged]), list(first.shape[: 1 + paged])
+    if slots != wanted:
+        raise ValueError(f"{name} must have {first_name}'s slots, {wanted}, got {slots}")
 
 
 def check_slots_to_write(

@@ -17,13 +17,13 @@ COOPERATIVE_ROWS, DECODE_KS = 64, (512, 1024, 2048)  # what `cooperative_topk` t
 
 
 @cache
-def _vllm_operators():
+def vllm_operators():
     torch.ops.load_library(FOLDER / "vllm" / "_C_stable_libtorch.abi3.so")
     return torch.ops
 
 
 def cache_operator(name):
-    return lambda *arguments: getattr(_vllm_operators()._C_cache_ops, name)(*arguments)
+    return lambda *arguments: getattr(vllm_operators()._C_cache_ops, name)(*arguments)
 
 
 def _third_party(name):
@@ -32,12 +32,12 @@ def _third_party(name):
 
 
 @cache
-def _deep_gemm():
+def deep_gemm():
     return _third_party("deep_gemm")
 
 
 @cache
-def _flash_mla():
+def flash_mla():
     torch.ops.load_library(FOLDER / "vllm" / "_flashmla_C.abi3.so")
     sys.modules.setdefault("vllm", ModuleType("vllm"))
     sys.modules["vllm._flashmla_C"] = ModuleType("vllm._flashmla_C")  # which it imports only for those operators
@@ -48,11 +48,11 @@ def paged_scores(lengths, drafts):
     """A function that scores queries of these lengths. An engine makes their schedule once, so it is not timed."""
     lengths, multiprocessors = lengths.view(-1, drafts), torch.cuda.get_device_properties().multi_processor_count
     units = multiprocessors // 2 if drafts == 4 else multiprocessors  # four drafts take a pair of them
-    schedule = cache(lambda: _deep_gemm().get_paged_mqa_logits_metadata(lengths, PAGE_SIZE, units))
+    schedule = cache(lambda: deep_gemm().get_paged_mqa_logits_metadata(lengths, PAGE_SIZE, units))
 
     def scores(index_cache, page_table, q, weights):
         q, pages = q.unflatten(0, lengths.shape), index_cache.view(len(index_cache), PAGE_SIZE, 1, -1)
-        return _deep_gemm().fp8_fp4_paged_mqa_logits(
+        return deep_gemm().fp8_fp4_paged_mqa_logits(
             (q, None), pages, weights, lengths, page_table, schedule(), page_table.shape[1] * PAGE_SIZE
         )
 
@@ -60,7 +60,7 @@ def paged_scores(lengths, drafts):
 
 
 def prefill_scores(keys, scales, q, weights, starts, ends):
-    return _deep_gemm().fp8_fp4_mqa_logits((q, None), (keys, scales), weights, starts, ends, len(keys))
+    return deep_gemm().fp8_fp4_mqa_logits((q, None), (keys, scales), weights, starts, ends, len(keys))
 
 
 @cache
@@ -71,7 +71,7 @@ def _topk_workspace():
 def _with_out(k, call):
     def topk(scores, starts, lengths):
         out = torch.empty(len(scores), k, dtype=torch.int32, device="cuda")
-        call(_vllm_operators()._C, scores, starts, lengths, out)
+        call(vllm_operators()._C, scores, starts, lengths, out)
         return out
 
     return topk
@@ -98,14 +98,14 @@ def padded_heads(q, rows):
 
 def sparse_attention():
     """A function for calls of one shape. With an fp8 cache the first makes a schedule, which the rest reuse."""
-    schedule = cache(lambda: _flash_mla().get_mla_metadata()[0])
+    schedule = cache(lambda: flash_mla().get_mla_metadata()[0])
 
     def attend(q, rows, slots):
         scale, slots = q.shape[2] ** -0.5, slots[:, None]
         if rows.dtype == q.dtype:
-            return _flash_mla().flash_mla_sparse_fwd(q, rows, slots, scale)[0]
+            return flash_mla().flash_mla_sparse_fwd(q, rows, slots, scale)[0]
         pages = rows.view(-1, PAGE_SIZE, 1, rows.shape[-1])
-        return _flash_mla().flash_mla_with_kvcache(
+        return flash_mla().flash_mla_with_kvcache(
             q[:, None], pages, None, None, 512, schedule(), None, scale, is_fp8_kvcache=True, indices=slots
         )[0][:, 0]
 

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 from benchkit import timing
 
 FP8_STEP = 0.13  # from one e4m3 value to the next
+NATIVE, DROP_IN_LIMIT = "the native call", 1.1
 
 
 def _outcome(contender, inputs):
@@ -47,11 +48,11 @@ def _peak_over_results(call):
 
 
 def _checked_calls(workload, others):
-    """For our kernels and each of the others, a call on every input set."""
+    """For our kernels and each of the others, a call on every input set. A native call is checked in its own row."""
     contenders = {"ours": partial(workload.ours, backend="triton"), **others}
     count = timing.sets_needed(workload.moved_bytes)
     sets = [workload.make()] * count if workload.inputs_in_l2 else [workload.make() for _ in range(count)]
-    verify(workload, contenders, sets[0])
+    verify(workload, {name: call for name, call in contenders.items() if name != NATIVE}, sets[0])
     return {name: [partial(call, inputs) for inputs in sets] for name, call in contenders.items()}
 
 
@@ -65,7 +66,8 @@ def measure_alone(workload):
 
 def measure(workload):
     """The workload's row of the results file. Times are in microseconds."""
-    calls = _checked_calls(workload, workload.peers | workload.yardsticks)
+    yardsticks = workload.yardsticks | ({NATIVE: workload.native} if workload.native else {})
+    calls = _checked_calls(workload, workload.peers | yardsticks)
     if workload.data_movement:
         calls |= timing.copy_calls(workload.moved_bytes, workload.inputs_in_l2)
     times = _times(workload, calls)
@@ -75,9 +77,9 @@ def measure(workload):
 
     # Each target is the most that ours may take, as a multiple of the time it names.
     targets = {peer: 1 / speedup for peer, speedup in workload.speedups.items()}
-    for name in workload.yardsticks:
-        row[name], targets[name] = times[name], 1.0
-    if workload.data_movement or workload.keeps_up:
+    for name in yardsticks:
+        row[name], targets[name] = times[name], DROP_IN_LIMIT if name == NATIVE else 1.0
+    if peers and (workload.data_movement or workload.keeps_up):
         targets.setdefault(min(peers, key=peers.get), 1.03)
     if workload.data_movement:
         row["copy"] = min(times["torch copy"], times["triton copy"])

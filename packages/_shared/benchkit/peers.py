@@ -25,6 +25,8 @@ FILES = {
         "sglang/kernels/ops/kvcache/paged_rows.py",
         "sglang/kernels/ops/quantization/act_quant_triton.py",
         "sglang/kernels/ops/quantization/dsa_quant_k_cache.py",
+        "sglang/kernels/ops/quantization/fp4_fake_quant.py",
+        "sglang/test/kernels/deepseek_v4/dsv41_kv_quant_reference.py",
         "sglang/kernels/ops/attention/dsa/dequant_k_cache.py",
         "sglang/kernels/ops/attention/dsa/transform_index.py",
         "sglang/kernels/ops/attention/dsa/triton_sparse_mla.py",
@@ -35,6 +37,8 @@ FILES = {
         "vllm/v1/attention/ops/triton_reshape_and_cache_flash.py",
         "vllm/v1/attention/backends/mla/sparse_utils.py",
         "vllm/model_executor/layers/mamba/ops/causal_conv1d.py",
+        "vllm/models/deepseek_v4/common/ops/cache_utils.py",
+        "vllm/models/deepseek_v41/common/ops/cache_utils.py",
         # For `cuda_peers.py`.
         "vllm/_C_stable_libtorch.abi3.so",
         "vllm/_flashmla_C.abi3.so",
@@ -90,6 +94,7 @@ def _sglang_arch():
     )
 
 
+_IMPORTED_FILES = (".paged_rows", ".triton_sparse_mla", ".fp4_fake_quant", "deepseek_v4.common.ops.cache_utils")
 # What these files take from their frameworks, as it is on an NVIDIA GPU. Any other import gets a mock.
 _IMPORTS = {
     "triton": triton,
@@ -105,6 +110,7 @@ _IMPORTS = {
     "get_device_core_count": lambda index: torch.cuda.get_device_properties(index).multi_processor_count,
     "fp8_ds_mla_row_width": lambda latent, rope: 656,
     "is_quantized_kv_cache": lambda name: name.startswith("fp8"),
+    "cdiv": triton.cdiv,
     "PAD_SLOT_ID": -1,
     "NULL_BLOCK_ID": 0,
     "aiter_can_use_preshuffle_paged_mqa": _no,
@@ -126,6 +132,20 @@ _IMPORTS = {
 }
 
 
+def vllm_v4_write(cache, slots, rows):
+    """To pages in the format `"v4"` or `"v41"`, which it tells by their width."""
+    write = load("deepseek_v41/common/ops/cache_utils.py").quantize_and_insert_k_cache
+    write(rows, cache, slots, cache.shape[1], bytes_per_token=cache.shape[2])
+
+
+def vllm_v4_read(cache, page_table, lengths):
+    """The rows of each request's pages, in those formats or `"v41_fp4"`."""
+    out = torch.empty(len(page_table), page_table.shape[1] * cache.shape[1], 512, dtype=torch.bfloat16, device="cuda")
+    read = load("deepseek_v41/common/ops/cache_utils.py").dequantize_and_gather_k_cache_triton
+    read(out, cache, lengths, None, page_table, cache.shape[1], 0, max_gather_len=out.shape[1])
+    return out
+
+
 @cache
 def load(name):
     """The fetched module whose path ends with `name`."""
@@ -133,13 +153,15 @@ def load(name):
     stub = MagicMock(**_IMPORTS)
 
     def import_or_stub(module, *arguments):
-        if module.startswith("sglang.") and module.endswith((".paged_rows", ".triton_sparse_mla")):
+        if module.endswith(_IMPORTED_FILES):
             return load(module.replace(".", "/") + ".py")
         if module.partition(".")[0] in ("sglang", "vllm", "fla", "einops"):
             return stub
         return __import__(module, *arguments)
 
-    spec = importlib.util.spec_from_file_location(f"peer_{path.stem}", path)
+    spec = importlib.util.spec_from_file_location(
+        "peer_" + "_".join(path.relative_to(FOLDER).with_suffix("").parts), path
+    )
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     module.__builtins__ = __builtins__ | {"__import__": import_or_stub}
     spec.loader.exec_module(module)

@@ -88,7 +88,7 @@ def table(results):
 def _speedups(results):
     """For each operation, its workloads' speeds against their fastest peers."""
     by_operation = defaultdict(list)
-    for row in results["rows"]:
+    for row in (row for row in results["rows"] if row["peers"]):
         by_operation[row["operation"]].append(min(row["peers"].values()) / row["ours"])
     return by_operation
 

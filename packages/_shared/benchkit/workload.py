@@ -48,6 +48,7 @@ class Workload:
     decode_fp8: Callable[..., object] | None = None  # results to floats, for peers that round fp8 in their own way
     agree: Callable[..., bool] | None = None  # takes the inputs, the results and the reference's, for a looser check
     operation: str | None = None  # what a summary lists it under; by default, the function that its name quotes
+    native: Contender | None = None  # for a drop-in, the call that it stands on, within 1.1 x of whose time it must be
 
 
 @dataclass

@@ -13,6 +13,7 @@ from testkit.runtime import forget_plans, runtime_modules
 # Each with the shared memory that one program may use. Triton refuses to load a kernel that needs more.
 TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), 166912),
+    "sm_86": (GPUTarget("cuda", 86, 32), 101376),
     "sm_89": (GPUTarget("cuda", 89, 32), 101376),
     "sm_90": (GPUTarget("cuda", 90, 32), 232448),
     "sm_100": (GPUTarget("cuda", 100, 32), 232448),

@@ -27,6 +27,7 @@ LARGE_TEST_BYTES = 24 * 2**30  # with a share of what the other tests take meanw
 def pytest_addoption(parser):
     parser.addoption("--compiler", action="store_true", help="run only the tests that compile kernels offline")
     parser.addoption("--kernels-only", action="store_true", help="leave out the torch back end and torch.compile")
+    parser.addoption("--older-gpu", metavar="sm_NN", help="run the code that is generated for this GPU on the one here")
     parser.addoption("--releasing", action="store_true", help="require every public function in signatures.txt")
     parser.addoption("--seeds", type=int, default=1, help="run each property test with this many seeds")
 
@@ -34,7 +35,8 @@ def pytest_addoption(parser):
 def pytest_generate_tests(metafunc):
     if "generator_seed" in metafunc.fixturenames:
         metafunc.parametrize("generator_seed", range(metafunc.config.getoption("--seeds")))
-    if "each_kernel" in metafunc.fixturenames and torch.cuda.is_available():
+    has_two_kernels = torch.cuda.is_available() and not metafunc.config.getoption("--older-gpu")
+    if "each_kernel" in metafunc.fixturenames and has_two_kernels:
         metafunc.parametrize("each_kernel", ["chosen", "portable"], indirect=True)
 
 
@@ -45,6 +47,10 @@ def pytest_terminal_summary(terminalreporter):
 
 
 def pytest_configure(config):
+    if name := config.getoption("--older-gpu"):
+        from testkit.older_gpu import pretend_to_be
+
+        pretend_to_be(name)
     if config.getoption("--compiler") or torch.cuda.is_available():
         os.environ.pop("TRITON_INTERPRET", None)
         return

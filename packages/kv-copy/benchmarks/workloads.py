@@ -8,6 +8,7 @@ import torch
 import kv_copy
 from benchkit import cuda_peers, peers
 from benchkit.workload import SWEEP_SIZES, TWO_LAUNCHES, HostWorkload, Workload
+from kv_copy._runtime.row_formats import FORMATS
 
 SLOTS, PAGE_SIZE = 262144, 16
 FP8 = torch.float8_e4m3fn
@@ -181,6 +182,67 @@ def read_mla_fp8(queries, k):
     )
 
 
+def write_format(format, tokens):
+    cache = torch.zeros(SLOTS // 64, 64, FORMATS[format].row_bytes, dtype=torch.uint8, device="cuda")
+    options = {"paged": True, "format": format}
+
+    def ours(a, backend):
+        kv_copy.scatter_mla_fp8(a.cache, a.slots, a.rows, None, backend=backend, **options)
+        return a.cache
+
+    def vllm(a):
+        peers.vllm_v4_write(a.cache, a.slots, a.rows)
+        return a.cache
+
+    return Workload(
+        f"`scatter_mla_fp8` {tokens:,} tokens, `{format}`",
+        lambda: SimpleNamespace(cache=cache, slots=random_slots(tokens), rows=random_rows(tokens, 512)),
+        ours,
+        {"vLLM": vllm} if format in ("v4", "v41") else {},
+        moved_bytes=tokens * (1024 + cache.shape[2]),
+        copy_limit=1.25,
+        decode_fp8=partial(kv_copy.reference.gather_mla_fp8, slots=torch.arange(SLOTS, device="cuda"), **options),
+    )
+
+
+def read_format(format, requests, length):
+    """Whole pages, which is how vLLM's kernels read."""
+    cache = torch.zeros(4 * SLOTS // 64, 64, FORMATS[format].row_bytes, dtype=torch.uint8, device="cuda")
+    options, lengths = {"paged": True, "format": format}, torch.full([requests], length, device="cuda").int()
+    kv_copy.scatter_mla_fp8(cache, torch.arange(4 * SLOTS, device="cuda"), random_rows(4 * SLOTS, 512), None, **options)
+
+    def make():
+        table = random_slots(requests * length // 64, len(cache)).view(requests, -1).int()
+        return SimpleNamespace(table=table, slots=(table[..., None] * 64 + torch.arange(64, device="cuda")).flatten(1))
+
+    return Workload(
+        f"`gather_mla_fp8` {requests} x {length:,} rows, `{format}`",
+        make,
+        lambda a, backend: kv_copy.gather_mla_fp8(cache, a.slots, backend=backend, **options),
+        {"vLLM": lambda a: peers.vllm_v4_read(cache, a.table, lengths)} if format in ("v4", "v41", "v41_fp4") else {},
+        moved_bytes=requests * length * (1024 + cache.shape[2]),
+        copy_limit=1.25,
+    )
+
+
+def move_format(format, count, pairs):
+    shape = count, SLOTS // 1024, 64, FORMATS[format].row_bytes
+    caches = list(torch.randint(256, shape, dtype=torch.uint8, device="cuda"))
+
+    def ours(a, backend):
+        kv_copy.move(a.caches, *a.slots, paged=True, format=format, disjoint=True, backend=backend)
+        return a.caches
+
+    return Workload(
+        f"`move` {pairs:,} slots in {count} caches, `{format}`, disjoint",
+        lambda: SimpleNamespace(caches=caches, slots=random_slots(2 * pairs, SLOTS // 16).view(2, pairs)),
+        ours,
+        {},
+        moved_bytes=2 * count * pairs * shape[3],
+        copy_limit=None,
+    )
+
+
 def move(count, pairs, row, disjoint=True):
     caches = [random_rows(SLOTS // 16, *row) for _ in range(count)]
     row_bytes, tables = caches[0][0].nbytes, {}
@@ -244,6 +306,11 @@ def workloads():
     yield write_mla(16384, fp8=True)
     yield read_mla_fp8(1, 2048)
     yield read_mla_fp8(32, 2048)
+    yield write_format("v4", 64)
+    for format in (each for each in FORMATS if each != "v32"):
+        yield write_format(format, 16384)
+        yield read_format(format, 32, 2048)
+    yield move_format("v4", 61, 1024)
     yield move(64, 16, (8, 128))
     yield move(64, 256, (8, 128))
     yield move(61, 1024, (1, 576))

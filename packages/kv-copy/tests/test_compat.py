@@ -83,6 +83,15 @@ def test_vllms_skip_scale_and_656_byte_rows(place):
     assert packed[0, 0, 512:528].view(torch.float32).tolist() == [1] * 4  # 320 / 448, rounded up to a power of two
 
 
+@pytest.mark.parametrize(("value", "code"), [(0.001, 0x50), (0, 0)])
+@pytest.mark.parametrize(("width", "rope_dim"), [(656, 64), (656, 0), (528, 0)])
+def test_vllms_bytes_for_small_values_and_no_rope(value, code, width, rope_dim, place):
+    cache, slots = place(torch.full((1, 1, width), 9, dtype=torch.uint8)), place(torch.tensor([0]))
+    kv_c, k_pe = place(torch.full((1, 512), value).bfloat16()), place(torch.zeros(1, rope_dim).bfloat16())
+    compat.vllm.concat_and_cache_mla(kv_c, k_pe, cache, slots, "fp8_ds_mla", None)
+    assert cache.flatten().tolist() == [code] * 512 + [0, 0, 0, 0x39] * 4 + [0] * (width - 528)  # scales of 2^-13
+
+
 @pytest.mark.parametrize(
     ("name", "scale", "error", "message"),
     [

@@ -5,13 +5,15 @@ import torch
 from hypothesis import strategies as st
 
 import kv_copy
+from kv_copy._runtime.row_formats import FORMATS
 from testkit.buffers import random_bits
 from testkit.examples import Example, random_slots
 from testkit.properties import FLOATS, ON_GPU, SKIP_SLOTS, PropertyRules, optional, wide_ranging, widths
 
 FP8 = st.sampled_from([torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz])
 ANY_DTYPE = FLOATS | FP8 | st.sampled_from([torch.int8, torch.bool, torch.int32, torch.float64, torch.complex128])
-PAGE_SIZES = optional(st.sampled_from([16, 1, 3, 64]))
+PAGED = st.sampled_from([16, 1, 3, 64])
+PAGE_SIZES = optional(PAGED)
 DIMS = widths(128, 64, 80, 576, most=150)
 ROWS = st.tuples(DIMS) | st.tuples(st.integers(1, 4), DIMS)
 BATCH_AXES = st.sampled_from([(), (), (1,), (2,), (2, 1)])
@@ -45,9 +47,9 @@ def writes(draw, row):
 
 
 @st.composite
-def write_example(draw, function, fill, caches=("cache",), **settings):
+def write_example(draw, function, fill, caches=("cache",), page_sizes=PAGE_SIZES, **settings):
     """`fill` makes the caches and sources, given the caches' first dimensions and a number of rows."""
-    page_size, skip_slot, spare_rows = draw(PAGE_SIZES), draw(SKIP_SLOTS), draw(st.sampled_from([0, 3]))
+    page_size, skip_slot, spare_rows = draw(page_sizes), draw(SKIP_SLOTS), draw(st.sampled_from([0, 3]))
 
     def make(size):
         first, num_slots = leading(size, page_size)
@@ -91,14 +93,24 @@ def scatter_mla(draw):
 
 
 @st.composite
+def row_formats(draw):
+    """A format's name and its row, and a page size that suits it."""
+    format = draw(st.sampled_from(["v32", *FORMATS]))
+    return format, FORMATS[format], draw(PAGED if FORMATS[format].split else PAGE_SIZES)
+
+
+@st.composite
 def scatter_mla_fp8(draw):
-    head, dtypes, ue8m0 = draw(st.sampled_from([(), (1,)])), (draw(FLOATS), draw(FLOATS)), draw(st.booleans())
+    (format, row, page_size), head = draw(row_formats()), draw(st.sampled_from([(), (1,)]))
+    dtypes, cut = (draw(FLOATS), draw(FLOATS)), draw(st.sampled_from([row.dim - 64, 512]) | st.integers(0, row.dim))
+    options = {"ue8m0": row.code_bits == 8 and draw(st.booleans()), "min_scale": draw(optional(st.just(1e-4)))}
 
     def fill(first, size):
-        latent, rope = wide_ranging((size, *head, 512), dtypes[0]), wide_ranging((size, 64), dtypes[1])
-        return {"cache": random_bits((*first, *head, 656), torch.uint8), "latent": latent, "rope": rope, "ue8m0": ue8m0}
+        latent, rope = wide_ranging((size, *head, cut), dtypes[0]), wide_ranging((size, row.dim - cut), dtypes[1])
+        cache = random_bits((*first, *head, row.row_bytes), torch.uint8)
+        return {"cache": cache, "latent": latent, "rope": rope, "format": format, **options}
 
-    return draw(write_example(kv_copy.scatter_mla_fp8, fill, packed=("cache",)))
+    return draw(write_example(kv_copy.scatter_mla_fp8, fill, page_sizes=st.just(page_size), packed=("cache",)))
 
 
 @st.composite
@@ -118,14 +130,14 @@ def gather(draw):
 
 @st.composite
 def gather_mla_fp8(draw):
-    page_size, batch = draw(PAGE_SIZES), draw(BATCH_AXES)
+    (format, row, page_size), batch = draw(row_formats()), draw(BATCH_AXES)
 
     def make(size):
         first, num_slots = leading(20, page_size)
-        cache, parts = torch.zeros(num_slots, 656, dtype=torch.uint8), torch.randn(num_slots, 576).split(512, 1)
-        kv_copy.reference.scatter_mla_fp8(cache, torch.arange(num_slots), *parts)
-        slots = slots_to_read((*batch, size // 2), num_slots)
-        return {"cache": cache.view(*first, 656), "slots": slots, "paged": bool(page_size)}
+        cache, rows = torch.zeros(*first, row.row_bytes, dtype=torch.uint8), torch.randn(num_slots, row.dim)
+        options = {"cache": cache, "paged": bool(page_size), "format": format}
+        kv_copy.reference.scatter_mla_fp8(slots=torch.arange(num_slots), latent=rows, rope=None, **options)
+        return {"slots": slots_to_read((*batch, size // 2), num_slots), **options}
 
     return Example("gather_mla_fp8", kv_copy.gather_mla_fp8, make, takes_out=True, packed=("cache",))
 
@@ -133,7 +145,11 @@ def gather_mla_fp8(draw):
 @st.composite
 def move(draw):
     page_size, disjoint = draw(PAGE_SIZES), draw(st.booleans())
-    kinds = draw(st.lists(st.tuples(ROWS, ANY_DTYPE), min_size=1, max_size=2)) * draw(st.integers(1, 5))
+    format, kinds = None, draw(st.lists(st.tuples(ROWS, ANY_DTYPE), min_size=1, max_size=2))
+    if draw(st.booleans()):
+        format, row, page_size = draw(row_formats())
+        kinds = [((row.row_bytes,), torch.uint8)]
+    kinds *= draw(st.integers(1, 5))
 
     def make(size):
         pairs = size // (4 if ON_GPU else 16)
@@ -144,10 +160,12 @@ def move(draw):
             "src_slots": src_slots if disjoint else slots_to_read((pairs,), num_slots),
             "dst_slots": dst_slots,
             "paged": bool(page_size),
+            "format": format,
             "disjoint": disjoint,
         }
 
-    return Example("move", kv_copy.move, make, writes=tuple(f"caches[{i}]" for i in range(len(kinds))))
+    caches = tuple(f"caches[{i}]" for i in range(len(kinds)))
+    return Example("move", kv_copy.move, make, writes=caches, packed=caches if format else ())
 
 
 def refusal_of(**arguments):

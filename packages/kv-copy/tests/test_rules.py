@@ -5,6 +5,7 @@ import torch
 
 import kv_copy
 from kv_copy._check_slots import first_bad_slot_op
+from kv_copy._runtime.row_formats import FORMATS
 from testkit.buffers import random_bits
 from testkit.compiler_rules import CompilerRules
 from testkit.examples import Example, random_slots
@@ -87,6 +88,23 @@ def gather_mla_fp8(size):
     return {"cache": cache.view(4, 3, 656), "slots": torch.randint(-2, 14, (size,), dtype=torch.int32), "paged": True}
 
 
+def split_cache(format, pages):
+    cache = torch.zeros(pages, 3, FORMATS[format].row_bytes, dtype=torch.uint8)
+    rows = torch.randn(3 * pages, 512)
+    kv_copy.reference.scatter_mla_fp8(cache, torch.arange(3 * pages), rows, None, paged=True, format=format)
+    return {"cache": cache, "paged": True, "format": format}
+
+
+def scatter_mla_fp4(size):
+    parts = {"latent": torch.randn(size, 448, dtype=torch.float16), "rope": torch.randn(size, 64)}
+    slots = random_slots(size, size // 3 * 3 + 9)
+    return {**split_cache("v41_fp4_split", size // 3 + 3), "slots": slots, **parts, "min_scale": 0.25}
+
+
+def gather_mla_v4(size):
+    return {**split_cache("v4", 4), "slots": torch.randint(-2, 14, (size,), dtype=torch.int32)}
+
+
 def move(size):
     rows = [((3, 16), torch.bfloat16), ((20,), torch.float8_e4m3fn), ((3, 16), torch.bfloat16)]
     return {
@@ -127,9 +145,11 @@ EXAMPLES = [
     writes("scatter_kv_fp8", kv_copy.scatter_kv, scatter_kv_fp8, "k_cache", "v_cache"),
     writes("scatter_mla", kv_copy.scatter_mla, scatter_mla, "cache"),
     Example("scatter_mla_fp8", kv_copy.scatter_mla_fp8, scatter_mla_fp8, writes=("cache",), packed=("cache",)),
+    Example("scatter_mla_fp4", kv_copy.scatter_mla_fp8, scatter_mla_fp4, writes=("cache",), packed=("cache",)),
     reads("gather", kv_copy.gather, gather, any_dtype=("cache",)),
     reads("gather_fp8", kv_copy.gather, gather_fp8),
     reads("gather_mla_fp8", kv_copy.gather_mla_fp8, gather_mla_fp8, packed=("cache",)),
+    reads("gather_mla_v4", kv_copy.gather_mla_fp8, gather_mla_v4, packed=("cache",)),
     writes("move", kv_copy.move, move, "caches[0]", "caches[1]", "caches[2]", launches=2, scratch=1, largest=130),
     writes("move_disjoint", kv_copy.move, move_disjoint, "caches[0]", "caches[1]", largest=130),
     Example("check_slots", first_bad_slot, slots_to_check, scratch=1),

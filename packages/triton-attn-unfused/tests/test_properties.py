@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 import triton_attn_unfused as attn
 from testkit.examples import Example
 from testkit.properties import FLOATS, ON_GPU, PropertyRules, optional, widths
+from testkit.sparse_attention import formatted_cache
+from triton_attn_unfused._runtime.row_formats import FORMATS
 
 DIMS = widths(64, 128, 16, 96, 256, 576, most=80)
 SCALES = optional(st.sampled_from([0.1, 0, -0.07]))
@@ -155,32 +157,66 @@ def attend_to_one_cache(function, k_cache, v_dim, **arguments):
 
 
 @st.composite
-def sparse_example(draw, function, kinds=("apart", "shared", "fp8"), **settings):
+def sparse_caches(draw, kind, page_size, kv_heads, dim, dtype):
+    """A function that makes a cache of 32 slots, and the values of the options that describe it."""
+    first = (32 // page_size, page_size) if page_size else (32,)
+    if kind == "formatted":
+        rows = FORMATS.items()
+        format = draw(st.sampled_from([name for name, row in rows if row.dim >= dim and (page_size or not row.split)]))
+        return lambda: formatted_cache(format, first[0], page_size or 1, False)[0].view(*first, -1), {"format": format}
+    if kind == "scaled":
+        held = draw(st.sampled_from([torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz]))
+        return lambda: torch.randn(*first, kv_heads, dim).to(held), {"scale": draw(st.sampled_from([0.5, 1]))}
+    return lambda: torch.randn(*first, kv_heads, dim, dtype=dtype), {}
+
+
+@st.composite
+def sparse_example(draw, function, kinds=("apart", "shared", "scaled", "formatted"), **settings):
     kind, queries = draw(st.sampled_from(kinds)), draw(widths(1, 2, 3, 9, most=4))
     group, scale, sink_dtype = draw(st.sampled_from([16, 1, 3, 64])), draw(SCALES), draw(optional(FLOATS))
     kv_heads, dim, v_dim, dtype = draw(st.integers(1, 2)), draw(DIMS), draw(DIMS), draw(FLOATS)
     if "latents" in kinds:
         queries, group = draw(st.sampled_from([9, 2, 20])), draw(st.sampled_from([64, 5, 16, 24, 40, 128]))
         dim, v_dim, dtype = draw(st.sampled_from([576, 512])), 512, draw(st.sampled_from([torch.bfloat16, torch.half]))
-    if kind == "fp8":
-        kv_heads, dim, v_dim, dtype, settings = 1, 576, None, torch.bfloat16, settings | {"packed": ("k_cache",)}
+    if kind == "formatted":
+        kv_heads, dim, v_dim, dtype = 1, draw(st.sampled_from([512, 576])), None, torch.bfloat16
+        settings["packed"] = ("k_cache", "extra_cache")
+    page_size, is_apart = draw(optional(st.sampled_from([2, 16]))), kind in ("apart", "scaled")
+    options = {"scale": scale, "paged": bool(page_size), "batch_invariant": draw(st.booleans())}
+    makers = {}
+    makers["k_cache"], described = draw(sparse_caches(kind, page_size, kv_heads, dim, dtype))
+    options |= {"format": described.get("format"), "k_scale": described.get("scale")}
+    if is_apart:
+        makers["v_cache"], described = draw(sparse_caches(kind, page_size, kv_heads, v_dim, dtype))
+        options["v_scale"] = described.get("scale")
+    if (not is_apart or v_dim <= dim) and draw(st.booleans()):
+        extra_kind = draw(st.sampled_from([kind, "plain"])) if kind == "formatted" else "plain"
+        makers["extra_cache"], described = draw(sparse_caches(extra_kind, page_size, kv_heads, dim, dtype))
+        options["extra_format"] = described.get("format")
+    by_head, has_counts = draw(st.sampled_from([(), (kv_heads,)])), draw(st.booleans())
 
     def make(size):
-        arguments = {
-            "q": 2 * torch.randn(queries, kv_heads * group, dim, dtype=dtype),
-            "k_cache": torch.randn(30, kv_heads, dim, dtype=dtype),
-            "slots": torch.randint(-1, 31, (queries, size), dtype=torch.int32),
-            "scale": scale,
-            "sinks": sink_dtype and torch.randn(kv_heads * group, dtype=sink_dtype),
-        }
-        if kind == "fp8":
-            parts = torch.randn(30, 512).to(torch.float8_e4m3fn), torch.rand(30, 4), torch.randn(30, 64).bfloat16()
-            arguments["k_cache"] = torch.cat([part.view(torch.uint8) for part in parts], 1)
-        values = {"v_cache": torch.randn(30, kv_heads, v_dim, dtype=dtype)} if kind == "apart" else {"v_dim": v_dim}
-        return arguments | values
+        arguments = {name: make_cache() for name, make_cache in makers.items()}
+        arguments["q"] = 2 * torch.randn(queries, kv_heads * group, dim, dtype=dtype)
+        arguments["sinks"] = sink_dtype and torch.randn(kv_heads * group, dtype=sink_dtype)
+        for prefix, k in [("", size // 2), ("extra_", size // 3)] if "extra_cache" in makers else [("", size)]:
+            arguments[f"{prefix}slots"] = torch.randint(-1, 33, (queries, *by_head, k), dtype=torch.int32)
+            arguments[f"{prefix}counts"] = torch.randint(k + 9, (queries,), dtype=torch.int32) if has_counts else None
+        return arguments | options | ({} if is_apart else {"v_dim": v_dim})
 
-    attend = function if kind == "apart" else partial(attend_to_one_cache, function)
+    attend = function if is_apart else partial(attend_to_one_cache, function)
     return Example(function.__name__, attend, make, tolerance=tolerance(dtype), **settings)
+
+
+@st.composite
+def merge(draw):
+    shards, heads, dim, dtype = draw(st.integers(0, 4)), draw(st.integers(0, 3)), draw(DIMS), draw(FLOATS)
+
+    def make(size):
+        lses = 9 * torch.randn(shards, size // 4, heads).relu().log()
+        return {"outs": torch.randn(*lses.shape, dim, dtype=dtype), "lses": lses}
+
+    return Example("merge", attn.merge, make, takes_out=True, out_is_first=True, tolerance=tolerance(dtype))
 
 
 def sparse_attention():
@@ -193,7 +229,7 @@ def sparse_attention_with_probs():
 
 def mla():
     """The shapes that have kernels of their own on Hopper."""
-    kinds = ("latents", "fp8")
+    kinds = ("latents", "formatted")
     with_out = sparse_example(attn.sparse_attention, kinds, takes_out=True, out_is_first=True)
     return with_out | sparse_example(attn.sparse_attention_with_probs, kinds)
 
@@ -202,7 +238,7 @@ DENSE = [scores, softmax, weighted_sum, attention, attention_with_probs, key_mas
 
 
 @pytest.mark.parametrize(
-    "strategy", [*DENSE, sparse_attention, sparse_attention_with_probs, pytest.param(mla, marks=pytest.mark.gpu)]
+    "strategy", [*DENSE, merge, sparse_attention, sparse_attention_with_probs, pytest.param(mla, marks=pytest.mark.gpu)]
 )
 class TestProperties(PropertyRules):
     pass

@@ -10,6 +10,7 @@ from testkit.mode_rules import GlobalStateRules, NoGradientRules, TransformRules
 from testkit.package_rules import PackageRules
 from testkit.rules import ArgumentRules, IndexRules, ResultRules
 from testkit.serving_rules import ServingRules
+from testkit.sparse_attention import formatted_cache
 from triton_attn_unfused._runtime.backend import interpreting
 
 
@@ -65,12 +66,19 @@ def sparse_batch(size):
 
 
 def sparse_grouped(size):
-    return selected(3, size, 6, 32) | {"k_cache": half(7, 3, 32), "v_cache": half(7, 3, 16)}
+    """With every tensor that a call can have."""
+    caches = {"k_cache": half(3, 3, 3, 32), "v_cache": half(3, 3, 3, 16).to(torch.float8_e4m3fn), "paged": True}
+    extra = {"extra_cache": half(3, 4, 3, 32), "extra_slots": torch.randint(-1, 13, (3, 3, 5), dtype=torch.int32)}
+    counts = {"counts": torch.randint(size + 9, (3,)).int(), "extra_counts": torch.randint(7, (3,)).int()}
+    return selected(3, size, 6, 32) | caches | extra | counts | {"v_scale": torch.rand(3), "batch_invariant": False}
+
+
+def merge(size):
+    return {"outs": half(3, size, 3, 40), "lses": torch.randn(3, size, 3).relu().log()}
 
 
 def sparse_fp8(size):
-    parts = torch.randn(7, 512).to(torch.float8_e4m3fn), torch.rand(7, 4), torch.randn(7, 64).bfloat16()
-    cache = torch.cat([part.view(torch.uint8) for part in parts], 1)
+    cache = formatted_cache("v32", 7, half_nan=False)[0][:, 0]
     return selected(1, 65 + size // 8, 3, 576, torch.bfloat16) | {"k_cache": cache}
 
 
@@ -96,8 +104,10 @@ if not interpreting():  # where it would take minutes, and show nothing new
     SPARSE_EXAMPLES.append(
         Example("sparse_latents", attend_to_one_cache, sparse_latents, tolerance=2e-3, max_kernels=5, **LSE)
     )
+MERGE_EXAMPLE = Example("merge", triton_attn_unfused.merge, merge, tolerance=2e-3, **LSE)
 EXAMPLES = [
     *SPARSE_EXAMPLES,
+    MERGE_EXAMPLE,
     Example("scores", triton_attn_unfused.scores, scores, tolerance=1e-4),
     Example("softmax", triton_attn_unfused.softmax, softmax, tolerance=1e-3, max_kernels=6),
     Example("weighted_sum", triton_attn_unfused.weighted_sum, weighted_sum, tolerance=2e-3),
@@ -126,7 +136,12 @@ class TestOperations(ResultRules, ArgumentRules, ServingRules, GlobalStateRules,
 
 
 @pytest.mark.parametrize("example", SPARSE_EXAMPLES, ids=str)
-class TestSparseOperations(IndexRules, NoGradientRules):
+class TestSparseOperations(IndexRules):
+    pass
+
+
+@pytest.mark.parametrize("example", [*SPARSE_EXAMPLES, MERGE_EXAMPLE], ids=str)
+class TestOperationsWithoutGradients(NoGradientRules):
     pass
 
 

@@ -8,63 +8,14 @@ import torch
 import triton_attn_unfused as attn
 from testkit.buffers import with_peak_memory
 from testkit.runtime import forget_plans
+from testkit.sparse_attention import assert_attends, formatted_cache, half_nan, padded_slots
 
 pytestmark = pytest.mark.usefixtures("each_kernel")
 
-TOLERANCE = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 1e-5}
-
-
-def exact(q, k_cache, v_cache, slots, scale=None, sinks=None):
-    """The output, the log-sum-exp and the probabilities."""
-    (_, heads, dim), results = q.shape, []
-    sinks = torch.full([heads], -math.inf, device=q.device) if sinks is None else sinks
-    for vectors, row in zip(q.double(), slots, strict=True):
-        real = (row >= 0) & (row < len(k_cache))
-        keys, values = (cache[row[real]].double() for cache in (k_cache, v_cache))
-        logits = torch.einsum("ghd,sgd->ghs", vectors.unflatten(0, (keys.shape[1], -1)), keys).flatten(0, 1)
-        logits *= dim**-0.5 if scale is None else scale
-        lse = torch.cat([logits, sinks.double()[:, None]], 1).logsumexp(1)
-        probs = logits.new_zeros(heads, len(row))
-        probs[:, real] = (logits - lse[:, None]).exp()
-        out = torch.einsum("ghs,sgd->ghd", probs[:, real].unflatten(0, (keys.shape[1], -1)), values).flatten(0, 1)
-        results.append((out, lse, probs))
-    return [torch.stack(parts) for parts in zip(*results, strict=True)]
-
-
-def assert_attends(q, k_cache, v_cache, slots, backend="auto", decoded=None, **options):
-    expected_out, expected_lse, expected_probs = exact(q, *(decoded or (k_cache, v_cache)), slots, **options)
-    out, lse = attn.sparse_attention(q, k_cache, v_cache, slots, **options, backend=backend)
-    out_too, probs = attn.sparse_attention_with_probs(q, k_cache, v_cache, slots, **options, backend=backend)
-    assert (out.dtype, out_too.dtype, probs.dtype, lse.dtype) == (q.dtype, q.dtype, q.dtype, torch.float32)
-    tolerance = TOLERANCE[q.dtype]
-    for each in (out, out_too):
-        torch.testing.assert_close(each.double(), expected_out, atol=tolerance, rtol=tolerance)
-    torch.testing.assert_close(lse.double(), expected_lse, atol=1e-4, rtol=1e-5)
-    torch.testing.assert_close(probs.double(), expected_probs, atol=1e-6, rtol=tolerance)
-    assert (probs[expected_probs == 0] == 0).all()
-
-
-def padded_slots(queries, k, num_slots):
-    """Odd slots, with repeats. Rows take turns to have padding anywhere, everywhere, at the end and at the start."""
-    slots = torch.randint(num_slots // 2, (queries, k)) * 2 + 1
-    slots[0::4, ::3], slots[0::4, 1::7] = -1, num_slots
-    slots[1::4], slots[2::4, k // 5 :], slots[3::4, : k - 2] = -1, -1, -7
-    return slots.int()
-
-
-def half_nan(num_slots, *row, dtype):
-    cache = torch.randn(num_slots, *row).to(dtype)
-    cache[::2] = math.nan
-    return cache
-
 
 def fp8_cache(num_slots):
-    """Its bytes, with NaN in the even slots, and the keys that they mean."""
-    values, scales = torch.randn(num_slots, 4, 128).to(torch.float8_e4m3fn), torch.rand(num_slots, 4) + 0.5
-    rope = torch.randn(num_slots, 64).bfloat16()
-    cache = torch.cat([part.flatten(1).view(torch.uint8) for part in (values, scales, rope)], 1)
-    cache[::2] = 0xFF
-    return cache, torch.cat([(values.float() * scales[..., None]).flatten(1).bfloat16(), rope], 1)[:, None]
+    cache, keys = formatted_cache("v32", num_slots)
+    return cache[:, 0], keys
 
 
 def test_a_repeat_counts_twice_and_a_sink_once(backend, device):
@@ -161,7 +112,7 @@ def test_an_empty_cache_gives_zeros(backend, device):
         (torch.zeros(1, 2, 577), torch.zeros(4, 1, 577), ValueError, "q must have a dim of at most 576"),
         (torch.zeros(1, 3, 8), torch.zeros(4, 2, 8), ValueError, "divides the 3 query heads"),
         (torch.zeros(1, 2, 576).half(), torch.zeros(4, 656).byte(), TypeError, "q must be torch.bfloat16"),
-        (torch.zeros(1, 2, 512).bfloat16(), torch.zeros(4, 656).byte(), ValueError, r"q must have shape \[.*576\]"),
+        (torch.zeros(1, 2, 500).bfloat16(), torch.zeros(4, 656).byte(), ValueError, r"q must have shape \[.*576\]"),
         (torch.zeros(1, 2, 576).bfloat16(), torch.zeros(4, 1, 576).byte(), ValueError, r"k_cache must have shape.*656"),
         (torch.zeros(1, 2, 576).bfloat16(), torch.zeros(656, 4).byte().T, ValueError, "must have contiguous rows"),
     ],
@@ -192,7 +143,7 @@ MLA_HEADS = pytest.mark.parametrize("heads", [16, 24, 64])  # each has a tile of
 @pytest.fixture
 def persistent(monkeypatch):
     """On Hopper, each program takes several tasks as soon as there are more tasks than multiprocessors."""
-    monkeypatch.setattr("triton_attn_unfused._kernels.tiles.PERSISTENT_WAVES", 1)
+    monkeypatch.setattr("triton_attn_unfused._kernels.sparse.tiles.PERSISTENT_WAVES", 1)
     forget_plans()
     yield
     forget_plans()
@@ -208,6 +159,25 @@ def test_mla_programs_that_take_several_queries(heads, fp8, place):
     (cache, keys), q = map(place, fp8_cache(40)), place(torch.randn(270, heads, 576).bfloat16())
     decoded = keys, keys[..., :512]
     assert_attends(q, *((cache, cache) if fp8 else decoded), place(padded_slots(270, 260, 40)), decoded=decoded)
+
+
+@pytest.mark.gpu
+@pytest.mark.racecheck
+@MLA_HEADS
+@pytest.mark.parametrize(
+    ("format", "extra_format"), [("v4", "v4"), ("v41", "v41_fp4"), ("v41_fp4_split", "v41_split"), (None, "v4")]
+)
+@pytest.mark.usefixtures("persistent")
+def test_mla_programs_that_take_two_caches_in_turn(heads, format, extra_format, place):
+    (cache, keys), (extra, extra_keys) = (formatted_cache(each or "v4", 10, 4) for each in (format, extra_format))
+    cache, keys = place(cache if format else keys.view(10, 4, 512)), place(torch.cat([keys, extra_keys]))
+    q, counts = place(torch.randn(270, heads, 512).bfloat16()), torch.randint(-9, 140, (270,))
+    slots, extra_slots = padded_slots(270, 130, 40), padded_slots(270, 260, 40).roll(1, 0)
+    counted = slots.where((slots < 40) & (torch.arange(130) < counts[:, None]), -1)
+    plain_slots = place(torch.cat([counted, torch.where(extra_slots < 0, -1, extra_slots + 40)], 1))
+    options = {"extra_cache": place(extra), "extra_slots": place(extra_slots), "extra_format": extra_format}
+    options |= {"paged": True, "format": format, "counts": place(counts), "sinks": place(torch.randn(heads))}
+    assert_attends(q, cache, cache, place(slots), decoded=(keys, keys), plain_slots=plain_slots, **options)
 
 
 @pytest.mark.gpu

@@ -6,19 +6,14 @@ from typing import Annotated
 
 import torch
 
-from ._runtime.checks import FLOAT_DTYPES, check_bool, check_dtype, check_tensor, check_writable
+from ._runtime.checks import FLOAT_DTYPES, check_dtype, check_tensor, check_writable, slot_axes
 from ._runtime.fp8 import FP8_DTYPES
 from ._runtime.parameters import Free
-from ._scales import Scale, check_scale, held_dtype
+from ._runtime.scales import Scale, check_scale, held_dtype
 
 MAX_ROW_ELEMENTS = 2**30
 
 SlotsToRead = Annotated[torch.Tensor, Free(slice(None))]  # of any shape
-
-
-def slot_axes(paged: bool) -> list[int | str]:
-    check_bool("paged", paged)
-    return ["pages", "page_size"] if paged else ["slots"]
 
 
 def check_cache(name: str, cache: torch.Tensor, paged: bool, device: torch.device | None = None) -> tuple[int, ...]:
@@ -34,12 +29,6 @@ def check_cache(name: str, cache: torch.Tensor, paged: bool, device: torch.devic
     if math.prod(row) > MAX_ROW_ELEMENTS:
         raise ValueError(f"{name} must have rows of at most {MAX_ROW_ELEMENTS} elements, got {math.prod(row)}")
     return row
-
-
-def check_same_slots(name: str, cache: torch.Tensor, first_name: str, first: torch.Tensor, paged: bool) -> None:
-    slots, wanted = list(cache.shape[: 1 + paged]), list(first.shape[: 1 + paged])
-    if slots != wanted:
-        raise ValueError(f"{name} must have {first_name}'s slots, {wanted}, got {slots}")
 
 
 def check_rows(name: str, src: torch.Tensor, slots: torch.Tensor, *rows: Sequence[int | str]) -> None:

@@ -9,7 +9,7 @@ from ._runtime.fp8 import FP8_DTYPES
 from ._runtime.operation import operation
 from ._runtime.parameters import Cache
 from ._runtime.plan import Result
-from ._scales import Scale, check_scale, held_dtype
+from ._runtime.scales import Scale, check_scale, held_dtype
 
 
 @operation(for_gradient="index the cache in PyTorch, as in cache[slots]")

@@ -1,39 +1,33 @@
 """Copying slots within caches."""
 
 from collections.abc import Sequence
-from typing import Annotated
 
 import torch
 
-from ._checks import check_cache, check_same_slots
+from ._checks import check_cache
 from ._runtime.backend import Backend
-from ._runtime.checks import INDEX_DTYPES, check_bool, check_tensor, check_writable
+from ._runtime.checks import check_bool, check_same_slots
+from ._runtime.moves import MovedCaches, check_move
 from ._runtime.operation import operation
-from ._runtime.parameters import WRITTEN, Batched
-
-MAX_CACHES = 448  # their addresses are a kernel's arguments, which must fit in 4 KB
+from ._runtime.parameters import Batched
+from ._runtime.row_formats import check_format, check_formatted_cache
 
 
 @operation()
 def move_op(
-    src_slots: Batched,
-    dst_slots: Batched,
-    caches: Annotated[Sequence[torch.Tensor], WRITTEN],  # their size is not free: a call would read it for each
-    paged: bool,
-    disjoint: bool,
+    src_slots: Batched, dst_slots: Batched, caches: MovedCaches, paged: bool, format: str | None, disjoint: bool
 ) -> None:
-    if not isinstance(caches, (list, tuple)):
-        raise TypeError(f"caches must be a list of tensors, got {type(caches).__name__}")
-    if len(caches) > MAX_CACHES:
-        raise ValueError(f"caches must hold at most {MAX_CACHES} tensors, got {len(caches)}")
     check_bool("paged", paged)
-    check_bool("disjoint", disjoint)
-    check_tensor("src_slots", src_slots, ["pairs"], dtypes=INDEX_DTYPES)
-    check_tensor("dst_slots", dst_slots, src_slots.shape, dtypes=INDEX_DTYPES, device=src_slots.device)
-    for i, cache in enumerate(caches):
-        check_cache(f"caches[{i}]", cache, paged, src_slots.device)
-        check_same_slots(f"caches[{i}]", cache, "caches[0]", caches[0], paged)
-        check_writable(f"caches[{i}]", cache)
+    row = None if format is None else check_format("format", format, paged)
+
+    def check_each(name: str, cache: torch.Tensor) -> None:
+        if row is None:
+            check_cache(name, cache, paged)
+        else:
+            check_formatted_cache(name, cache, row, paged)
+        check_same_slots(name, cache, "caches[0]", caches[0], paged)
+
+    check_move(src_slots, dst_slots, caches, disjoint, check_each)
 
 
 def move(
@@ -42,6 +36,7 @@ def move(
     dst_slots: torch.Tensor,
     *,
     paged: bool = False,
+    format: str | None = None,
     disjoint: bool = False,
     backend: Backend = "auto",
 ) -> None:
@@ -55,7 +50,9 @@ def move(
         src_slots: int32 or int64 `[pairs]`. A pair is skipped if either slot is negative or past the end.
         dst_slots: likewise.
         paged: whether each cache's first two dimensions together count the slots.
+        format: the caches' row format, as in `scatter_mla_fp8`. A split one must be named, or its scales are
+            corrupted. For the same reason, move an index cache with `nsa_index_cache.move`.
         disjoint: a promise that no destination is also a source. It then takes one launch and no scratch.
         backend: `"auto"`, `"triton"` or `"torch"`.
     """
-    move_op(src_slots, dst_slots, caches, paged, disjoint, backend)
+    move_op(src_slots, dst_slots, caches, paged, format, disjoint, backend)

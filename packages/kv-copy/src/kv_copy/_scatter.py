@@ -4,12 +4,12 @@ import math
 
 import torch
 
-from ._checks import check_cache, check_same_slots, check_write
+from ._checks import check_cache, check_write
 from ._runtime.backend import Backend
-from ._runtime.checks import check_slots_to_write
+from ._runtime.checks import check_same_slots, check_slots_to_write
 from ._runtime.operation import operation
 from ._runtime.parameters import Batched, WrittenCache
-from ._scales import Scale
+from ._runtime.scales import Scale
 
 
 @operation()

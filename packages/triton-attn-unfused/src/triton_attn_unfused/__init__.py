@@ -2,6 +2,7 @@
 
 from . import compat, reference
 from ._attention import attention, attention_with_probs, key_mass
+from ._merge import merge
 from ._runtime.precompile import precompile
 from ._sparse import sparse_attention, sparse_attention_with_probs
 from ._stages import scores, softmax, weighted_sum
@@ -11,6 +12,7 @@ __all__ = [
     "attention_with_probs",
     "compat",
     "key_mass",
+    "merge",
     "precompile",
     "reference",
     "scores",

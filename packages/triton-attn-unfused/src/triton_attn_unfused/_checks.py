@@ -1,14 +1,12 @@
 """The checks that several operations share."""
 
 from collections.abc import Sequence
-from numbers import Real
 from typing import Annotated
 
 import torch
 
-from ._runtime.checks import FLOAT_DTYPES, MAX_FLOAT32, TINY_FLOAT32, check_bool, check_int, check_tensor, is_traced
+from ._runtime.checks import FLOAT_DTYPES, TINY_FLOAT32, check_bool, check_float, check_int, check_tensor
 from ._runtime.parameters import Free
-from ._runtime.sizes import current_value
 
 MAX_DIM = 576
 MAX_LENGTH = 2**30  # positions are 32-bit in the kernels, and two of them are added
@@ -38,14 +36,6 @@ def check_groups(name: str, kv_heads: int, heads: int) -> None:
         raise ValueError(f"{name} must have a number of heads that divides the {heads} query heads, got {kv_heads}")
 
 
-def check_float32(name: str, value: float | None) -> None:
-    if value is not None and not is_traced(value):
-        if isinstance(value, bool) or not isinstance(current_value(value), Real):
-            raise TypeError(f"{name} must be a float, an int or None, got {type(value).__name__}")
-        if not -MAX_FLOAT32 <= value <= MAX_FLOAT32:
-            raise ValueError(f"{name} must be finite in float32, got {value}")
-
-
 def check_per_head(name: str, tensor: torch.Tensor | None, heads: int, device: torch.device) -> None:
     if tensor is not None:
         check_tensor(name, tensor, [heads], dtypes=FLOAT_DTYPES, device=device)
@@ -69,7 +59,7 @@ def check_products(q: torch.Tensor, k: torch.Tensor, scale: float | None) -> tup
     check_groups("k", k.shape[2], heads)
     check_sizes("q", [q_len], dim)
     check_sizes("k", [k.shape[1]])
-    check_float32("scale", scale)
+    check_float("scale", scale)
     return batch, heads, q_len, k.shape[1]
 
 
@@ -94,7 +84,7 @@ def check_logits(
         check_int("window", window, 1)
         if not causal:
             raise ValueError(f"window must come with causal=True, got window={window} and causal=False")
-    check_float32("softcap", softcap)
+    check_float("softcap", softcap)
     if softcap is not None and softcap < TINY_FLOAT32:
         raise ValueError(f"softcap must be positive in float32, or None for no cap, got {softcap}")
     return shape

@@ -2,45 +2,40 @@
 
 import torch
 
-from ._checks import check_float32, check_groups, check_per_head, check_sizes
-from ._runtime import mla_row
+from ._checks import check_per_head
 from ._runtime.backend import Backend
-from ._runtime.checks import FLOAT_DTYPES, INDEX_DTYPES, check_tensor
+from ._runtime.checks import check_bool, check_float
 from ._runtime.operation import operation
-from ._runtime.parameters import Batched, Cache, Table
+from ._runtime.parameters import Batched, Cache
 from ._runtime.plan import Result
+from ._runtime.scales import Scale
+from ._sparse_sources import Selected, Source, check_sources
 
-_FOR_GRADIENT = "train with triton_attn_unfused.attention, and a mask that is True at the selected positions"
-
-
-def _check_caches(q: torch.Tensor, k_cache: torch.Tensor, v_cache: torch.Tensor) -> int:
-    """Return the values' dim."""
-    check_tensor("k_cache", k_cache, dtypes=[q.dtype, *mla_row.CACHE_DTYPES])
-    if k_cache.dtype in mla_row.CACHE_DTYPES:
-        mla_row.check_cache("k_cache", k_cache, "slots", device=q.device)
-        mla_row.check_cache("v_cache", v_cache, k_cache.shape[0], device=q.device)
-        check_tensor("q", q, ["queries", "heads", mla_row.LATENT_DIM + mla_row.ROPE_DIM], dtypes=[torch.bfloat16])
-        return mla_row.LATENT_DIM
-    check_tensor("k_cache", k_cache, ["slots", "kv_heads", q.shape[2]], device=q.device)
-    check_tensor("v_cache", v_cache, [*k_cache.shape[:2], "v_dim"], dtypes=[q.dtype], device=q.device)
-    check_groups("k_cache", k_cache.shape[1], q.shape[1])
-    check_sizes("v_cache", [], v_cache.shape[2])
-    return v_cache.shape[2]
+FOR_GRADIENT = "train with triton_attn_unfused.attention, and a mask that is True at the selected positions"
 
 
-@operation(outs=1, for_gradient=_FOR_GRADIENT)
-def sparse_attention_op(
-    q: Batched, k_cache: Cache, v_cache: Cache, slots: Table, scale: float | None, sinks: torch.Tensor | None
+def check_options(
+    q: torch.Tensor, sources: tuple[Source, ...], scale: float | None, sinks: torch.Tensor | None, batch_invariant: bool
 ) -> tuple[Result, Result]:
-    check_tensor("q", q, ["queries", "heads", "dim"], dtypes=FLOAT_DTYPES)
-    queries, heads, dim = q.shape
-    check_sizes("q", [], dim)
-    v_dim = _check_caches(q, k_cache, v_cache)
-    check_tensor("slots", slots, [queries, "k"], dtypes=INDEX_DTYPES, device=q.device)
-    check_sizes("slots", [slots.shape[1]])
-    check_float32("scale", scale)
+    """Return the output and the log-sum-exp."""
+    queries, heads, _ = q.shape
+    check_float("scale", scale)
     check_per_head("sinks", sinks, heads, q.device)
-    return Result("out", (queries, heads, v_dim), q.dtype), Result("lse", (queries, heads), torch.float32)
+    check_bool("batch_invariant", batch_invariant)
+    out = Result("out", (queries, heads, sources[0].values.dim), q.dtype)
+    return out, Result("lse", (queries, heads), torch.float32)
+
+
+@operation(outs=1, for_gradient=FOR_GRADIENT)
+def sparse_attention_op(
+    q: Batched, k_cache: Cache, v_cache: Cache, slots: Selected, scale: float | None, sinks: torch.Tensor | None,
+    paged: bool, format: str | None, k_scale: Scale, v_scale: Scale, cache_dtype: torch.dtype | None,
+    counts: Batched | None, extra_cache: Cache | None, extra_slots: Selected | None, extra_counts: Batched | None,
+    extra_format: str | None, batch_invariant: bool,
+) -> tuple[Result, Result]:  # fmt: skip
+    extra = extra_cache, extra_slots, extra_counts, extra_format
+    sources = check_sources(q, k_cache, v_cache, slots, paged, format, k_scale, v_scale, cache_dtype, counts, *extra)
+    return check_options(q, sources, scale, sinks, batch_invariant)
 
 
 def sparse_attention(
@@ -51,6 +46,17 @@ def sparse_attention(
     *,
     scale: float | None = None,
     sinks: torch.Tensor | None = None,
+    paged: bool = False,
+    format: str | None = None,
+    k_scale: float | torch.Tensor | None = None,
+    v_scale: float | torch.Tensor | None = None,
+    cache_dtype: torch.dtype | None = None,
+    counts: torch.Tensor | None = None,
+    extra_cache: torch.Tensor | None = None,
+    extra_slots: torch.Tensor | None = None,
+    extra_counts: torch.Tensor | None = None,
+    extra_format: str | None = None,
+    batch_invariant: bool = False,
     out: torch.Tensor | None = None,
     backend: Backend = "auto",
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -61,25 +67,47 @@ def sparse_attention(
 
     Args:
         q: `[queries, heads, dim]` in float16, bfloat16 or float32.
-        k_cache: `[slots, kv_heads, dim]` in q's dtype. Head h reads key head `h // (heads / kv_heads)`.
-            Or the fp8 MLA cache, uint8 `[slots, 656]`, for a bfloat16 q of dim 576; v_dim is then 512.
-        v_cache: `[slots, kv_heads, v_dim]` in q's dtype, or the fp8 MLA cache again.
-            If it is `k_cache[..., :512]`, as in MLA, each row is read once.
-        slots: int32 or int64 `[queries, k]`. One that is negative or past the end is padding. A repeat counts twice.
+        k_cache: `[slots, kv_heads, dim]` in q's dtype or in fp8. Head h reads key head `h // (heads / kv_heads)`.
+            One key head needs no axis. Or the bytes of a row `format`.
+        v_cache: likewise, `v_dim` wide. If it is `k_cache[..., :512]`, as in MLA, each row is read once.
+            With a row format, pass the same cache again.
+        slots: int32 or int64 `[queries, k]` or `[queries, kv_heads, k]`. One that is negative or past the end is
+            padding. A repeat counts twice.
         scale: `dim ** -0.5` by default.
         sinks: `[heads]`, a logit for each head that is not scaled and joins the denominator.
+        paged: whether every cache has `[pages, page_size]` in place of `[slots]`.
+        format: the name of the format that `kv_copy.scatter_mla_fp8` wrote; for 656-byte rows, `"v32"` by default.
+            q is then bfloat16 with a dim of 512, or in `"v32"` 576 to read the rope too. v_dim is 512.
+        k_scale: what an fp8 `k_cache` is multiplied by: a float, or a tensor with one value or one per key head.
+        v_scale: likewise, for `v_cache`.
+        cache_dtype: the fp8 dtype that the bytes of a uint8 `k_cache` and `v_cache` stand for.
+        counts: int32 or int64 `[queries]`, how many of each query's first slots count.
+        extra_cache: more keys for the same softmax, in q's dtype or a row format. Their first `v_dim` elements are
+            their values.
+        extra_slots: like `slots`, for `extra_cache`.
+        extra_counts: like `counts`, for `extra_slots`.
+        extra_format: like `format`, for `extra_cache`.
+        batch_invariant: make a query's bits independent of the rest of the batch. Small batches then take longer.
         out: where to put the output.
         backend: `"auto"`, `"triton"` or `"torch"`.
     """
-    return sparse_attention_op(q, k_cache, v_cache, slots, scale, sinks, out, backend)
+    return sparse_attention_op(
+        q, k_cache, v_cache, slots, scale, sinks, paged, format, k_scale, v_scale, cache_dtype, counts,
+        extra_cache, extra_slots, extra_counts, extra_format, batch_invariant, out, backend,
+    )  # fmt: skip
 
 
-@operation(outs=0, for_gradient=_FOR_GRADIENT)
+@operation(outs=0, for_gradient=FOR_GRADIENT)
 def sparse_attention_with_probs_op(
-    q: Batched, k_cache: Cache, v_cache: Cache, slots: Table, scale: float | None, sinks: torch.Tensor | None
-) -> tuple[Result, Result]:
-    out, lse = sparse_attention_op.declaration.check(q, k_cache, v_cache, slots, scale, sinks)
-    return out, Result("probs", (*lse.shape, slots.shape[1]), q.dtype)
+    q: Batched, k_cache: Cache, v_cache: Cache, slots: Selected, scale: float | None, sinks: torch.Tensor | None,
+    paged: bool, format: str | None, k_scale: Scale, v_scale: Scale, cache_dtype: torch.dtype | None,
+    counts: Batched | None, extra_cache: Cache | None, extra_slots: Selected | None, extra_counts: Batched | None,
+    extra_format: str | None, batch_invariant: bool,
+) -> tuple[Result, Result]:  # fmt: skip
+    extra = extra_cache, extra_slots, extra_counts, extra_format
+    sources = check_sources(q, k_cache, v_cache, slots, paged, format, k_scale, v_scale, cache_dtype, counts, *extra)
+    out, lse = check_options(q, sources, scale, sinks, batch_invariant)
+    return out, Result("probs", (*lse.shape, sum(source.slots.shape[-1] for source in sources)), q.dtype)
 
 
 def sparse_attention_with_probs(
@@ -90,10 +118,25 @@ def sparse_attention_with_probs(
     *,
     scale: float | None = None,
     sinks: torch.Tensor | None = None,
+    paged: bool = False,
+    format: str | None = None,
+    k_scale: float | torch.Tensor | None = None,
+    v_scale: float | torch.Tensor | None = None,
+    cache_dtype: torch.dtype | None = None,
+    counts: torch.Tensor | None = None,
+    extra_cache: torch.Tensor | None = None,
+    extra_slots: torch.Tensor | None = None,
+    extra_counts: torch.Tensor | None = None,
+    extra_format: str | None = None,
+    batch_invariant: bool = False,
     backend: Backend = "auto",
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return `sparse_attention`'s output, and the probabilities `[queries, heads, k]` in q's dtype.
 
-    Padding has probability zero. There is no column for the sink, so with one a row sums to less than 1.
+    The columns for `extra_slots` come last. Padding has probability zero. There is no column for the sink, so with
+    one a row sums to less than 1.
     """
-    return sparse_attention_with_probs_op(q, k_cache, v_cache, slots, scale, sinks, backend)
+    return sparse_attention_with_probs_op(
+        q, k_cache, v_cache, slots, scale, sinks, paged, format, k_scale, v_scale, cache_dtype, counts,
+        extra_cache, extra_slots, extra_counts, extra_format, batch_invariant, backend,
+    )  # fmt: skip

@@ -1,5 +1,6 @@
 """Each operation in plain PyTorch, the dense ones differentiable. This is the `torch` back end."""
 
+import math
 from collections.abc import Iterator
 from functools import reduce
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 
 from ._attention import attention_op, attention_with_probs_op, key_mass_op
+from ._flash_mla import check_mla_sources, flash_mla_op
 from ._formulas import (
     distances,
     masked,
@@ -18,15 +20,19 @@ from ._formulas import (
     weighted_values,
     with_sink_column,
 )
-from ._runtime import mla_row
-from ._runtime.torch_functions import bits, real_slots
+from ._merge import merge_op
+from ._runtime.scales import Scale
+from ._runtime.torch_functions import deliver
 from ._sparse import sparse_attention_op, sparse_attention_with_probs_op
+from ._sparse_formulas import sparse_chunks
+from ._sparse_sources import check_sources
 from ._stages import scores_op, softmax_op, weighted_sum_op
 
 __all__ = [
     "attention",
     "attention_with_probs",
     "key_mass",
+    "merge",
     "scores",
     "softmax",
     "sparse_attention",
@@ -35,7 +41,6 @@ __all__ = [
 ]
 
 _DENSE_CHUNK_ELEMENTS = 2**22  # how many scores are held at a time
-_SPARSE_CHUNK_ELEMENTS = 2**26  # how many values of selected rows are
 
 
 @scores_op.differentiable_reference
@@ -147,39 +152,6 @@ def key_mass(
     return reduce(torch.add, (_for_all_keys(probs.sum(2), keys, k.shape[1]) for keys, probs in chunks))
 
 
-def _value_dim(v_cache: torch.Tensor) -> int:
-    return mla_row.LATENT_DIM if v_cache.dtype in mla_row.CACHE_DTYPES else v_cache.shape[2]
-
-
-def _selected_rows(cache: torch.Tensor, slots: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
-    """`[queries, k, kv_heads, dim]`, with zeros for padding."""
-    rows = bits(cache).new_zeros(*slots.shape, *cache.shape[1:])
-    rows[real] = bits(cache)[slots[real]]
-    if cache.dtype in mla_row.CACHE_DTYPES:
-        return mla_row.decode_rows(rows.flatten(2))[:, :, None]
-    return rows.view(cache.dtype)
-
-
-def _sparse_chunks(
-    q: torch.Tensor,
-    k_cache: torch.Tensor,
-    v_cache: torch.Tensor,
-    slots: torch.Tensor,
-    scale: float | None,
-    sinks: torch.Tensor | None,
-) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor, torch.Tensor]]:
-    """A few queries at a time, with their output, log-sum-exp and probabilities. Each is a batch entry of its own."""
-    per_query = slots.shape[1] * (q.shape[1] + k_cache.shape[1:].numel() + v_cache.shape[1:].numel())
-    step = max(_SPARSE_CHUNK_ELEMENTS // max(per_query, 1), 1)
-    for chunk in (slice(first, first + step) for first in range(0, len(q), step)):
-        selected = slots[chunk].long()
-        real = real_slots(selected, len(k_cache))
-        keys, values = (_selected_rows(cache, selected, real) for cache in (k_cache, v_cache))
-        logits = scaled_products(q[chunk, None], keys, scale).masked_fill(~real[:, None, None], -torch.inf)
-        probs, lse = softmax_with_sinks(logits, sinks), with_sink_column(logits, sinks).logsumexp(-1)
-        yield chunk, weighted_values(probs, values[..., : _value_dim(v_cache)])[:, 0], lse[..., 0], probs[:, :, 0]
-
-
 @sparse_attention_op.reference
 def sparse_attention(
     q: torch.Tensor,
@@ -189,13 +161,26 @@ def sparse_attention(
     *,
     scale: float | None = None,
     sinks: torch.Tensor | None = None,
+    paged: bool = False,
+    format: str | None = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+    cache_dtype: torch.dtype | None = None,
+    counts: torch.Tensor | None = None,
+    extra_cache: torch.Tensor | None = None,
+    extra_slots: torch.Tensor | None = None,
+    extra_counts: torch.Tensor | None = None,
+    extra_format: str | None = None,
+    batch_invariant: bool = False,
     out: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """See `triton_attn_unfused.sparse_attention`."""
-    out = q.new_empty(*q.shape[:2], _value_dim(v_cache)) if out is None else out
+    extra = extra_cache, extra_slots, extra_counts, extra_format
+    sources = check_sources(q, k_cache, v_cache, slots, paged, format, k_scale, v_scale, cache_dtype, counts, *extra)
+    out = q.new_empty(*q.shape[:2], sources[0].values.dim) if out is None else out
     lse = q.new_empty(q.shape[:2], dtype=torch.float32)
-    for chunk, out_part, lse_part, _ in _sparse_chunks(q, k_cache, v_cache, slots, scale, sinks):
-        out[chunk], lse[chunk] = out_part, lse_part
+    for chunk, out_part, logits, _ in sparse_chunks(q, sources, scale, sinks, batch_invariant):
+        out[chunk], lse[chunk] = out_part, with_sink_column(logits, sinks).logsumexp(-1)[..., 0]
     return out, lse
 
 
@@ -208,9 +193,53 @@ def sparse_attention_with_probs(
     *,
     scale: float | None = None,
     sinks: torch.Tensor | None = None,
+    paged: bool = False,
+    format: str | None = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+    cache_dtype: torch.dtype | None = None,
+    counts: torch.Tensor | None = None,
+    extra_cache: torch.Tensor | None = None,
+    extra_slots: torch.Tensor | None = None,
+    extra_counts: torch.Tensor | None = None,
+    extra_format: str | None = None,
+    batch_invariant: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """See `triton_attn_unfused.sparse_attention_with_probs`."""
-    out, probs = q.new_empty(*q.shape[:2], _value_dim(v_cache)), q.new_empty(*q.shape[:2], slots.shape[1])
-    for chunk, out_part, _, probs_part in _sparse_chunks(q, k_cache, v_cache, slots, scale, sinks):
-        out[chunk], probs[chunk] = out_part, probs_part
+    extra = extra_cache, extra_slots, extra_counts, extra_format
+    sources = check_sources(q, k_cache, v_cache, slots, paged, format, k_scale, v_scale, cache_dtype, counts, *extra)
+    out = q.new_empty(*q.shape[:2], sources[0].values.dim)
+    probs = q.new_empty(*q.shape[:2], sum(source.slots.shape[-1] for source in sources))
+    for chunk, out_part, _, probs_part in sparse_chunks(q, sources, scale, sinks, batch_invariant):
+        out[chunk], probs[chunk] = out_part, probs_part[:, :, 0]
     return out, probs
+
+
+@flash_mla_op.reference
+def _flash_mla(
+    q: torch.Tensor,
+    scale: float | None,
+    sinks: torch.Tensor | None,
+    batch_invariant: bool,
+    base_2: bool,
+    out: torch.Tensor | None = None,
+    **source_arguments: Any,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    sources, unit = check_mla_sources(q, **source_arguments), 1 / math.log(2) if base_2 else 1
+    out = q.new_empty(*q.shape[:2], sources[0].values.dim) if out is None else out
+    max_logits, lse = (q.new_empty(q.shape[:2], dtype=torch.float32) for _ in range(2))
+    for chunk, out_part, logits, _ in sparse_chunks(q, sources, scale, sinks, batch_invariant):
+        logits = torch.nn.functional.pad(logits[:, :, 0], (0, 1), value=-torch.inf)
+        out[chunk], max_logits[chunk], lse[chunk] = out_part, logits.amax(-1) * unit, logits.logsumexp(-1) * unit
+    return out, max_logits, lse.masked_fill_(lse == -torch.inf, torch.inf)
+
+
+@merge_op.reference
+def merge(
+    outs: torch.Tensor, lses: torch.Tensor, *, out: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """See `triton_attn_unfused.merge`."""
+    is_empty = lses.isinf()
+    lses = lses.masked_fill(is_empty, -torch.inf)
+    terms = (lses.softmax(0)[..., None] * outs.float()).masked_fill(is_empty[..., None], 0)
+    return deliver(terms.sum(0).to(outs.dtype).contiguous(), out), lses.logsumexp(0).contiguous()

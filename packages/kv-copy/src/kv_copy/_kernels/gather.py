@@ -6,12 +6,14 @@ import triton.language as tl
 
 from .._gather import gather_op
 from .._runtime.device_axes import merged_axes, unravel
+from .._runtime.device_chunks import tile_chunks, word_offsets
 from .._runtime.device_fp8 import decode
 from .._runtime.device_functions import is_real, rounded_to, wait_for_earlier_kernels
+from .._runtime.device_pages import slot_offsets
+from .._runtime.device_scales import head_scales, scaling_of
 from .._runtime.plan import Launch, pointer
-from .._scales import Scale
-from .chunks import describe_copy, slot_offsets, tile_chunks, word_offsets
-from .scales import head_scales, scaling_of
+from .._runtime.scales import Scale
+from .copies import describe_copy
 from .tiles import NUM_WARPS
 
 

@@ -1,98 +1,140 @@
-"""Quantise tokens into 656-byte MLA rows, and read them back as bfloat16."""
+"""Quantise tokens into the rows of an MLA cache, and read them back as bfloat16.
+
+A tile is `[tokens, groups, values]`. It spans 512 values, so in a format that quantises fewer its last group is masked.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from .._mla_fp8 import gather_mla_fp8_op, scatter_mla_fp8_op
-from .._runtime import mla_row
 from .._runtime.device_axes import merged_axes, unravel
-from .._runtime.device_fp8 import decode, encode_quantized, fp8_format, row_amax, scale_for
-from .._runtime.device_functions import is_real, load_slots, matrix, rounded_to, slots_group, wait_for_earlier_kernels
+from .._runtime.device_fp4 import encode_fp4
+from .._runtime.device_fp8 import decode, encode, encode_quantized, fp8_format, row_amax, scale_for
+from .._runtime.device_functions import is_real, load_slots, rounded_to, slots_group, wait_for_earlier_kernels
+from .._runtime.device_pages import slot_offsets
+from .._runtime.device_row_formats import E8M0, decode_groups, formatted_pages, group_pointers, rope_start
+from .._runtime.fp4 import FP4_MAX, MIN_FP4_SCALE
 from .._runtime.fp8 import QUANTIZED_AMAX
 from .._runtime.plan import Launch, pointer
+from .._runtime.row_formats import FORMATS, LATENT_DIM
 from .._runtime.sizes import ceil_div
-from .chunks import pages_of, slot_offsets
 from .tiles import MLA_FP8_TOKENS, NUM_WARPS
 
-LATENT_DIM, ROPE_DIM = tl.constexpr(mla_row.LATENT_DIM), tl.constexpr(mla_row.ROPE_DIM)
-GROUPS, GROUP_DIM = tl.constexpr(mla_row.GROUPS), tl.constexpr(mla_row.GROUP_DIM)
-SCALES_START, ROPE_START = tl.constexpr(mla_row.SCALES_START), tl.constexpr(mla_row.ROPE_START)
-AMAX = tl.constexpr(QUANTIZED_AMAX[torch.float8_e4m3fn])
+_SPAN, _TOKENS = tl.constexpr(LATENT_DIM), tl.constexpr(MLA_FP8_TOKENS)
+_FP8_MAX, _FP4_MAX = tl.constexpr(QUANTIZED_AMAX[torch.float8_e4m3fn]), tl.constexpr(FP4_MAX)
+_MIN_FP4_SCALE = tl.constexpr(MIN_FP4_SCALE)
+
+
+class Source(NamedTuple):
+    """A matrix that gives each row its values from START up to STOP."""
+
+    ptr: Any
+    row_stride: int
+    column_stride: int
+    START: int
+    STOP: int
 
 
 @triton.jit
-def _tile_tokens(TOKENS: tl.constexpr):
-    """The token and group of each of a tile's groups, and its tokens once each."""
-    first, index = tl.program_id(0).to(tl.int64) * TOKENS, tl.arange(0, TOKENS * GROUPS)
-    return first + index // GROUPS, index % GROUPS, first + tl.arange(0, TOKENS)
+def _tile(ROW: tl.constexpr):
+    """Its tokens, its groups, and the column of each of their values."""
+    token, group = tl.program_id(0).to(tl.int64) * _TOKENS + tl.arange(0, _TOKENS), tl.arange(0, _SPAN // ROW.group)
+    return token, group, group[None, :, None] * ROW.group + tl.arange(0, ROW.group)[None, None, :]
 
 
 @triton.jit
-def _group_pointers(row_ptr, group):
-    """Pointers to each group's first value, and to its scale."""
-    return row_ptr + group * GROUP_DIM, (row_ptr + SCALES_START).to(tl.pointer_type(tl.float32)) + group
+def _with_source(values, source, token, tokens, column):
+    inside = (column >= source.START) & (column < source.STOP)
+    offset = token * source.row_stride + (column - source.START).to(tl.int64) * source.column_stride
+    loaded = tl.load(source.ptr + offset, mask=(token < tokens) & inside)
+    if loaded.dtype != values.dtype:
+        loaded = rounded_to(loaded.to(tl.float32), values.dtype)
+    return tl.where(inside, loaded, values)
 
 
 @triton.jit
-def _rope_pointers(row_ptr):
-    return (row_ptr + ROPE_START).to(tl.pointer_type(tl.bfloat16))[:, None] + tl.arange(0, ROPE_DIM)[None, :]
+def _load_values(sources, token, tokens, column, FIRST: tl.constexpr, END: tl.constexpr, dtype: tl.constexpr):
+    """Of columns that lie from FIRST up to END, with zeros where no source has them."""
+    values = tl.zeros((token + column).shape, dtype)
+    for i in tl.static_range(len(sources)):
+        if sources[i].START < END and sources[i].STOP > FIRST:
+            values = _with_source(values, sources[i], token, tokens, column)
+    return values
+
+
+@triton.jit
+def _quantize(x, min_scale, ROW: tl.constexpr, FORMAT: tl.constexpr, UE8M0: tl.constexpr):
+    """The codes and the scales, as they are stored."""
+    if ROW.code_bits == 4:  # e2m1 has no NaN, so the scale carries it. As an integer, NaN is the largest magnitude
+        amax = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 2).to(tl.float32, bitcast=True)
+        least = _MIN_FP4_SCALE if min_scale is None else tl.maximum(min_scale, _MIN_FP4_SCALE)
+        stored = encode(tl.maximum(amax * (1 / _FP4_MAX), least, tl.PropagateNan.ALL), FORMAT)
+        codes = encode_fp4(x, decode(stored, FORMAT))
+    else:
+        stored = scale_for(row_amax(x) if min_scale is None else row_amax(x, 0.0), _FP8_MAX, UE8M0, min_scale)
+        codes = encode_quantized(x, stored, FORMAT, UE8M0)
+        if ROW.scale == E8M0:
+            stored = (stored.to(tl.int32, bitcast=True) >> 23).to(tl.uint8)
+    return codes, stored
 
 
 @triton.jit
 def scatter_mla_fp8_kernel(
-    cache_ptr, pages, slots, latents, ropes, FORMAT: tl.constexpr, UE8M0: tl.constexpr, TOKENS: tl.constexpr,
+    cache_ptr, pages, slots, sources, min_scale, ROW: tl.constexpr, FORMAT: tl.constexpr, UE8M0: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
     wait_for_earlier_kernels(OVERLAP)
-    token, group, rope_token = _tile_tokens(TOKENS)
-    column = (group * GROUP_DIM)[:, None] + tl.arange(0, GROUP_DIM).to(tl.int64)[None, :]
-    rope_column = tl.arange(0, ROPE_DIM).to(tl.int64)[None, :]
+    token, group, column = _tile(ROW)
     # Everything is read before anything is written, so that the loads overlap.
-    source = token[:, None] * latents.row_stride + column * latents.column_stride
-    latent = tl.load(latents.ptr + source, mask=(token < slots.length)[:, None]).to(tl.float32)
-    rope_source = rope_token[:, None] * ropes.row_stride + rope_column * ropes.column_stride
-    rope = tl.load(ropes.ptr + rope_source, mask=(rope_token < slots.length)[:, None])
-    slot, rope_slot = load_slots(slots, token), load_slots(slots, rope_token)
+    if ROW.group == 16:  # read in halves, a group lies in one thread, which computes its scale once
+        half = group[None, :, None] * 16 + tl.arange(0, 8)[None, None, :]
+        low = _load_values(sources, token[:, None, None], slots.length, half, 0, ROW.quantized, tl.float32)
+        high = _load_values(sources, token[:, None, None], slots.length, half + 8, 0, ROW.quantized, tl.float32)
+        x = tl.reshape(tl.permute(tl.join(low, high), (0, 1, 3, 2)), [_TOKENS, group.shape[0], 16])
+    else:
+        x = _load_values(sources, token[:, None, None], slots.length, column, 0, ROW.quantized, tl.float32)
+    if ROW.rope:
+        rope_column = tl.arange(0, ROW.rope)[None, :]
+        rope = _load_values(
+            sources, token[:, None], slots.length, ROW.quantized + rope_column, ROW.quantized, ROW.dim, tl.bfloat16
+        )
+    slot = load_slots(slots, token)
 
-    scale = scale_for(row_amax(latent), AMAX, UE8M0)
-    real = is_real(slot, pages.num_slots, slots.skipped)
-    values_ptr, scale_ptr = _group_pointers(cache_ptr + slot_offsets(slot, pages), group)
-    values_ptr = values_ptr[:, None] + tl.arange(0, GROUP_DIM)[None, :]
-    tl.store(values_ptr, encode_quantized(latent, scale, FORMAT, UE8M0), mask=real[:, None])
-    tl.store(scale_ptr, scale, mask=real)
-    if rope.dtype != tl.bfloat16:
-        rope = rounded_to(rope.to(tl.float32), tl.bfloat16)
-    rope_target_ptr = _rope_pointers(cache_ptr + slot_offsets(rope_slot, pages))
-    tl.store(rope_target_ptr, rope, mask=is_real(rope_slot, pages.num_slots, slots.skipped)[:, None])
+    codes, scales = _quantize(x, min_scale, ROW, FORMAT, UE8M0)
+    row_ptr, real = cache_ptr + slot_offsets(slot, pages), is_real(slot, pages.num_slots, slots.skipped)[:, None]
+    codes_ptr, scales_ptr = group_pointers(row_ptr, slot, pages, group, ROW)
+    is_quantized = group[None, :] < ROW.quantized // ROW.group
+    tl.store(codes_ptr, codes, mask=(real & is_quantized)[:, :, None])
+    tl.store(scales_ptr, tl.where(is_quantized, scales, 0), mask=real)
+    if ROW.rope:
+        tl.store(rope_start(row_ptr, ROW)[:, None] + rope_column, rope, mask=real)
 
 
 @triton.jit(do_not_specialize=["slots_ptr", "tokens"])
 def gather_mla_fp8_kernel(
-    cache_ptr, pages, slots_ptr, slots_axes, out_ptr, out_axes, column_stride, tokens, FORMAT: tl.constexpr,
-    TOKENS: tl.constexpr, OVERLAP: tl.constexpr,
+    cache_ptr, pages, slots_ptr, slots_axes, out_ptr, out_axes, column_stride, tokens, ROW: tl.constexpr,
+    FORMAT: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     wait_for_earlier_kernels(OVERLAP)
-    token, group, rope_token = _tile_tokens(TOKENS)
+    token, group, column = _tile(ROW)
     slot = tl.load(slots_ptr + unravel(token, slots_axes), mask=token < tokens, other=-1)
-    rope_slot = tl.load(slots_ptr + unravel(rope_token, slots_axes), mask=rope_token < tokens, other=-1)
+    row_ptr, real = cache_ptr + slot_offsets(slot, pages), is_real(slot, pages.num_slots, -1)[:, None]
+    # A thread reads the 8 values that it writes at once, or they would pass through shared memory.
+    codes_ptr, scales_ptr = group_pointers(row_ptr, slot, pages, group, ROW, RUN=ROW.code_bits)
+    codes = tl.load(codes_ptr, mask=real[:, :, None], other=0)
+    scales = tl.load(scales_ptr, mask=real, other=0)
+    if ROW.rope:
+        rope_column = tl.arange(0, ROW.rope)[None, :]
+        rope = tl.load(rope_start(row_ptr, ROW)[:, None] + rope_column, mask=real, other=0)
 
-    real = is_real(slot, pages.num_slots, -1)
-    values_ptr, scale_ptr = _group_pointers(cache_ptr + slot_offsets(slot, pages), group)
-    # A thread reads as many values as it writes at once, or they would pass through shared memory.
-    values_ptr = tl.max_contiguous(values_ptr[:, None] + tl.arange(0, GROUP_DIM)[None, :], (1, 8))
-    codes = tl.load(values_ptr, mask=real[:, None], other=0)
-    scale = tl.load(scale_ptr, mask=real, other=0)
-    rope_source_ptr = _rope_pointers(cache_ptr + slot_offsets(rope_slot, pages))
-    rope = tl.load(rope_source_ptr, mask=is_real(rope_slot, pages.num_slots, -1)[:, None], other=0)
-
-    column = (group * GROUP_DIM)[:, None] + tl.arange(0, GROUP_DIM).to(tl.int64)[None, :]
-    target = unravel(token, out_axes)[:, None] + column * column_stride
-    latent = rounded_to(decode(codes, FORMAT) * scale[:, None], tl.bfloat16)
-    tl.store(out_ptr + target, latent, mask=(token < tokens)[:, None])
-    rope_column = LATENT_DIM + tl.arange(0, ROPE_DIM).to(tl.int64)[None, :]
-    rope_target = unravel(rope_token, out_axes)[:, None] + rope_column * column_stride
-    tl.store(out_ptr + rope_target, rope, mask=(rope_token < tokens)[:, None])
+    target_ptr, exists = (out_ptr + unravel(token, out_axes))[:, None], (token < tokens)[:, None]
+    values, is_stored = decode_groups(codes, scales, ROW, FORMAT), exists[:, :, None] & (column < ROW.quantized)
+    tl.store(target_ptr[:, :, None] + column.to(tl.int64) * column_stride, values, mask=is_stored)
+    if ROW.rope:
+        tl.store(target_ptr + (ROW.quantized + rope_column).to(tl.int64) * column_stride, rope, mask=exists)
 
 
 @scatter_mla_fp8_op.plan
@@ -100,41 +142,50 @@ def plan_scatter_mla_fp8(
     cache: torch.Tensor,
     slots: torch.Tensor,
     latent: torch.Tensor,
-    rope: torch.Tensor,
+    rope: torch.Tensor | None,
     paged: bool,
+    format: str,
     ue8m0: bool,
+    min_scale: float | None,
     skip_slot: int | None,
 ) -> Launch:
+    row = FORMATS[format]
     return Launch(
         scatter_mla_fp8_kernel,
         ceil_div(slots.shape[0], MLA_FP8_TOKENS),
         cache_ptr=pointer(cache, tl.uint8),
-        pages=pages_of(cache, paged),
+        pages=formatted_pages(cache, row, paged),
         slots=slots_group(slots, skip_slot),
-        latents=matrix(latent),
-        ropes=matrix(rope),
+        sources=tuple(
+            Source(part, part.stride(0), part.stride(-1), start, start + part.shape[-1])
+            for part, start in ((latent, 0), (rope, latent.shape[-1]))
+            if part is not None and part.shape[-1]
+        ),
+        min_scale=min_scale,
+        ROW=row,
         FORMAT=fp8_format(torch.float8_e4m3fn, cache.device),
-        UE8M0=ue8m0,
-        TOKENS=MLA_FP8_TOKENS,
+        UE8M0=ue8m0 or row.scale == E8M0.value,
         num_warps=NUM_WARPS,
     )
 
 
 @gather_mla_fp8_op.plan
-def plan_gather_mla_fp8(cache: torch.Tensor, slots: torch.Tensor, paged: bool, out: torch.Tensor) -> Launch:
+def plan_gather_mla_fp8(
+    cache: torch.Tensor, slots: torch.Tensor, paged: bool, format: str, out: torch.Tensor
+) -> Launch:
     slots_axes, out_axes = merged_axes(slots.shape, slots.stride(), out.stride())
     return Launch(
         gather_mla_fp8_kernel,
         ceil_div(slots.numel(), MLA_FP8_TOKENS),
         cache_ptr=pointer(cache, tl.uint8),
-        pages=pages_of(cache, paged),
+        pages=formatted_pages(cache, FORMATS[format], paged),
         slots_ptr=slots,
         slots_axes=slots_axes,
         out_ptr=out,
         out_axes=out_axes,
         column_stride=out.stride(-1),
         tokens=slots.numel(),
+        ROW=FORMATS[format],
         FORMAT=fp8_format(torch.float8_e4m3fn, cache.device),
-        TOKENS=MLA_FP8_TOKENS,
         num_warps=NUM_WARPS,
     )

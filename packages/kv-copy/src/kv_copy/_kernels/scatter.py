@@ -6,13 +6,15 @@ import torch
 import triton
 import triton.language as tl
 
+from .._runtime.device_chunks import Chunks, RowStrides, tile_chunks, word_offsets
 from .._runtime.device_fp8 import encode_scaled
 from .._runtime.device_functions import is_real, load_slots, slots_group, wait_for_earlier_kernels
+from .._runtime.device_pages import Pages, slot_offsets
+from .._runtime.device_scales import Scaling, head_scales, scaling_of
 from .._runtime.plan import Launch, pointer
-from .._scales import Scale
+from .._runtime.scales import Scale
 from .._scatter import scatter_kv_op, scatter_mla_op, scatter_op
-from .chunks import Chunks, Pages, RowStrides, describe_copy, slot_offsets, tile_chunks, word_offsets
-from .scales import Scaling, head_scales, scaling_of
+from .copies import describe_copy
 from .tiles import NUM_WARPS
 
 

@@ -88,12 +88,13 @@ def dot_operand(code, FORMAT: tl.constexpr):
 
 
 @triton.jit
-def _reciprocal(scale):
-    return tl.div_rn(tl.full(scale.shape, 1, tl.float32), scale)[:, None]
+def reciprocal_of(scale):
+    """With an axis for the values that each scale serves."""
+    return tl.expand_dims(tl.div_rn(tl.full(scale.shape, 1, tl.float32), scale), -1)
 
 
 @triton.jit
-def _quotient(x, scale, reciprocal):
+def corrected_quotient(x, scale, reciprocal):
     """`x / scale`, correctly rounded if nothing overflows or underflows (Brisebarre, Muller and Raina, 2004)."""
     if INTERPRETED:  # where `fma` rounds the product
         quotient = tl.where(reciprocal == 0, x * 0, tl.div_rn(x, scale))
@@ -110,8 +111,8 @@ def encode_scaled(x, scale, FORMAT: tl.constexpr):
     # An extreme scale is first brought into the range where its reciprocal and the correction are exact.
     shift = tl.where(tl.abs(scale) < 2.0**-60, 2.0**64, tl.where(tl.abs(scale) > 2.0**60, 2.0**-64, 1.0))
     x, scale = x * shift[:, None], scale * shift
-    reciprocal = _reciprocal(scale)
-    quotient = _quotient(x, scale[:, None], reciprocal)
+    reciprocal = reciprocal_of(scale)
+    quotient = corrected_quotient(x, scale[:, None], reciprocal)
     # An infinity spoils the correction, and a negative scale the sign of a zero. Neither needs one.
     return encode(tl.where(tl.abs(quotient) > 0, quotient, x * reciprocal), FORMAT)
 
@@ -120,21 +121,23 @@ def encode_scaled(x, scale, FORMAT: tl.constexpr):
 def encode_quantized(x, scale, FORMAT: tl.constexpr, UE8M0: tl.constexpr):
     """`encode_scaled` in half the work, for the scales that `scale_for` gives these rows."""
     if UE8M0:
-        quotient = x * _reciprocal(scale)
+        quotient = x * reciprocal_of(scale)
     else:  # a row with an infinity has a reciprocal of zero, which must not meet that infinity
-        quotient = _quotient(x, tl.minimum(scale, 2.0**127)[:, None], _reciprocal(scale))
+        quotient = corrected_quotient(x, tl.expand_dims(tl.minimum(scale, 2.0**127), -1), reciprocal_of(scale))
     return encode(quotient, FORMAT)
 
 
 @triton.jit
-def row_amax(x):
+def row_amax(x, least=_MIN_AMAX):
     """The largest magnitude in each row, NaN aside, and no less than the floor that keeps a scale from being zero."""
-    return tl.max(tl.where(tl.abs(x) > _MIN_AMAX, tl.abs(x), _MIN_AMAX), 1)
+    return tl.max(tl.where(tl.abs(x) > least, tl.abs(x), least), len(x.shape) - 1)
 
 
 @triton.jit
-def scale_for(amax, QUANTIZED_AMAX: tl.constexpr, UE8M0: tl.constexpr):
+def scale_for(amax, QUANTIZED_AMAX: tl.constexpr, UE8M0: tl.constexpr, min_scale=None):
     scale = tl.div_rn(amax, tl.full(amax.shape, QUANTIZED_AMAX, tl.float32))
+    if min_scale is not None:
+        scale = tl.maximum(scale, min_scale)
     if UE8M0:  # any bit of the mantissa carries into the exponent
         scale = ((scale.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
     return scale

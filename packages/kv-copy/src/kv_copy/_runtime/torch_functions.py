@@ -27,6 +27,20 @@ def real_slots(slots: torch.Tensor, num_slots: int, skip_slot: int | None = None
     return real if skip_slot is None else real & (slots != skip_slot)
 
 
+def slot_index(cache: torch.Tensor, slots: torch.Tensor, paged: bool) -> tuple[torch.Tensor, ...]:
+    """Where real slots lie in the cache."""
+    slots = slots.long()
+    return (slots // cache.shape[1], slots % cache.shape[1]) if paged else (slots,)
+
+
+def read_rows(cache: torch.Tensor, slots: torch.Tensor, paged: bool) -> torch.Tensor:
+    """The `bits` of each slot's row, with zeros for padding."""
+    real = real_slots(slots.long(), cache.shape[: 1 + paged].numel())
+    rows = bits(cache).new_zeros(*slots.shape, *cache.shape[1 + paged :])
+    rows[real] = bits(cache)[slot_index(cache, slots[real], paged)]
+    return rows
+
+
 def request_spans(cu_seqlens: torch.Tensor, total: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Each request's first packed row, the one past its last, and whether they lie in order within `total`."""
     start, end = cu_seqlens[:-1].long(), cu_seqlens[1:].long()

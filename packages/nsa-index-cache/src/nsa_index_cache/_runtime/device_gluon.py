@@ -35,3 +35,17 @@ def copy_vectors(buffer, start_ptr, exists):
     """Start copying contiguous vectors to the rows of a buffer, with zeros where there is none."""
     column = gl.arange(0, buffer.shape[1], gl.SliceLayout(0, start_ptr.type.layout.parent))
     async_load(buffer, start_ptr[:, None] + column[None, :], exists[:, None])
+
+
+@gluon.jit
+def split_columns(x, WIDTH: gl.constexpr):
+    """`[rows, n * WIDTH]` as a tuple of n `[rows, WIDTH]`, for n up to 32. Each thread must hold a share of all n."""
+    parts = (x,)
+    for level in gl.static_range(5):
+        if x.shape[1] >> level > WIDTH:
+            halves = ()
+            for i in gl.static_range(len(parts)):
+                by_half = gl.reshape(parts[i], [x.shape[0], 2, x.shape[1] >> level + 1])
+                halves += gl.split(gl.permute(by_half, (0, 2, 1)))
+            parts = halves
+    return parts

@@ -1,13 +1,12 @@
-"""Every kernel's tile and number of splits. Hopper's were measured; the others are the largest that fit."""
+"""Tiles and splits, except sparse attention's. Hopper's were measured; others are the largest that fit."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from .._runtime import mla_row
 from .._runtime.gpu import MIN_DOT, TRITON_RELEASE, cuda_arch, multiprocessors, shared_memory
-from .._runtime.sizes import ceil_div, maximum, minimum, power_of_two_above, where
+from .._runtime.sizes import ceil_div, maximum, minimum, power_of_two_above
 
 WIDEST_SWIZZLE = 64  # in 16-bit elements
 
@@ -36,7 +35,7 @@ def _first_that_fits(tiles: Sequence[Tile], bytes_needed: Callable[[Tile], int],
     return next((tile for tile in tiles if bytes_needed(tile) <= shared_memory(device)), tiles[-1])
 
 
-def _swizzled_alike(tensors: Sequence[torch.Tensor], blocks: Sequence[int]) -> bool:
+def swizzled_alike(tensors: Sequence[torch.Tensor], blocks: Sequence[int]) -> bool:
     """Whether tiles of these tensors' vectors, this many elements wide, all have one swizzle pattern in shared memory.
 
     A kernel with two kinds of product may use wgmma only then. Where two patterns take turns at one address, the ptxas
@@ -108,7 +107,7 @@ def attention_tile(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor | None, row
     v_dim = 0 if v is None else v.shape[3]
     tile = _dense_tile(q, rows, v_dim, mask_bytes)
     uses_wgmma = tile.rows >= 64 and is_hopper(q.device)
-    if uses_wgmma and v is not None and not _swizzled_alike((q, k, v), vector_blocks(q, v_dim)):
+    if uses_wgmma and v is not None and not swizzled_alike((q, k, v), vector_blocks(q, v_dim)):
         return Tile(32, tile.keys, 4, tile.num_stages)
     return tile
 
@@ -175,103 +174,9 @@ def weighted_sum_tile(probs: torch.Tensor, v: torch.Tensor, rows: int) -> tuple[
     return _first_that_fits(tiles, bytes_needed, v.device), columns
 
 
-# Sparse attention.
+# Merging splits and shards.
 
-# Many heads on one key head are bound by arithmetic, and get wgmma in the portable kernel too.
-WGMMA_TILE, WGMMA_CHUNK = Tile(64, 64, 8, 2), 512
-SPARSE_TILES = (Tile(16, 64, 4, 3), Tile(16, 64, 4, 2), Tile(16, 32, 4, 2), Tile(16, 16, 4, 2), Tile(16, 16, 4, 1))
-SPARSE_CHUNK = 64
-SPARSE_FP8_TILES = (Tile(16, 32, 4, 1), Tile(16, 16, 4, 1))
-FEW_PROGRAMS = 32  # of 16 rows each; taller tiles would leave too few to fill the GPU
-MAX_SPARSE_RESIDENT = 4  # programs on a multiprocessor, which registers limit if shared memory does not
-SPARSE_MERGE_SPLITS = (4, 16, 64)
-# On Hopper, a program that takes several tasks loads the next while it ends the last, which saves 3% on an H200.
-# It takes a fixed share, so the tasks must be enough for long and short ones to even out.
-PERSISTENT_WAVES = 8
-
-
-class SparseTiling(NamedTuple):
-    tile: Tile
-    chunk: int  # the most elements of a vector in one product
-    resident: int  # programs that a multiprocessor holds
-    read_ahead: bool = False  # by hand, where Triton does not
-    prefetch: bool = False  # to L2, where shared memory is full
-
-
-class HopperSparseConfig(NamedTuple):
-    kv_heads: int
-    group: int  # heads for each key head
-    heads: int  # of a task
-    head_axis: int  # of the products
-    has_rope: bool
-    fp8: bool
-    fetches_ahead: bool  # the next tile's fp8 bytes, if shared memory has room for them
-    # For the softmax, and for the sum of values. The launch's own warps load the rows, in the registers that are left.
-    warps: tuple[int, int]
-    registers: tuple[int, int]
-
-
-def chunk_widths(dim: int, widest: int) -> tuple[int, ...]:
-    """Powers of two that cover a vector. All but the last are `widest`."""
-    return tuple(dim_block(dim - first, widest) for first in range(0, max(dim, 1), widest))
-
-
-def sparse_tiling(
-    q: torch.Tensor, caches: Sequence[torch.Tensor], kv_heads: int, group: int, v_dim: int, v_in_k: bool
-) -> SparseTiling:
-    (queries, _, dim), size, room = q.shape, q.element_size(), shared_memory(q.device)
-    fp8 = caches[0].dtype in mla_row.CACHE_DTYPES
-
-    def bytes_needed(tile: Tile, chunk: int, buffers: int) -> int:
-        key, value = sum(chunk_widths(dim, chunk)), 0 if v_in_k else sum(chunk_widths(v_dim, chunk))
-        return (tile.rows * (key + tile.keys) + buffers * tile.keys * (key + value)) * size + 1024
-
-    taller = size == 2 and group > 16 and queries * kv_heads * ceil_div(group, MIN_DOT) > FEW_PROGRAMS
-    tile, chunk = WGMMA_TILE, mla_row.GROUP_DIM if fp8 else WGMMA_CHUNK
-    if taller and group > 32 and is_hopper(q.device) and bytes_needed(tile, chunk, tile.num_stages) <= room:
-        if _swizzled_alike((q, *caches), chunk_widths(dim, chunk) + chunk_widths(v_dim, chunk)):
-            return SparseTiling(tile, chunk, resident=1, prefetch=True)
-
-    rows, chunk = 32 if taller and not fp8 else 16, mla_row.GROUP_DIM if fp8 else SPARSE_CHUNK
-    # With work enough, two programs that take turns to wait for rows beat one that reads further ahead.
-    limit = room // 2 if 2 * queries * kv_heads * ceil_div(group, rows) > multiprocessors(q.device) else room
-    for tile in SPARSE_FP8_TILES if fp8 else SPARSE_TILES if size == 2 else SPARSE_TILES[-2:]:
-        needed = bytes_needed(tile._replace(rows=rows), chunk, max(tile.num_stages - 1, 1))
-        if needed <= limit:
-            resident = min(room // needed, 2 if fp8 else MAX_SPARSE_RESIDENT)
-            return SparseTiling(tile._replace(rows=rows), chunk, resident, read_ahead=fp8)
-    return SparseTiling(tile, chunk, resident=1, read_ahead=fp8)
-
-
-def hopper_sparse_config(q: torch.Tensor, kv_heads: int, group: int, fp8: bool) -> tuple[Tile, HopperSparseConfig]:
-    is_few = q.shape[0] * kv_heads * ceil_div(group, MIN_DOT) <= FEW_PROGRAMS
-    heads = 16 if group <= 16 or is_few else 32 if group <= 32 else 64
-    if heads == 64:  # the sums take 128 registers in each of 256 threads
-        loading_warps, warps, registers = 4, (4, 8), (72, 160) if fp8 else (104, 168)
-    elif fp8:  # decoding is the slowest part
-        loading_warps, warps, registers = 8, (4, 4), (120, 168)
-    else:
-        loading_warps, warps, registers = 4, (4, 4), (168, 168)
-    has_rope, at_launch = q.shape[2] > mla_row.LATENT_DIM, 2048 // (loading_warps + sum(warps)) // 8 * 8
-    config = HopperSparseConfig(
-        kv_heads, group, heads, int(heads < 64), has_rope, fp8, fp8 and heads < 64, warps, registers
-    )
-    return Tile(heads, 64, loading_warps, 1, at_launch), config
-
-
-def hopper_sparse_programs(tasks: int, device: torch.device) -> int:
-    return where(tasks > PERSISTENT_WAVES * multiprocessors(device), multiprocessors(device), tasks)
-
-
-def sparse_split_keys(tasks: int, k: int, tile: Tile, resident: int, device: torch.device) -> int:
-    """How many of a query's slots one program takes, so that the GPU is full."""
-    most_splits = minimum(maximum(resident * multiprocessors(device) // maximum(tasks, 1), 1), SPARSE_MERGE_SPLITS[-1])
-    return maximum(ceil_div(k, most_splits * tile.keys), 1) * tile.keys
-
-
-# Merging splits.
-
-MERGE_ELEMENTS, MERGE_COLUMNS = 4096, 512
+MERGE_ELEMENTS, MERGE_COLUMNS, SHARDS_ELEMENTS = 4096, 512, 2048
 
 
 class MergeTile(NamedTuple):
@@ -284,3 +189,14 @@ def merge_tile(splits: int, v_dim: int, heights: Sequence[int]) -> MergeTile:
     height = next((each for each in heights[:-1] if splits <= each), heights[-1])
     columns = dim_block(v_dim, min(MERGE_ELEMENTS // height, MERGE_COLUMNS))
     return MergeTile(height, columns, max(ceil_div(v_dim, columns), 1))
+
+
+class ShardsTile(NamedTuple):
+    rows: int
+    columns: int
+    per_row: int  # programs
+
+
+def shards_tile(v_dim: int) -> ShardsTile:
+    columns = dim_block(v_dim, MERGE_COLUMNS)
+    return ShardsTile(SHARDS_ELEMENTS // columns, columns, max(ceil_div(v_dim, columns), 1))

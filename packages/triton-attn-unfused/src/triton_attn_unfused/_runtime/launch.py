@@ -43,7 +43,7 @@ def _marked(name: str, argument: Any, in_group: bool = False) -> Any:
         is_nested = hasattr(argument, "_fields") and any(isinstance(member, tuple) for member in members)
         return _with_last_field(type(argument))(*members, tl.constexpr(0)) if is_nested else rebuilt(argument, members)
     # In Triton 3.4 to 3.6, a field that is not itself a constexpr cannot be passed on or used as a size.
-    wraps = hasattr(argument, "_fields") and not interpreting()
+    wraps = hasattr(argument, "_fields") and (in_group or not interpreting())
     return rebuilt(argument, list(map(tl.constexpr, argument))) if wraps else argument
 
 

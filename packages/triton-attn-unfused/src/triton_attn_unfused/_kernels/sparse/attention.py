@@ -9,31 +9,45 @@ import triton
 import triton.language as tl
 
 from ..._runtime.device_functions import LOG2_E, Vector, aligned, rounded_to, runtime_range, wait_for_earlier_kernels
+from ..._runtime.device_scales import head_scales
 from ..._runtime.plan import Unspecialized
 from ..partials import ROW_MAX, ROW_SUM, WIDTH_STEP
-from ..vectors import beyond, dot, finite_or_zero, reciprocal_or_one, store_vectors
-from .merge import TILE_MAXIMA, QueryHeads, load_sinks, log_sum_exp
-from .rows import (
+from ..vectors import beyond, dot, finite_or_zero, store_vectors
+from .merge import LARGEST, TILE_MAXIMA, QueryHeads
+from .rows import RowCache, decode_rows, load_chunks, load_rows, prefetch_rows
+from .slots import (
     SCANNED_TILES,
-    RowCache,
     Selection,
-    decode_rows,
     end_of_real_slots,
-    load_chunks,
-    load_rows,
+    load_count,
     load_slots,
     names_a_row,
-    prefetch_rows,
+    probs_columns,
+    slots_of,
+    split_bounds,
 )
+from .statistics import load_sinks, normalizer_of, store_statistics
+
+
+class SourceGroup(NamedTuple):
+    k_cache: RowCache
+    v_cache: RowCache
+    slots: Selection
+    V_IN_K: bool  # the values are the first chunks of the keys
+
+
+class Sources(NamedTuple):
+    main: SourceGroup
+    extra: SourceGroup | None
+    COUNT: int
 
 
 class Problem(NamedTuple):
     q: QueryHeads
-    k_cache: RowCache
-    v_cache: RowCache
-    slots: Selection
+    sources: Sources
     sinks: Vector | None
     scale: float
+    k: Unspecialized  # of all sources
     kv_heads: Unspecialized
     splits: Unspecialized
     split_keys: Unspecialized
@@ -43,12 +57,12 @@ class Config(NamedTuple):
     group: int  # heads for each key head
     rows: int
     keys: int
+    v_dim: int
     widths: tuple[int, ...]  # of a key's chunks
     v_widths: tuple[int, ...]
-    v_in_k: bool  # the values are the first chunks of the keys
-    format: int | None
+    e4m3: int  # its `fp8_format`
     read_ahead: bool
-    prefetch_bytes: int
+    prefetch: bool
     precision: str
 
 
@@ -99,99 +113,121 @@ def _logits(q, keys, real, scale, always, PRECISION: tl.constexpr):
 
 
 @triton.jit
-def _online_softmax(problem, rows, probs_ptr, partial_ptr, CONFIG: tl.constexpr):
-    """Each chunk of the weighted sum of values, then each row's maximum and its sum of weights.
+def _add_source(problem, source, rows, q, sums, probs_ptr, partial_ptr, CONFIG: tl.constexpr):
+    """Continue the online softmax. `sums` holds each chunk of the weighted sum of values, the maximum and the weights.
 
     Given `probs_ptr`, it stores the weights there, and in `partial_ptr` the running maximum after each tile.
     """
     KEYS: tl.constexpr = CONFIG.keys
-    k, num_slots, stride = problem.slots.k, problem.slots.num_slots, problem.slots.column_stride
-    k_ptr = problem.k_cache.ptr + rows.kv_head * problem.k_cache.head_stride
-    v_ptr = problem.v_cache.ptr + rows.kv_head * problem.v_cache.head_stride
-    slots_ptr = problem.slots.ptr + rows.query * problem.slots.row_stride
+    CHUNKS: tl.constexpr = len(CONFIG.v_widths)
+    num_slots, stride, scale = source.k_cache.pages.num_slots, source.slots.column_stride, problem.scale * LOG2_E
+    k_ptr = source.k_cache.ptr + rows.kv_head * source.k_cache.head_stride
+    slots_ptr = slots_of(source.slots, rows.query, rows.kv_head)
+    if source.k_cache.scaling is not None:
+        scale *= head_scales(source.k_cache.scaling, rows.kv_head)
 
-    q_ptr = problem.q.ptr + rows.query * problem.q.query_stride + rows.head * problem.q.head_stride
-    q = load_chunks(q_ptr, rows.exists, problem.q.dim_stride, problem.k_cache.DIM, CONFIG.widths)
-    start, stop = rows.split * problem.split_keys, tl.minimum((rows.split + 1) * problem.split_keys, k)
+    start, stop = split_bounds(source.slots, rows.split, problem.split_keys)
     slot, end = load_slots(slots_ptr, stride, start, stop, KEYS), stop
-    if probs_ptr is None and problem.split_keys > SCANNED_TILES * KEYS:
+    if source.slots.counts is not None:
+        stop = tl.minimum(stop, load_count(source.slots, rows.query))
+        slot = tl.where(tl.arange(0, KEYS) < stop - start, slot, -1)
+        end = stop if probs_ptr is None else end
+    elif probs_ptr is None and stop - start > SCANNED_TILES * KEYS:
         end = end_of_real_slots(slots_ptr, stride, start, stop, num_slots)
     if CONFIG.read_ahead:
-        loaded = load_rows(problem.k_cache, k_ptr, slot, num_slots, CONFIG.widths, CONFIG.format)
+        loaded = load_rows(source.k_cache, k_ptr, slot, CONFIG.widths)
         slot_ahead = load_slots(slots_ptr, stride, start + KEYS, stop, KEYS)
+    if problem.sources.COUNT == 1:
+        end = beyond(start, end)
 
-    # Summing weights across a tile takes barriers, so the short tiles that are read ahead leave it to the end.
-    row_max, acc = tl.full([CONFIG.rows], float("-inf"), tl.float32), ()
-    row_sum = _zeros(CONFIG.rows, KEYS if CONFIG.read_ahead else 1)
-    for i in tl.static_range(len(CONFIG.v_widths)):
-        acc += (_zeros(CONFIG.rows, CONFIG.v_widths[i]),)
-    if problem.sinks is not None:  # a sink is a key with no value, which the first split has already seen
-        row_max = tl.where(rows.split == 0, load_sinks(problem.sinks, rows.head, rows.exists) * LOG2_E, row_max)
-        row_sum += tl.where(rows.split == 0, 1.0 / row_sum.shape[1], 0.0)
-
-    for first in runtime_range(start, beyond(start, end), KEYS):
+    for done in runtime_range(0, end - start, KEYS):
+        first = start + done
         if CONFIG.read_ahead:
-            keys = decode_rows(loaded, CONFIG.widths, CONFIG.format)
-            loaded = load_rows(problem.k_cache, k_ptr, slot_ahead, num_slots, CONFIG.widths, CONFIG.format)
+            keys = decode_rows(source.k_cache, loaded, q[0].dtype, CONFIG.widths, CONFIG.e4m3)
+            loaded = load_rows(source.k_cache, k_ptr, slot_ahead, CONFIG.widths)
             next_slot, slot_ahead = slot_ahead, load_slots(slots_ptr, stride, first + 2 * KEYS, stop, KEYS)
         else:
             next_slot = load_slots(slots_ptr, stride, first + KEYS, stop, KEYS)
-            loaded = load_rows(problem.k_cache, k_ptr, slot, num_slots, CONFIG.widths, CONFIG.format)
-            keys = decode_rows(loaded, CONFIG.widths, CONFIG.format)
+            loaded = load_rows(source.k_cache, k_ptr, slot, CONFIG.widths)
+            keys = decode_rows(source.k_cache, loaded, q[0].dtype, CONFIG.widths, CONFIG.e4m3)
 
-        if CONFIG.prefetch_bytes:  # with shared memory full, Triton asks for the next tile only when this one is done
-            prefetch_rows(
-                problem.k_cache, k_ptr, problem.slots, slots_ptr, first + KEYS, stop, KEYS, CONFIG.prefetch_bytes
-            )
-        real = names_a_row(slot, num_slots)
-        logits = _logits(q, keys, real, problem.scale * LOG2_E, problem.split_keys > 0, CONFIG.precision)
-        if CONFIG.v_in_k:
+        if CONFIG.prefetch:  # with shared memory full, Triton asks for the next tile only when this one is done
+            prefetch_rows(source.k_cache, k_ptr, slots_ptr, stride, first + KEYS, stop, KEYS)
+        logits = _logits(q, keys, names_a_row(slot, num_slots), scale, problem.split_keys > 0, CONFIG.precision)
+        if source.V_IN_K:
             values = keys
         else:  # only now, so that they can take the shared memory of the keys
-            values = load_rows(problem.v_cache, v_ptr, slot, num_slots, CONFIG.v_widths, CONFIG.format)
-            values = decode_rows(values, CONFIG.v_widths, CONFIG.format)
-        new_max = tl.maximum(row_max, tl.max(logits, 1))
-        shift = finite_or_zero(new_max)
-        weights, rescale = tl.exp2(logits - shift[:, None]), tl.exp2(row_max - shift)[:, None]
-        row_max, new_acc = new_max, ()
-        for i in tl.static_range(len(CONFIG.v_widths)):
-            new_acc += (dot(weights, values[i], acc[i] * rescale, CONFIG.precision),)
-        acc, slot = new_acc, next_slot
-        row_sum = row_sum * rescale + (weights if CONFIG.read_ahead else tl.sum(weights, 1, keep_dims=True))
+            v_ptr = source.v_cache.ptr + rows.kv_head * source.v_cache.head_stride
+            values = load_rows(source.v_cache, v_ptr, slot, CONFIG.v_widths)
+            values = decode_rows(source.v_cache, values, q[0].dtype, CONFIG.v_widths, CONFIG.e4m3)
+        row_max = tl.maximum(sums[CHUNKS], tl.max(logits, 1))
+        shift = finite_or_zero(row_max)
+        weights, rescale, acc = tl.exp2(logits - shift[:, None]), tl.exp2(sums[CHUNKS] - shift)[:, None], ()
+        for i in tl.static_range(CHUNKS):
+            acc += (dot(weights, values[i], sums[i] * rescale, CONFIG.precision),)
+        row_sum = sums[CHUNKS + 1] * rescale + (weights if CONFIG.read_ahead else tl.sum(weights, 1, keep_dims=True))
+        sums, slot = acc + (row_max, row_sum), next_slot
         if probs_ptr is not None:
-            column, probs = first + tl.arange(0, KEYS)[None, :], rounded_to(weights, probs_ptr.dtype.element_ty)
-            tl.store(probs_ptr + rows.row[:, None] * k + column, probs, mask=rows.exists[:, None] & (column < k))
-            tl.store(
-                partial_ptr + problem.v_cache.DIM + TILE_MAXIMA + (first - start) // KEYS, row_max, mask=rows.exists
-            )
-    return acc + (row_max, tl.sum(row_sum, 1))
+            place = source.slots.start + first
+            column, columns = probs_columns(problem.sources, place)
+            column, probs = column + tl.arange(0, KEYS)[None, :], rounded_to(weights, probs_ptr.dtype.element_ty)
+            is_stored = rows.exists[:, None] & (column < columns)
+            tl.store(probs_ptr + rows.row[:, None] * problem.k + column, probs, mask=is_stored)
+            tile = (place - rows.split * problem.split_keys) // KEYS
+            tl.store(partial_ptr + CONFIG.v_dim + TILE_MAXIMA + tile, row_max, mask=rows.exists)
+
+    if source.v_cache.scaling is not None:  # only the first source can have one, so the sums are all its own
+        v_scale, acc = head_scales(source.v_cache.scaling, rows.kv_head), ()
+        for i in tl.static_range(CHUNKS):
+            acc += (sums[i] * v_scale,)
+        sums = acc + (sums[CHUNKS], sums[CHUNKS + 1])
+    return sums
+
+
+@triton.jit
+def _online_softmax(problem, rows, probs_ptr, partial_ptr, CONFIG: tl.constexpr):
+    """Each chunk of the weighted sum of values, then each row's maximum, and its weights in one column or several."""
+    q_ptr = problem.q.ptr + rows.query * problem.q.query_stride + rows.head * problem.q.head_stride
+    q, sums = load_chunks(q_ptr, rows.exists, problem.q.dim_stride, problem.sources.main.k_cache.DIM, CONFIG.widths), ()
+    for i in tl.static_range(len(CONFIG.v_widths)):
+        sums += (_zeros(CONFIG.rows, CONFIG.v_widths[i]),)
+    # Summing weights across a tile takes barriers, so the short tiles that are read ahead leave it to the end.
+    sums += (
+        tl.full([CONFIG.rows], float("-inf"), tl.float32),
+        _zeros(CONFIG.rows, CONFIG.keys if CONFIG.read_ahead else 1),
+    )
+    for i in tl.static_range(problem.sources.COUNT):
+        sums = _add_source(problem, problem.sources[i], rows, q, sums, probs_ptr, partial_ptr, CONFIG)
+    return sums
 
 
 @triton.jit
 def _attend_to_split(problem, partials_ptr, width, probs_ptr, CONFIG: tl.constexpr):
-    V_DIM: tl.constexpr = problem.v_cache.DIM
     CHUNKS: tl.constexpr = len(CONFIG.v_widths)
     rows = _own_rows(problem, CONFIG)
     partial_ptr = partials_ptr + (rows.row * problem.splits + rows.split) * aligned(width, WIDTH_STEP)
     sums = _online_softmax(problem, rows, probs_ptr, partial_ptr, CONFIG)
     for i in tl.static_range(CHUNKS):
-        store_vectors(partial_ptr, sums[i], rows.exists, i * CONFIG.v_widths[0], 1, V_DIM, CONFIG.v_widths[i])
-    tl.store(partial_ptr + V_DIM + ROW_MAX, sums[CHUNKS], mask=rows.exists)
-    tl.store(partial_ptr + V_DIM + ROW_SUM, sums[CHUNKS + 1], mask=rows.exists)
+        store_vectors(partial_ptr, sums[i], rows.exists, i * CONFIG.v_widths[0], 1, CONFIG.v_dim, CONFIG.v_widths[i])
+    tl.store(partial_ptr + CONFIG.v_dim + ROW_MAX, sums[CHUNKS], mask=rows.exists)
+    tl.store(partial_ptr + CONFIG.v_dim + ROW_SUM, tl.sum(sums[CHUNKS + 1], 1), mask=rows.exists)
+    if probs_ptr is None:
+        tl.store(partial_ptr + CONFIG.v_dim + LARGEST, sums[CHUNKS], mask=rows.exists)
 
 
 @triton.jit
-def sparse_attention_kernel(problem, out, lse_ptr, CONFIG: tl.constexpr, OVERLAP: tl.constexpr):
+def sparse_attention_kernel(problem, out, statistics, CONFIG: tl.constexpr, OVERLAP: tl.constexpr):
     wait_for_earlier_kernels(OVERLAP)
     CHUNKS: tl.constexpr = len(CONFIG.v_widths)
     rows = _own_rows(problem, CONFIG)
-    sums = _online_softmax(problem, rows, None, None, CONFIG)
-    row_max, row_sum = sums[CHUNKS], sums[CHUNKS + 1]
+    sink, sums = load_sinks(problem.sinks, rows.head, rows.exists), _online_softmax(problem, rows, None, None, CONFIG)
+    row_max, row_sum = sums[CHUNKS], tl.sum(sums[CHUNKS + 1], 1)
+    normalizer = normalizer_of(row_max, row_sum, problem.sinks, sink)[:, None]
     out_ptr = out.ptr + rows.query * out.query_stride + rows.head * out.head_stride
     for i in tl.static_range(CHUNKS):
-        result, first = sums[i] * reciprocal_or_one(row_sum)[:, None], i * CONFIG.v_widths[0]
-        store_vectors(out_ptr, result, rows.exists, first, out.dim_stride, problem.v_cache.DIM, CONFIG.v_widths[i])
-    tl.store(lse_ptr + rows.row, log_sum_exp(row_max, row_sum, problem.sinks, rows.head, rows.exists), mask=rows.exists)
+        result, first = sums[i] * normalizer, i * CONFIG.v_widths[0]
+        store_vectors(out_ptr, result, rows.exists, first, out.dim_stride, CONFIG.v_dim, CONFIG.v_widths[i])
+    store_statistics(statistics, rows.row, rows.exists, row_max, row_sum, row_max, problem.sinks, sink)
 
 
 @triton.jit(do_not_specialize=["width"])

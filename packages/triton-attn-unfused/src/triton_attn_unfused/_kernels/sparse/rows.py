@@ -1,7 +1,7 @@
-"""Reading a query's slots, and the rows that they name.
+"""Reading the rows that slots name.
 
 A vector is held as a tuple of chunks, whose WIDTHS are powers of two. So 576 values need no padding to 1,024, and the
-values of MLA are the first chunks of its keys. FORMAT is None, or says that the rows are the 656-byte fp8 ones.
+values of MLA are the first chunks of its keys. In a row format, a chunk is either whole groups of codes or the rope.
 """
 
 from typing import Any, NamedTuple
@@ -9,61 +9,23 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..._runtime import mla_row
 from ..._runtime.device_fp8 import decode
-from ..._runtime.device_functions import is_real, rounded_to
-from ..._runtime.plan import Unspecialized
+from ..._runtime.device_pages import Pages, slot_offsets
+from ..._runtime.device_row_formats import decode_groups, group_pointers, rope_start
+from ..._runtime.device_scales import Scaling
+from ..._runtime.row_formats import RowFormat
 from ..vectors import load_vectors
-
-_GROUP_DIM = tl.constexpr(mla_row.GROUP_DIM)
-_SCALES_START, _ROPE_START = tl.constexpr(mla_row.SCALES_START), tl.constexpr(mla_row.ROPE_START)
-_SCAN = tl.constexpr(1024)
-SCANNED_TILES = tl.constexpr(4)  # a split of no more is over too soon for a look ahead at its padding to pay
+from .slots import names_a_row
 
 
 class RowCache(NamedTuple):
     ptr: Any
     head_stride: int
     dim_stride: int
-    SLOT_STRIDE: int  # as a constant, it makes a row's address one instruction instead of seven
+    pages: Pages
+    scaling: Scaling | None
+    ROW: RowFormat | None
     DIM: int
-
-
-class Selection(NamedTuple):
-    """The slots that each query attends to."""
-
-    ptr: Any
-    row_stride: Unspecialized
-    column_stride: int
-    k: Unspecialized
-    num_slots: Unspecialized  # in the caches
-
-
-@triton.jit
-def load_slots(slots_ptr, stride, first, stop, KEYS: tl.constexpr):
-    # A thread loads a slot for each row that it helps to read. From a scalar base, their offsets are constants.
-    column, first_ptr = tl.arange(0, KEYS), slots_ptr + tl.cast(first, tl.int64) * stride
-    return tl.load(first_ptr + column.to(tl.int64) * stride, mask=column < stop - first, other=-1)
-
-
-@triton.jit
-def names_a_row(slot, num_slots):
-    if slot.dtype == tl.int32 and num_slots.dtype == tl.int32:  # one comparison, in the busiest part of the loop
-        real = slot.to(tl.uint32) < num_slots.to(tl.uint32)
-    else:
-        real = is_real(slot, num_slots, -1)
-    return real
-
-
-@triton.jit
-def end_of_real_slots(slots_ptr, stride, start, stop, num_slots):
-    """From where a run of slots holds only padding, as it does for a context shorter than k."""
-    end = start
-    while start < stop:
-        real = names_a_row(load_slots(slots_ptr, stride, start, stop, _SCAN), num_slots)
-        end = tl.max(tl.where(real, start + tl.arange(1, _SCAN + 1), end))
-        start += _SCAN
-    return end
 
 
 @triton.jit
@@ -75,44 +37,50 @@ def load_chunks(vector_ptr, exists, stride, DIM: tl.constexpr, WIDTHS: tl.conste
 
 
 @triton.jit
-def load_rows(cache, head_ptr, slot, num_slots, WIDTHS: tl.constexpr, FORMAT: tl.constexpr):
-    """What `decode_rows` takes: the chunks, with zeros for padding, and after them the scales of those in fp8."""
-    row_ptr, real = head_ptr + slot.to(tl.int64) * cache.SLOT_STRIDE, names_a_row(slot, num_slots)
-    if FORMAT is None:
+def load_rows(cache, head_ptr, slot, WIDTHS: tl.constexpr):
+    """What `decode_rows` takes: the chunks, with zeros for padding, and after them the scales of those in groups."""
+    row_ptr, real = head_ptr + slot_offsets(slot, cache.pages), names_a_row(slot, cache.pages.num_slots)
+    if cache.ROW is None:
         loaded = load_chunks(row_ptr, real, cache.dim_stride, cache.DIM, WIDTHS)
     else:
+        GROUPS: tl.constexpr = WIDTHS[0] // cache.ROW.group
         chunks, scales = (), ()
         for i in tl.static_range(len(WIDTHS)):
-            if i * _GROUP_DIM < _SCALES_START:
-                chunks += (load_vectors(row_ptr, real, i * _GROUP_DIM, 1, _SCALES_START, _GROUP_DIM),)
-                scales += (tl.load((row_ptr + _SCALES_START).to(tl.pointer_type(tl.float32)) + i, mask=real, other=0),)
+            if i * WIDTHS[0] < cache.ROW.quantized:
+                group = i * GROUPS + tl.arange(0, GROUPS)
+                codes_ptr, scales_ptr = group_pointers(row_ptr, slot, cache.pages, group, cache.ROW)
+                chunks += (tl.load(codes_ptr, mask=real[:, None, None], other=0),)
+                scales += (tl.load(scales_ptr, mask=real[:, None], other=0),)
             else:
-                rope_ptr = (row_ptr + _ROPE_START).to(tl.pointer_type(tl.bfloat16))
-                chunks += (load_vectors(rope_ptr, real, 0, 1, WIDTHS[i], WIDTHS[i]),)
+                chunks += (load_vectors(rope_start(row_ptr, cache.ROW), real, 0, 1, WIDTHS[i], WIDTHS[i]),)
         loaded = chunks + scales
     return loaded
 
 
 @triton.jit
-def decode_rows(loaded, WIDTHS: tl.constexpr, FORMAT: tl.constexpr):
+def decode_rows(cache, loaded, dtype: tl.constexpr, WIDTHS: tl.constexpr, E4M3: tl.constexpr):
+    """The chunks in `dtype`. A scale for the whole cache is left to the caller, who can apply it to fewer numbers."""
     chunks = ()
     for i in tl.static_range(len(WIDTHS)):
-        if FORMAT is not None and i * _GROUP_DIM < _SCALES_START:
-            chunks += (rounded_to(decode(loaded[i], FORMAT) * loaded[len(WIDTHS) + i][:, None], tl.bfloat16),)
+        if cache.scaling is not None:
+            chunks += (decode(loaded[i], cache.scaling.FORMAT).to(dtype),)
+        elif cache.ROW is not None and i * WIDTHS[0] < cache.ROW.quantized:
+            groups = decode_groups(loaded[i], loaded[len(WIDTHS) + i], cache.ROW, E4M3)
+            chunks += (tl.reshape(groups, [groups.shape[0], groups.shape[1] * groups.shape[2]]),)
         else:
             chunks += (loaded[i],)
     return chunks
 
 
 @triton.jit
-def prefetch_rows(cache, head_ptr, slots, slots_ptr, first, stop, KEYS: tl.constexpr, ROW_BYTES: tl.constexpr):
+def prefetch_rows(cache, head_ptr, slots_ptr, stride, first, stop, KEYS: tl.constexpr):
     """Start a tile's rows on their way to L2, on NVIDIA GPUs. Four threads share a row, and padding is clamped."""
     thread = tl.arange(0, 4 * KEYS)
     column = first + thread // 4
-    slot = tl.load(slots_ptr + column.to(tl.int64) * slots.column_stride, mask=column < stop, other=0)
-    slot = tl.minimum(tl.maximum(slot, 0), slots.num_slots - 1)
-    STEP: tl.constexpr = ROW_BYTES // 9  # a line of L2 for the widest row
-    line_ptr = (head_ptr + slot.to(tl.int64) * cache.SLOT_STRIDE).to(tl.pointer_type(tl.int8)) + thread % 4 * (2 * STEP)
+    slot = tl.load(slots_ptr + column.to(tl.int64) * stride, mask=column < stop, other=0)
+    slot = tl.minimum(tl.maximum(slot, 0), cache.pages.num_slots - 1)
+    STEP: tl.constexpr = (2 * cache.DIM if cache.ROW is None else cache.ROW.data_bytes) // 9  # a line, at the widest
+    line_ptr = (head_ptr + slot_offsets(slot, cache.pages)).to(tl.pointer_type(tl.int8)) + thread % 4 * (2 * STEP)
     tl.inline_asm_elementwise(
         "prefetch.global.L2 [$1]; prefetch.global.L2 [$2]; prefetch.global.L2 [$3]; mov.u32 $0, 0;",
         "=r,l,l,l", [line_ptr, line_ptr + STEP, line_ptr + 2 * STEP], tl.int32, is_pure=False, pack=1,

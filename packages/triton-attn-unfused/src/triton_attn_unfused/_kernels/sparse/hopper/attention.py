@@ -19,8 +19,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from ...._runtime.device_functions import LOG2_E, aligned, wait_for_earlier_kernels
 from ...._runtime.device_gluon import arrive_together, barrier
 from ...partials import ROW_MAX, ROW_SUM, WIDTH_STEP
-from ...vectors import finite_or_zero, reciprocal_or_one
-from ..merge import TILE_MAXIMA, load_sinks, log_sum_exp
+from ...vectors import finite_or_zero
+from ..merge import LARGEST, TILE_MAXIMA
+from ..slots import probs_columns
+from ..statistics import load_sinks, normalizer_of, store_statistics
 from .pipeline import KEYS, LATENT_DIM, allocate, find_task, least, rows_layout, tiles_after, wait_until_served
 from .rows import load_rows
 
@@ -80,7 +82,7 @@ def _pass_weights_on(shared, step, weights, rescale, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def _weigh(problem, tasks, shared, lse_ptr, partials_ptr, width, probs_ptr, CONFIG: gl.constexpr):
+def _weigh(problem, tasks, shared, statistics, partials_ptr, width, probs_ptr, CONFIG: gl.constexpr):
     KEY_AXIS: gl.constexpr = 1 - CONFIG.head_axis
     LOGITS: gl.constexpr = _accumulator(4, 1, CONFIG.heads)
     BY_HEAD: gl.constexpr = gl.SliceLayout(KEY_AXIS, LOGITS)
@@ -91,10 +93,10 @@ def _weigh(problem, tasks, shared, lse_ptr, partials_ptr, width, probs_ptr, CONF
         row_max = gl.full([CONFIG.heads], float("-inf"), gl.float32, BY_HEAD)
         # Summing over keys that lie in different warps takes barriers, so there it is left to the end.
         row_sums = gl.zeros([64, 1 if CONFIG.head_axis == 0 else CONFIG.heads], gl.float32, LOGITS)
-        if problem.sinks is not None:  # a sink is a key with no value, which the first split has already seen
-            row_max = gl.where(task.split == 0, load_sinks(problem.sinks, head, exists) * LOG2_E, row_max)
-            row_sums += gl.where(task.split == 0, 1.0 / row_sums.shape[KEY_AXIS], 0.0)
-        if partials_ptr is not None:
+        largest = row_max
+        if partials_ptr is None:
+            sink = load_sinks(problem.sinks, head, exists)
+        else:
             partial_ptr = partials_ptr + (row * problem.splits + task.split) * width + LATENT_DIM
 
         tile, tiles_left = 0, 1
@@ -108,22 +110,26 @@ def _weigh(problem, tasks, shared, lse_ptr, partials_ptr, width, probs_ptr, CONF
             _pass_weights_on(shared, step, narrow_weights, rescale, CONFIG)
             added = gl.sum(weights, 1)[:, None] if CONFIG.head_axis == 0 else weights
             row_max, row_sums = new_max, row_sums * gl.expand_dims(rescale, KEY_AXIS) + added
+            if CONFIG.keeps_largest:
+                largest = gl.maximum(largest, tile_max)
             if probs_ptr is not None:
+                first, end = probs_columns(problem.sources, task.split * problem.split_keys + tile * KEYS)
                 key = gl.expand_dims(gl.arange(0, KEYS, gl.SliceLayout(CONFIG.head_axis, LOGITS)), CONFIG.head_axis)
-                key += task.split * problem.split_keys + tile * KEYS
-                prob_ptr = gl.expand_dims(probs_ptr + row * problem.slots.k, KEY_AXIS) + key
-                gl.store(prob_ptr, narrow_weights, mask=gl.expand_dims(exists, KEY_AXIS) & (key < problem.slots.k))
+                prob_ptr = gl.expand_dims(probs_ptr + row * problem.k, KEY_AXIS) + (first + key)
+                gl.store(prob_ptr, narrow_weights, mask=gl.expand_dims(exists, KEY_AXIS) & (first + key < end))
                 gl.store(partial_ptr + TILE_MAXIMA + tile, row_max, mask=exists)
             tile, step = tile + 1, step + 1
 
         row_sum = gl.sum(row_sums, KEY_AXIS)
         if partials_ptr is None:
-            shared.normalizer.store(reciprocal_or_one(row_sum))
+            shared.normalizer.store(normalizer_of(row_max, row_sum, problem.sinks, sink))
             arrive_together(shared.finished.index(0))
-            gl.store(lse_ptr + row, log_sum_exp(row_max, row_sum, problem.sinks, head, exists), mask=exists)
+            store_statistics(statistics, row, exists, row_max, row_sum, largest, problem.sinks, sink)
         else:
             gl.store(partial_ptr + ROW_MAX, row_max, mask=exists)
             gl.store(partial_ptr + ROW_SUM, row_sum, mask=exists)
+            if CONFIG.keeps_largest:
+                gl.store(partial_ptr + LARGEST, largest, mask=exists)
 
 
 @gluon.jit
@@ -193,13 +199,13 @@ def _sum_values(problem, tasks, shared, out, partials_ptr, width, CONFIG: gl.con
 
 
 @gluon.jit
-def _attend(problem, tasks, out, lse_ptr, partials_ptr, width, probs_ptr, CONFIG: gl.constexpr):
+def _attend(problem, tasks, out, statistics, partials_ptr, width, probs_ptr, CONFIG: gl.constexpr):
     shared = allocate(problem.q.ptr.dtype.element_ty, CONFIG.heads, NORMALIZES=partials_ptr is None)
     SKIPS_PADDING: gl.constexpr = probs_ptr is None  # whose probabilities must be written
     gl.warp_specialize(
         [
             (load_rows, (problem, tasks, shared, SKIPS_PADDING, CONFIG)),
-            (_weigh, (problem, tasks, shared, lse_ptr, partials_ptr, width, probs_ptr, CONFIG)),
+            (_weigh, (problem, tasks, shared, statistics, partials_ptr, width, probs_ptr, CONFIG)),
             (_sum_values, (problem, tasks, shared, out, partials_ptr, width, CONFIG)),
         ],
         CONFIG.warps,
@@ -208,9 +214,9 @@ def _attend(problem, tasks, out, lse_ptr, partials_ptr, width, probs_ptr, CONFIG
 
 
 @gluon.jit(do_not_specialize=["tasks"])
-def hopper_sparse_attention_kernel(problem, tasks, out, lse_ptr, CONFIG: gl.constexpr, OVERLAP: gl.constexpr):
+def hopper_sparse_attention_kernel(problem, tasks, out, statistics, CONFIG: gl.constexpr, OVERLAP: gl.constexpr):
     wait_for_earlier_kernels(OVERLAP)
-    _attend(problem, tasks, out, lse_ptr, None, None, None, CONFIG)
+    _attend(problem, tasks, out, statistics, None, None, None, CONFIG)
 
 
 @gluon.jit(do_not_specialize=["tasks", "width"])

@@ -10,9 +10,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from ...._runtime import mla_row
+from ...._runtime import row_formats
 
-KEYS, LATENT_DIM, ROPE_DIM = gl.constexpr(64), gl.constexpr(mla_row.LATENT_DIM), gl.constexpr(mla_row.ROPE_DIM)
+KEYS, LATENT_DIM, ROPE_DIM = map(gl.constexpr, (64, row_formats.LATENT_DIM, row_formats.ROPE_DIM))
 
 
 class Task(NamedTuple):

@@ -1,4 +1,5 @@
-"""The scale of an fp8 cache as a kernel takes it."""
+# Generated from packages/_shared/_runtime by `nox -s sync`. Edit it there.
+"""The scale of an fp8 cache as a kernel takes it. Importing this needs Triton."""
 
 from typing import Any, NamedTuple
 
@@ -6,8 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
-from .._runtime.device_fp8 import fp8_format
-from .._scales import Scale
+from .device_fp8 import fp8_format
+from .scales import Scale
 
 
 class Scaling(NamedTuple):

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import torch
 
-from ._attention import attention, attention_op
-from ._autograd import refuse_gradients
-from ._formulas import distances
-from ._runtime.checks import FLOAT_DTYPES, check_bool, check_int, check_tensor
-from ._runtime.compat import renaming
-from ._stages import scores, softmax, weighted_sum
+from .._attention import attention, attention_op
+from .._autograd import refuse_gradients
+from .._formulas import distances
+from .._runtime.checks import FLOAT_DTYPES, check_bool, check_int, check_tensor
+from .._runtime.compat import renaming
+from .._stages import scores, softmax, weighted_sum
 
 __all__ = ["self_attention_compute_using_triton", "self_attention_forward_without_fusion"]
 

@@ -4,9 +4,9 @@ from numbers import Real
 
 import torch
 
-from ._runtime.checks import FLOAT_DTYPES, MAX_FLOAT32, TINY_FLOAT32, check_dtype, check_tensor
-from ._runtime.fp8 import FP8_DTYPES
-from ._runtime.sizes import current_value
+from .checks import FLOAT_DTYPES, MAX_FLOAT32, TINY_FLOAT32, check_dtype, check_tensor
+from .fp8 import FP8_DTYPES
+from .sizes import current_value
 
 Scale = float | torch.Tensor | None
 

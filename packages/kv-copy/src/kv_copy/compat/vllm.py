@@ -1,29 +1,14 @@
-"""Other projects' names for these operations, with their parameter names, on the `auto` back end."""
+"""vLLM's names for the writes to a paged cache, on the `auto` back end."""
 
 import torch
 
-from ._mla_fp8 import scatter_mla_fp8
-from ._runtime.checks import FLOAT_DTYPES, check_bool, check_tensor
-from ._runtime.compat import engine_fp8_dtype, renaming
-from ._scatter import scatter, scatter_kv, scatter_mla
+from .._mla_fp8 import scatter_mla_fp8
+from .._runtime.checks import check_bool
+from .._runtime.compat import engine_fp8_dtype, renaming
+from .._runtime.row_formats import FORMATS
+from .._scatter import scatter_kv, scatter_mla
 
-__all__ = ["concat_and_cache_mla", "copy_kv_cache_to_dest", "destindex_copy_kv", "reshape_and_cache_flash"]
-
-
-@renaming(cache="out", slots="dest_index_ptr", src="k_ptr")
-def copy_kv_cache_to_dest(k_ptr: torch.Tensor, dest_index_ptr: torch.Tensor, out: torch.Tensor) -> None:
-    """ColossalAI's `out[dest_index_ptr] = k_ptr`. A source of another float dtype is cast first, into a temporary."""
-    check_tensor("k_ptr", k_ptr)
-    check_tensor("out", out)
-    if k_ptr.dtype != out.dtype and k_ptr.dtype in FLOAT_DTYPES and out.dtype in FLOAT_DTYPES:
-        k_ptr = k_ptr.detach().to(out.dtype)
-    scatter(out, dest_index_ptr, k_ptr)
-
-
-@renaming(cache="Out", slots="DestLoc", src="K")
-def destindex_copy_kv(K: torch.Tensor, DestLoc: torch.Tensor, Out: torch.Tensor) -> None:
-    """LightLLM's `Out[DestLoc] = K`."""
-    scatter(Out, DestLoc, K)
+__all__ = ["concat_and_cache_mla", "reshape_and_cache_flash"]
 
 
 def _fp8_dtype(kv_cache_dtype: str, cache: torch.Tensor, *other_names: str) -> torch.dtype | None:
@@ -55,7 +40,7 @@ def reshape_and_cache_flash(
     k_scale: torch.Tensor | None,
     v_scale: torch.Tensor | None,
 ) -> None:
-    """vLLM's write to caches `[blocks, block_size, heads, dim]`. The scales count only for an fp8 cache."""
+    """Write to caches `[blocks, block_size, heads, dim]`. The scales count only for an fp8 cache."""
     fp8 = _fp8_dtype(kv_cache_dtype, key_cache)
     if fp8 is None:
         k_scale = v_scale = None
@@ -74,13 +59,16 @@ def concat_and_cache_mla(
     scale: torch.Tensor | None,
     skip_scale: bool = False,
 ) -> None:
-    """vLLM's write to an MLA cache `[blocks, block_size, dim]`.
+    """Write to an MLA cache `[blocks, block_size, dim]`.
 
     `scale` counts only for an fp8 cache other than `"fp8_ds_mla"`, and is taken to be 1 with `skip_scale`.
+    `"fp8_ds_mla"` takes rows of 656 bytes, or of 528 if `k_pe` is empty.
     """
     check_bool("skip_scale", skip_scale)
     if kv_cache_dtype == "fp8_ds_mla":
-        scatter_mla_fp8(kv_cache, slot_mapping, kv_c, k_pe, paged=True, ue8m0=True)  # its readers need powers of two
+        is_short = isinstance(kv_cache, torch.Tensor) and kv_cache.shape[-1:] == (FORMATS["v32_no_rope"].row_bytes,)
+        format = "v32_no_rope" if is_short else "v32"
+        scatter_mla_fp8(kv_cache, slot_mapping, kv_c, k_pe, paged=True, format=format, ue8m0=True, min_scale=1e-4)
         return
     fp8 = _fp8_dtype(kv_cache_dtype, kv_cache, "fp8_ds_mla")
     divisor = None if fp8 is None else 1.0 if skip_scale else scale

@@ -1,0 +1,59 @@
+"""Sparse attention in plain PyTorch, with no checks, for its references to share."""
+
+from collections.abc import Iterator
+
+import torch
+
+from ._formulas import scaled_products, softmax_with_sinks, weighted_values
+from ._runtime.torch_functions import read_rows, real_slots
+from ._runtime.torch_row_formats import decoded_rows
+from ._sparse_sources import Source, Stored
+
+_CHUNK_ELEMENTS = 2**26  # how many values of selected rows are held at a time
+
+
+def _counted_slots(source: Source) -> torch.Tensor:
+    """int64 `[queries, 1 or kv_heads, k]`, with -1 for all padding."""
+    slots, cache = source.slots.long(), source.keys.cache
+    slots = slots[:, None] if slots.ndim == 2 else slots
+    real = real_slots(slots, cache.shape[: 1 + source.keys.paged].numel())
+    if source.counts is not None:
+        counts = source.counts[torch.arange(len(slots), device=slots.device) // source.queries_per_count]
+        real = real & (torch.arange(slots.shape[2], device=slots.device) < counts[:, None, None])
+    return torch.where(real, slots, -1)
+
+
+def _selected_vectors(stored: Stored, slots: torch.Tensor) -> torch.Tensor:
+    """`[queries, k, kv_heads, dim]`, with zeros for padding."""
+    cache, paged = stored.cache, stored.paged
+    if stored.row is not None:
+        return decoded_rows(cache, slots.mT, stored.row, paged)[..., : stored.dim]
+    cache = cache if cache.ndim == 3 + paged else cache.unsqueeze(-2)
+    if slots.shape[1] == 1:
+        rows = read_rows(cache, slots[:, 0], paged)
+    else:
+        rows = torch.stack([read_rows(cache[..., head, :], slots[:, head], paged) for head in range(slots.shape[1])], 2)
+    vectors = rows.view(stored.fp8 or cache.dtype)[..., : stored.dim]
+    if stored.scale is None:
+        return vectors
+    return vectors.float() * torch.as_tensor(stored.scale, dtype=torch.float32, device=cache.device).reshape(-1, 1)
+
+
+def sparse_chunks(
+    q: torch.Tensor, sources: tuple[Source, ...], scale: float | None, sinks: torch.Tensor | None, one_by_one: bool
+) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor, torch.Tensor]]:
+    """A few queries at a time, with their output, and their logits and probabilities `[queries, heads, 1, k]`."""
+    heads, keys, values = q.shape[1], sources[0].keys, sources[0].values
+    all_slots = [_counted_slots(source) for source in sources]
+    per_query = sum(slots.shape[2] for slots in all_slots) * (heads + keys.kv_heads * (keys.dim + values.dim))
+    step = 1 if one_by_one else max(_CHUNK_ELEMENTS // max(per_query, 1), 1)
+    for chunk in (slice(first, first + step) for first in range(0, len(q) if heads else 0, step)):
+        each_logits, each_values = [], []
+        for source, slots in zip(sources, all_slots, strict=True):
+            products = scaled_products(q[chunk, None], _selected_vectors(source.keys, slots[chunk]), scale)
+            is_padding = (slots[chunk] < 0).repeat_interleave(heads // slots.shape[1], 1)
+            each_logits.append(products.masked_fill(is_padding[:, :, None], -torch.inf))
+            each_values.append(_selected_vectors(source.values, slots[chunk]).float())
+        logits = torch.cat(each_logits, 3)
+        probs = softmax_with_sinks(logits, sinks)
+        yield chunk, weighted_values(probs, torch.cat(each_values, 1))[:, 0], logits, probs

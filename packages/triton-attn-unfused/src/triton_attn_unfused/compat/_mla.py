@@ -1,0 +1,111 @@
+"""What FlashMLA's forms in vLLM and in SGLang have in common."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from .._flash_mla import flash_mla_op
+from .._runtime.checks import check_bool, check_int, check_tensor
+from .._runtime.compat import renaming
+from .._runtime.row_formats import FORMATS, LATENT_DIM
+
+
+class FlashMLASchedMeta:
+    """Stands for FlashMLA's schedule. These kernels need none, so one serves any calls."""
+
+    have_initialized = False
+    config = tile_scheduler_metadata = num_splits = None
+
+
+def by_width(*formats: str) -> dict[int, str]:
+    return {FORMATS[format].row_bytes: format for format in formats}
+
+
+def _check_value_dim(name: str, dim: int) -> None:
+    if type(dim) is not int or dim != LATENT_DIM:
+        check_int(name, dim, LATENT_DIM, LATENT_DIM)
+
+
+@renaming(cache="kv", slots="indices", scale="sm_scale", sinks="attn_sink", counts="topk_length")
+def prefill(
+    q: torch.Tensor,
+    kv: torch.Tensor,
+    indices: torch.Tensor,
+    sm_scale: float,
+    d_v: int,
+    attn_sink: torch.Tensor | None,
+    topk_length: torch.Tensor | None,
+    out: torch.Tensor | None,
+    base_2: bool,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    _check_value_dim("d_v", d_v)
+    results: tuple[torch.Tensor, torch.Tensor, torch.Tensor] = flash_mla_op(
+        q, kv, indices, sm_scale, attn_sink, False, None, topk_length, 1, None, None, None, None, False, base_2,
+        out, "auto",
+    )  # fmt: skip
+    return results
+
+
+def _format_of(name: str, cache: torch.Tensor, formats: Mapping[int, str]) -> str:
+    if not isinstance(cache, torch.Tensor) or cache.ndim != 4 or cache.shape[3] not in formats:
+        shapes: list[list[int | str]] = [["pages", "page_size", 1, width] for width in formats]
+        check_tensor(name, cache, *shapes)
+    return formats[int(cache.shape[3])]
+
+
+def _one_row_per_query(name: str, tensor: Any, q: torch.Tensor, *row: int | str) -> torch.Tensor:
+    if not isinstance(tensor, torch.Tensor) or tensor.ndim != 2 + len(row) or tensor.shape[:2] != q.shape[:2]:
+        check_tensor(name, tensor, [*q.shape[:2], *row])
+    rows: torch.Tensor = tensor.flatten(0, 1)
+    return rows
+
+
+@renaming(
+    cache="k_cache", slots="indices", scale="softmax_scale", sinks="attn_sink", counts="topk_length",
+    extra_cache="extra_k_cache", extra_slots="extra_indices_in_kvcache", extra_counts="extra_topk_length",
+    batch_invariant="enable_batch_invariant",
+)  # fmt: skip
+def decode(
+    q: torch.Tensor,
+    k_cache: torch.Tensor,
+    formats: Mapping[int, str],
+    head_dim_v: int,
+    softmax_scale: float | None,
+    causal: bool,
+    is_fp8_kvcache: bool,
+    indices: torch.Tensor | None,
+    attn_sink: torch.Tensor | None,
+    extra_k_cache: torch.Tensor | None,
+    extra_indices: torch.Tensor | None,
+    topk_length: torch.Tensor | None,
+    extra_topk_length: torch.Tensor | None,
+    out: torch.Tensor | None = None,
+    batch_invariant: bool = False,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`formats` says which format a cache of each width has."""
+    if indices is None:
+        raise ValueError("indices must be given, since dense attention through block_table is not supported, got None")
+    for name, given, needed in (("causal", causal, False), ("is_fp8_kvcache", is_fp8_kvcache, True)):
+        if given is not needed:
+            check_bool(name, given)
+            raise ValueError(f"{name} must be {needed} with indices, got {given}")
+    _check_value_dim("head_dim_v", head_dim_v)
+    if not isinstance(q, torch.Tensor) or q.ndim != 4:
+        check_tensor("q", q, ["batch", "seq", "heads", "dim"])
+    batch, seq, heads, _ = q.shape
+    format = _format_of("k_cache", k_cache, formats)
+    extra_format = None if extra_k_cache is None else _format_of("extra_k_cache", extra_k_cache, formats)
+    slots = _one_row_per_query("indices", indices, q, "topk")
+    extra_slots = None if extra_indices is None else _one_row_per_query("extra_slots", extra_indices, q, "topk")
+    rows = None if out is None else _one_row_per_query("out", out, q, heads, LATENT_DIM)
+
+    rows, _, lse = flash_mla_op(
+        q.flatten(0, 1), k_cache, slots, softmax_scale, attn_sink, True, format, topk_length, max(seq, 1),
+        extra_k_cache, extra_slots, extra_topk_length, extra_format, batch_invariant, False, rows, "auto",
+    )  # fmt: skip
+    if out is None:
+        out = rows.view(batch, seq, heads, LATENT_DIM)
+    elif batch > 1 and seq > 1 and out.stride(0) != seq * out.stride(1):  # `flatten` made a copy
+        out.copy_(rows.view(out.shape))
+    return out, lse.view(batch, seq, heads).mT
