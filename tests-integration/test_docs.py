@@ -9,7 +9,7 @@ from testkit.readme import run_examples
 PAGES = sorted(path for pattern in ("*.md", "docs/*.md", "packages/*/*.md") for path in ROOT.glob(pattern))
 
 
-@pytest.mark.parametrize("page", ["docs/layouts.md", "docs/warm-up.md", "CONTRIBUTING.md"])
+@pytest.mark.parametrize("page", ["docs/layouts.md", "docs/warm-up.md", "docs/drop-ins.md", "CONTRIBUTING.md"])
 def test_examples_run(page):
     run_examples(ROOT / page, TRITON_INTERPRET="0" if torch.cuda.is_available() else "1")
 

@@ -53,7 +53,7 @@ def check_stored(
 ) -> Stored:
     """`names` are those of the cache, its format and its scale, if it can have one."""
     (name, format_name, scale_name), leading = names, slot_axes(paged)
-    check_tensor(name, cache, device=q.device)
+    check_tensor(name, cache, dtypes=[q.dtype, *FP8_DTYPES, torch.uint8, torch.int8], device=q.device)
     if format is not None:
         row = check_format(format_name, format, paged)
         for option, given in ((scale_name, scale), ("cache_dtype", cache_dtype)):
