@@ -4,6 +4,7 @@ import torch
 import sparse_pagetable
 from sparse_pagetable import compat
 from testkit.compiler_rules import assert_wide_copies
+from testkit.sass import disassemble
 
 pytestmark = pytest.mark.compiler
 
@@ -26,6 +27,14 @@ def test_topk_slots_takes_no_launch_more_than_topk(width, launches, offline):
     assert len(driver.launches) == 2 * launches
     for kernel in driver.kernels:  # a tile that Triton gave another layout would pass through much shared memory
         assert kernel.metadata.shared <= 256
+
+
+def test_the_engines_second_output_compiles_within_the_registers(offline):
+    driver, (table, slots, positions) = offline(), torch.zeros(3, 1, 2048, dtype=torch.int32)
+    compat.sglang.topk_transform_paged_v2(torch.zeros(1, 8192), table[:, 0], table, slots, 64, None, positions)
+    (kernel,) = driver.kernels
+    assert kernel.metadata.shared <= 256
+    assert not any("STL" in line for line in disassemble(kernel.asm["cubin"]))
 
 
 @pytest.mark.parametrize("target", ["sm_89", "gfx942"])  # which have the least shared memory

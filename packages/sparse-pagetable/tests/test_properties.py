@@ -5,6 +5,7 @@ import torch
 from hypothesis import strategies as st
 
 import sparse_pagetable
+from sparse_pagetable._engine_topk import engine_topk
 from testkit.examples import Example
 from testkit.properties import FLOATS, PropertyRules, optional, table_rows, widths
 
@@ -61,13 +62,29 @@ def compact(draw):
 
 
 @st.composite
+def expand_groups(draw):
+    k, group_size = draw(widths(512, 513, most=40)), draw(st.sampled_from([4, 1, 2, 3, 16, 100, 300]))
+
+    def make(size):
+        return {
+            "groups": torch.randint(-1, 2 * k + 1, (size // 32, k), dtype=torch.int32),
+            "lengths": torch.randint(3 * (k + 1) * group_size, (size // 32,), dtype=torch.int32),
+            "group_size": group_size,
+        }
+
+    return Example("expand_groups", sparse_pagetable.expand_groups, make, takes_out=True)
+
+
+@st.composite
 def rankings(draw, queries):
     """A function that makes the arguments of `topk`."""
     k, dtype, kind, lengths = draw(KS), draw(FLOATS), draw(st.sampled_from(list(SCORES))), draw(limits(queries))
-    stretch = draw(st.sampled_from([1, 16, 67, 512]))
+    stretch, has_starts = draw(st.sampled_from([1, 16, 67, 512])), draw(st.booleans())
 
     def make(size):
-        return {"scores": SCORES[kind]((queries, size * stretch)).to(dtype), "k": k} | lengths(size * stretch)
+        width = size * stretch
+        starts = torch.randint(width // 2 + 1, (queries,), dtype=torch.int32) if has_starts else None
+        return {"scores": SCORES[kind]((queries, width)).to(dtype), "k": k, "starts": starts} | lengths(width)
 
     return make
 
@@ -89,6 +106,22 @@ def topk_slots(draw):
     return Example("topk_slots", sparse_pagetable.topk_slots, make, takes_out=True)
 
 
-@pytest.mark.parametrize("strategy", [lookup, compact, topk, topk_slots])
+@st.composite
+def engines_topk(draw):
+    queries, next_n, are_ends = draw(st.integers(0, 4)), draw(st.sampled_from([1, 1, 2, 3])), draw(st.booleans())
+    ranking, table = draw(rankings(queries)), draw(optional(tables(queries)))
+
+    def make(size):
+        arguments = ranking(size) | {"next_n": next_n, "lengths_are_ends": are_ends}
+        width = arguments["scores"].shape[1]
+        arguments["lengths"] = torch.randint(width + 9, (-(-queries // next_n),), dtype=torch.int32)
+        if table is None:
+            return arguments | {"offsets": torch.randint(-9, 999, (queries,), dtype=torch.int32)}
+        return arguments | {name: value for name, value in table(width).items() if name != "page_stride"}
+
+    return Example("engine_topk", engine_topk, make, takes_out=True)
+
+
+@pytest.mark.parametrize("strategy", [lookup, compact, expand_groups, topk, topk_slots, engines_topk])
 class TestProperties(PropertyRules):
     pass

@@ -5,6 +5,8 @@ import torch
 
 import sparse_pagetable
 from sparse_pagetable._compact import lookup_compact_op
+from sparse_pagetable._engine_topk import engine_topk
+from sparse_pagetable._lookup import workspace_lookup_op
 from testkit.compiler_rules import CompilerRules
 from testkit.examples import Example, random_cu_seqlens
 from testkit.operation_rules import OperationRules
@@ -44,13 +46,30 @@ def compact(size):
     return {"slots": torch.randint(-20, 50, (min(size, 7) + 1, size), dtype=torch.int32)}
 
 
-def lookup_compact(page_table, indices, rows, page_size, out=None, backend="auto"):
-    """What vLLM's name runs when it is asked for counts."""
-    return lookup_compact_op(page_table, indices, rows, page_size, None, out, backend)
+def for_vllm(operation):
+    """One of the two operations behind vLLM's index conversion, as a function."""
+
+    def call(page_table, indices, rows, page_size, workspace_requests, workspace_starts, out=None, backend="auto"):
+        return operation(page_table, indices, rows, page_size, None, workspace_requests, workspace_starts, out, backend)
+
+    return call
 
 
-def for_counts(size):
-    return table_and_indices(4, size, 6, 48) | {"rows": torch.randint(-1, 5, (size,), dtype=torch.int32)}
+def with_workspace(size):
+    return table_and_indices(4, size, 6, 48) | {
+        "rows": torch.randint(-1, 5, (size,), dtype=torch.int32),
+        "workspace_requests": torch.randint(-4, 5, (size,), dtype=torch.int32),
+        "workspace_starts": torch.randint(999, (4,), dtype=torch.int32),
+    }
+
+
+def expand_groups(size):
+    queries = min(size, 5)
+    return {
+        "groups": torch.randint(-1, 30, (queries, size), dtype=torch.int32),
+        "lengths": torch.randint(120, (queries,), dtype=torch.int32),
+        "group_size": 3,
+    }
 
 
 def topk(size):
@@ -66,7 +85,20 @@ def topk_slots(size):
         "page_table": torch.randint(-1, 50, (3, width // 64), dtype=torch.int32),
         "page_size": 64,
         "cu_seqlens": random_cu_seqlens(3, 3),
+        "starts": torch.tensor([0, 1, 1], dtype=torch.int32),
         "lengths": torch.tensor([width, size, 3], dtype=torch.int32)[torch.randperm(3)],
+    }
+
+
+def for_engines(size):
+    width = min(size, 2048)
+    return {
+        "scores": torch.randn(3, width).round(decimals=1).log(),  # half are NaN, and some -inf
+        "k": 9,
+        "lengths": torch.randint(width // 2, width + 1, (3,), dtype=torch.int32),
+        "starts": torch.randint(width // 4 + 1, (3,), dtype=torch.int32),
+        "lengths_are_ends": True,
+        "offsets": torch.randint(999, (3,), dtype=torch.int32),
     }
 
 
@@ -75,7 +107,10 @@ EXAMPLES = [
     Example(
         "topk_slots", sparse_pagetable.topk_slots, topk_slots, takes_out=True, max_kernels=4, launches=2, scratch=1
     ),
-    Example("lookup_compact", lookup_compact, for_counts, takes_out=True),
+    Example("engine_topk", engine_topk, for_engines, takes_out=True),
+    Example("expand_groups", sparse_pagetable.expand_groups, expand_groups, takes_out=True),
+    Example("workspace_lookup", for_vllm(workspace_lookup_op), with_workspace, takes_out=True),
+    Example("lookup_compact", for_vllm(lookup_compact_op), with_workspace, takes_out=True),
     Example("compact", sparse_pagetable.compact, compact, takes_out=True, max_kernels=5),
     Example("decode", sparse_pagetable.lookup, decode, takes_out=True),
     Example("any_k", sparse_pagetable.lookup, any_k, takes_out=True, max_kernels=5),

@@ -1,4 +1,4 @@
-"""`topk` and `topk_slots`, against a sort in Python."""
+"""`topk`, `topk_slots` and the engines' ranking, against a sort in Python."""
 
 import math
 
@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import sparse_pagetable
+from sparse_pagetable._engine_topk import engine_topk
 from testkit.buffers import Footprint, with_peak_memory
 
 INF, NAN = math.inf, math.nan
@@ -14,6 +15,12 @@ INF, NAN = math.inf, math.nan
 def best_one_by_one(row, k, length=None):
     eligible = [(-score, p) for p, score in enumerate(row.tolist()[:length]) if score > -INF]
     chosen = sorted(p for _, p in sorted(eligible)[:k])
+    return chosen + [-1] * (k - len(chosen))
+
+
+def engines_best_one_by_one(row, k):
+    ranked = sorted((0, 0, p) if math.isnan(score) else (1, -score, p) for p, score in enumerate(row.tolist()))
+    chosen = sorted(p for _, _, p in ranked[:k])
     return chosen + [-1] * (k - len(chosen))
 
 
@@ -73,6 +80,35 @@ def test_awkward_rows(width, k, dtype, backend, place):
     scores = awkward_rows(width, dtype)
     positions = sparse_pagetable.topk(place(scores), k, backend=backend)
     assert positions.tolist() == [best_one_by_one(row, k) for row in scores]
+
+
+@pytest.mark.parametrize(
+    ("width", "k", "dtype"),
+    [(301, 100, torch.float32), (301, 290, torch.float16), (50, 64, torch.float32), (32790, 999, torch.bfloat16)],
+    ids=str,
+)
+def test_engines_rank_nan_highest_and_may_choose_negative_infinity(width, k, dtype, backend, place):
+    mostly_masked = torch.where(torch.rand(1, width) < 20 / width, torch.randn(width), -INF).to(dtype)
+    scores = torch.cat([awkward_rows(width, dtype), mostly_masked])
+    positions = engine_topk(place(scores), k, place(torch.full((len(scores),), width - 3)), backend=backend)
+    assert positions.tolist() == [engines_best_one_by_one(row[:-3], k) for row in scores]
+
+
+@pytest.mark.parametrize(
+    ("start", "length", "expected"),
+    [(3, 3, [1, 2]), (2, 3, [0, 2]), (3, None, [1, 2]), (5, 9, [0, -1]), (6, 3, [-1, -1]), (-1, 3, [-1, -1])],
+)
+def test_positions_count_from_the_start(start, length, expected, backend, place):
+    scores, starts = place(torch.tensor([[9.0, 8, 7, 1, 3, 2]])), place(torch.tensor([start]))
+    lengths = None if length is None else place(torch.tensor([length]))
+    assert sparse_pagetable.topk(scores, 2, starts=starts, lengths=lengths, backend=backend).tolist() == [expected]
+
+
+def test_starts_hold_in_every_tile_and_round(backend, place):
+    spans = [(1, 127), (30001, 8193), (7, 16385), (5, 32770), (1003, 2**31 - 1), (39990, 99)]
+    scores, (starts, lengths) = torch.randn(len(spans), 40000), torch.tensor(spans).T
+    positions = sparse_pagetable.topk(place(scores), 33, starts=place(starts), lengths=place(lengths), backend=backend)
+    assert positions.tolist() == [best_one_by_one(row[s:], 33, n) for row, (s, n) in zip(scores, spans, strict=True)]
 
 
 @pytest.mark.parametrize(("width", "most", "best"), [(2048, 0.99, [1.0, 1.3]), (32768, 1.749, [1.75, 1.83])])
@@ -135,6 +171,21 @@ def test_full_sizes_are_exact_and_repeat(width, dtype, k, device):
     expected = sparse_pagetable.reference.topk(scores, k, lengths=lengths)
     for _ in range(5):
         assert torch.equal(sparse_pagetable.topk(scores, k, lengths=lengths), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("k", [1, 512, 2048, 8192])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("width", [8192, 32768, 2**18 + 3])
+@pytest.mark.parametrize("function", [sparse_pagetable.topk, engine_topk])
+def test_full_sizes_with_starts_and_any_nan(function, width, dtype, k, device):
+    any_bits = torch.randint(256, (2, width * dtype.itemsize), dtype=torch.uint8).view(dtype)
+    scores = torch.cat([awkward_rows(width, dtype), any_bits]).repeat(3, 1)
+    spans = {"starts": torch.randint(width // 8, (len(scores),)), "lengths": torch.randint(2 * width, (len(scores),))}
+    expected = function(scores, k, **spans, backend="torch")
+    spans = {name: each.to(device) for name, each in spans.items()}
+    for backend in ("triton", "torch"):
+        assert torch.equal(function(scores.to(device), k, **spans, backend=backend).cpu(), expected)
 
 
 @pytest.mark.gpu

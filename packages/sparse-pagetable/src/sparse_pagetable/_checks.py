@@ -13,9 +13,10 @@ def check_pages(page_size: int, page_stride: int | None) -> None:
         check_int("page_stride", page_stride, page_size, INT32_MAX)
 
 
-def check_lengths(lengths: torch.Tensor | None, queries: torch.Tensor) -> None:
-    if lengths is not None:
-        check_tensor("lengths", lengths, [queries.shape[0]], dtypes=INDEX_DTYPES, device=queries.device)
+def check_per_query(name: str, indices: torch.Tensor | None, queries: torch.Tensor) -> None:
+    """Check an optional vector that has an entry for each row of `queries`."""
+    if indices is not None:
+        check_tensor(name, indices, [queries.shape[0]], dtypes=INDEX_DTYPES, device=queries.device)
 
 
 def check_row_limit(name: str, rows: torch.Tensor) -> None:

@@ -3,7 +3,7 @@
 import torch
 
 from ._checks import check_row_limit
-from ._lookup import lookup_op
+from ._lookup import workspace_lookup_op
 from ._runtime.backend import Backend
 from ._runtime.checks import INDEX_DTYPES, check_tensor
 from ._runtime.operation import operation
@@ -36,9 +36,17 @@ def compact(
 
 @operation()
 def lookup_compact_op(
-    page_table: Table, indices: Table, rows: Batched, page_size: int, page_stride: int | None
+    page_table: Table,
+    indices: Table,
+    rows: Batched,
+    page_size: int,
+    page_stride: int | None,
+    workspace_requests: Batched | None,
+    workspace_starts: Batched | None,
 ) -> tuple[Result, Result]:
-    """`compact(lookup(...))` for vLLM's drop-in. As two launches, it would lose to vLLM's one at decode sizes."""
-    slots = lookup_op.declaration.check(page_table, indices, page_size, page_stride, None, rows, None)
+    """`compact` of `workspace_lookup_op`. As two launches, it would lose to vLLM's one at decode sizes."""
+    slots = workspace_lookup_op.declaration.check(
+        page_table, indices, rows, page_size, page_stride, workspace_requests, workspace_starts
+    )
     check_row_limit("indices", indices)
     return Result("compacted", slots.shape, slots.dtype), Result("counts", slots.shape[:1], torch.int32)

@@ -2,7 +2,7 @@
 
 import torch
 
-from ._checks import check_lengths, check_pages
+from ._checks import check_pages, check_per_query
 from ._runtime.backend import Backend
 from ._runtime.checks import INDEX_DTYPES, check_table_rows, check_tensor
 from ._runtime.operation import operation
@@ -23,7 +23,7 @@ def lookup_op(
     check_tensor("page_table", page_table, ["requests", "pages"], dtypes=INDEX_DTYPES)
     check_tensor("indices", indices, ["queries", "k"], dtypes=INDEX_DTYPES, device=page_table.device)
     check_pages(page_size, page_stride)
-    check_lengths(lengths, indices)
+    check_per_query("lengths", lengths, indices)
     check_table_rows("indices", indices.shape[0], page_table, cu_seqlens, rows)
     return Result("out", tuple(indices.shape), torch.int32)
 
@@ -57,3 +57,26 @@ def lookup(
         backend: `"auto"`, `"triton"` or `"torch"`.
     """
     return lookup_op(page_table, indices, page_size, page_stride, cu_seqlens, rows, lengths, out, backend)
+
+
+@operation(in_place="indices")
+def workspace_lookup_op(
+    page_table: Table,
+    indices: Table,
+    rows: Batched,
+    page_size: int,
+    page_stride: int | None,
+    workspace_requests: Batched | None,
+    workspace_starts: Batched | None,
+) -> Result:
+    """`lookup` for vLLM's drop-in, where some requests' keys lie side by side in a workspace.
+
+    A query whose `workspace_requests` entry r is not negative maps position p to `workspace_starts[r] + p`. It reads
+    no page, but p must still lie within the table's width.
+    """
+    result: Result = lookup_op.declaration.check(page_table, indices, page_size, page_stride, None, rows, None)
+    if workspace_requests is not None or workspace_starts is not None:
+        device = indices.device
+        check_tensor("workspace_requests", workspace_requests, [indices.shape[0]], dtypes=INDEX_DTYPES, device=device)
+        check_tensor("workspace_starts", workspace_starts, ["requests"], dtypes=INDEX_DTYPES, device=device)
+    return result

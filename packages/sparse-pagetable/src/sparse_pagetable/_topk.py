@@ -4,7 +4,7 @@ from typing import Annotated
 
 import torch
 
-from ._checks import check_lengths, check_pages, check_row_limit
+from ._checks import check_pages, check_per_query, check_row_limit
 from ._runtime.backend import Backend
 from ._runtime.checks import FLOAT_DTYPES, INDEX_DTYPES, check_int, check_table_rows, check_tensor
 from ._runtime.operation import operation
@@ -17,11 +17,12 @@ K = Annotated[int, Free()]
 
 
 @operation()
-def topk_op(scores: Table, k: K, lengths: Batched | None) -> Result:
+def topk_op(scores: Table, k: K, starts: Batched | None, lengths: Batched | None) -> Result:
     check_tensor("scores", scores, ["queries", "positions"], dtypes=FLOAT_DTYPES)
     check_row_limit("scores", scores)
     check_int("k", k, 0, MAX_TOP_K)
-    check_lengths(lengths, scores)
+    check_per_query("starts", starts, scores)
+    check_per_query("lengths", lengths, scores)
     return Result("out", (scores.shape[0], k), torch.int32)
 
 
@@ -29,6 +30,7 @@ def topk(
     scores: torch.Tensor,
     k: int,
     *,
+    starts: torch.Tensor | None = None,
     lengths: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
     backend: Backend = "auto",
@@ -41,11 +43,13 @@ def topk(
     Args:
         scores: `[queries, positions]` in float32, float16 or bfloat16.
         k: at most 8,192. It may exceed the row.
+        starts: int32 or int64 `[queries]`, the column of each row's position 0. One that is negative or past the
+            last column leaves the row empty.
         lengths: int32 or int64 `[queries]`, how many positions each query may see. The others may hold anything.
         out: where to put the result.
         backend: `"auto"`, `"triton"` or `"torch"`.
     """
-    return topk_op(scores, k, lengths, out, backend)
+    return topk_op(scores, k, starts, lengths, out, backend)
 
 
 @operation()
@@ -57,9 +61,10 @@ def topk_slots_op(
     page_stride: int | None,
     cu_seqlens: Batched | None,
     rows: Batched | None,
+    starts: Batched | None,
     lengths: Batched | None,
 ) -> Result:
-    result: Result = topk_op.declaration.check(scores, k, lengths)
+    result: Result = topk_op.declaration.check(scores, k, starts, lengths)
     check_tensor("page_table", page_table, ["requests", "pages"], dtypes=INDEX_DTYPES, device=scores.device)
     check_pages(page_size, page_stride)
     check_table_rows("scores", scores.shape[0], page_table, cu_seqlens, rows)
@@ -75,9 +80,10 @@ def topk_slots(
     page_stride: int | None = None,
     cu_seqlens: torch.Tensor | None = None,
     rows: torch.Tensor | None = None,
+    starts: torch.Tensor | None = None,
     lengths: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
     backend: Backend = "auto",
 ) -> torch.Tensor:
     """Return `lookup(page_table, topk(scores, k))` with no more launches than `topk`. The arguments are theirs."""
-    return topk_slots_op(scores, k, page_table, page_size, page_stride, cu_seqlens, rows, lengths, out, backend)
+    return topk_slots_op(scores, k, page_table, page_size, page_stride, cu_seqlens, rows, starts, lengths, out, backend)

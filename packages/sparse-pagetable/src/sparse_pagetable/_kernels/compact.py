@@ -11,7 +11,7 @@ from .._compact import compact_op, lookup_compact_op
 from .._runtime.device_functions import matrix, vector, wait_for_earlier_kernels
 from .._runtime.device_tables import table_group
 from .._runtime.plan import Launch
-from .lookup import page_of, slots_in_row
+from .lookup import page_of, slots_in_row, slots_in_workspace, workspace_group
 from .tiles import compact_tile
 
 
@@ -49,16 +49,22 @@ def compact_kernel(slots, out, counts, k, TILE: tl.constexpr, OVERLAP: tl.conste
 
 @triton.jit
 def lookup_compact_kernel(
-    table, positions, out, counts, k, PAGE: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr
+    table, positions, out, counts, k, workspace, PAGE: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr
 ):
     wait_for_earlier_kernels(OVERLAP)
     query = tl.program_id(0).to(tl.int64)
     row = tl.load(table.rows.ptr + query * table.rows.stride)
     has_row = (row >= 0) & (row < table.height)
+    if workspace is not None:
+        request = tl.load(workspace.requests.ptr + query * workspace.requests.stride)
+        has_row &= request < 0
     count, first = 0, 0
     while first < k:
         column = first + tl.arange(0, TILE)
-        slot = slots_in_row(_load_tile(positions, query, column, k), table, row.to(tl.int64), has_row, PAGE)
+        position = _load_tile(positions, query, column, k)
+        slot = slots_in_row(position, table, row.to(tl.int64), has_row, PAGE)
+        if workspace is not None:
+            slot = tl.maximum(slot, slots_in_workspace(position, workspace, request, table, PAGE))  # one of them is -1
         count = _place(slot, query, column, count, k, out)
         first += TILE
     tl.store(counts.ptr + query * counts.stride, count)
@@ -87,6 +93,8 @@ def plan_lookup_compact(
     rows: torch.Tensor,
     page_size: int,
     page_stride: int | None,
+    workspace_requests: torch.Tensor | None,
+    workspace_starts: torch.Tensor | None,
     compacted: torch.Tensor,
     counts: torch.Tensor,
 ) -> Launch:
@@ -100,6 +108,7 @@ def plan_lookup_compact(
         out=matrix(compacted),
         counts=vector(counts),
         k=k,
+        workspace=workspace_group(workspace_requests, workspace_starts),
         PAGE=page_of(page_size, page_stride),
         TILE=tile,
         num_warps=warps,

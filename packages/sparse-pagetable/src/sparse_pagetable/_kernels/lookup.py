@@ -6,10 +6,10 @@ import torch
 import triton
 import triton.language as tl
 
-from .._lookup import lookup_op
-from .._runtime.device_functions import indices_group, matrix, wait_for_earlier_kernels
+from .._lookup import lookup_op, workspace_lookup_op
+from .._runtime.device_functions import Indices, indices_group, matrix, wait_for_earlier_kernels
 from .._runtime.device_tables import find_row, table_group
-from .._runtime.plan import Launch
+from .._runtime.plan import Launch, Unspecialized
 from .._runtime.sizes import ceil_div
 from .tiles import LOOKUP_WARPS, lookup_tile
 
@@ -17,6 +17,20 @@ from .tiles import LOOKUP_WARPS, lookup_tile
 class Page(NamedTuple):
     size: int
     stride: int  # slots from one page to the next
+
+
+class Workspace(NamedTuple):
+    """See `workspace_lookup_op`."""
+
+    requests: Indices
+    starts: Indices
+    num_requests: Unspecialized
+
+
+def workspace_group(requests: torch.Tensor | None, starts: torch.Tensor | None) -> Workspace | None:
+    if requests is None or starts is None:
+        return None
+    return Workspace(Indices(requests, requests.stride(0)), Indices(starts, starts.stride(0)), starts.shape[0])
 
 
 def page_of(page_size: int, page_stride: int | None) -> Page:
@@ -34,6 +48,13 @@ def slot_in_page(page, position, PAGE: tl.constexpr):
 
 
 @triton.jit
+def shifted(position, offset):
+    """Each position plus an offset. It is -1 for padding, and where the sum is negative or past int32."""
+    slot = position + offset  # which is negative if it overflows
+    return tl.where((position >= 0) & (slot >= 0) & (slot <= 2**31 - 1), slot, -1).to(tl.int32)
+
+
+@triton.jit
 def slots_in_row(position, table, row, has_row, PAGE: tl.constexpr):
     """Each position's slot by one row of the table, or -1."""
     row_ptr, row_width = table.ptr + row * table.row_stride, tl.where(has_row, table.width, 0)
@@ -42,9 +63,17 @@ def slots_in_row(position, table, row, has_row, PAGE: tl.constexpr):
     return slot_in_page(page, position, PAGE)
 
 
+@triton.jit
+def slots_in_workspace(position, workspace, request, table, PAGE: tl.constexpr):
+    """Each position's slot among the keys of a request in the workspace, or -1."""
+    known = (request >= 0) & (request < workspace.num_requests)
+    start = tl.load(workspace.starts.ptr + request.to(tl.int64) * workspace.starts.stride, mask=known)
+    return tl.where(position // PAGE.size < tl.where(known, table.width, 0), shifted(position, start), -1)
+
+
 @triton.jit(do_not_specialize=["queries"])
 def lookup_kernel(
-    queries, k, table, positions, lengths, out, PAGE: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr
+    queries, k, table, positions, lengths, out, workspace, PAGE: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr
 ):
     wait_for_earlier_kernels(OVERLAP)
     # Tiles are one-dimensional: with two, Triton passes the positions through shared memory to reach the table.
@@ -62,6 +91,9 @@ def lookup_kernel(
     position = tl.load(positions.ptr + source, mask=exists, other=-1, eviction_policy="evict_first")
 
     row, has_row = find_row(table, query, queries)
+    if workspace is not None:
+        request = tl.load(workspace.requests.ptr + query * workspace.requests.stride, mask=query < queries, other=-1)
+        has_row &= request < 0
     row_ptr = table.ptr + row * table.row_stride
     row_width = tl.where(has_row, table.width, 0)
     listed = (position >= 0) & (position // PAGE.size < row_width)
@@ -76,22 +108,28 @@ def lookup_kernel(
         page = tl.load(row_ptr + (position // PAGE.size).to(tl.int64) * table.column_stride, mask=listed, other=-1)
 
     target_ptr = out.ptr + query * out.row_stride + column * out.column_stride
-    tl.store(target_ptr, slot_in_page(page, position, PAGE), mask=exists, cache_modifier=".cs")
+    slot = slot_in_page(page, position, PAGE)
+    if workspace is not None:
+        slot = tl.maximum(slot, slots_in_workspace(position, workspace, request, table, PAGE))  # one of them is -1
+    tl.store(target_ptr, slot, mask=exists, cache_modifier=".cs")
 
 
 @lookup_op.plan
+@workspace_lookup_op.plan
 def plan_lookup(
     page_table: torch.Tensor,
     indices: torch.Tensor,
     page_size: int,
     page_stride: int | None,
-    cu_seqlens: torch.Tensor | None,
     rows: torch.Tensor | None,
-    lengths: torch.Tensor | None,
     out: torch.Tensor,
+    cu_seqlens: torch.Tensor | None = None,
+    lengths: torch.Tensor | None = None,
+    workspace_requests: torch.Tensor | None = None,
+    workspace_starts: torch.Tensor | None = None,
 ) -> Launch:
     queries, k = indices.shape
-    tile = lookup_tile(k, page_table.shape[1], is_prefill=cu_seqlens is not None)
+    tile = lookup_tile(k, page_table.shape[1], is_prefill=cu_seqlens is not None or workspace_starts is not None)
     return Launch(
         lookup_kernel,
         queries * ceil_div(k, tile.slots) if tile.within_one_query else ceil_div(queries * k, tile.slots),
@@ -99,6 +137,7 @@ def plan_lookup(
         positions=matrix(indices),
         lengths=indices_group(lengths),
         out=matrix(out),
+        workspace=workspace_group(workspace_requests, workspace_starts),
         queries=queries,
         k=k,
         PAGE=page_of(page_size, page_stride),

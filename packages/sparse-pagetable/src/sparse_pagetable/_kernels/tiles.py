@@ -1,11 +1,11 @@
-"""Every kernel's tile. They were measured on Hopper, and fit every GPU."""
+"""Every kernel's tile. Most were measured on Hopper, and all fit every GPU."""
 
 from typing import NamedTuple
 
 import torch
 
 from .._runtime.gpu import cuda_arch, multiprocessors
-from .._runtime.sizes import ceil_div
+from .._runtime.sizes import ceil_div, power_of_two_above
 
 NARROW_TILE = 256  # slots, for short rows
 
@@ -17,6 +17,8 @@ COMPACT_TILE = 1024  # on an H200, 2,048 take 15% longer for 16,384 rows
 FEW_QUERIES = 512  # which leave the GPU idle, so that one wider step through a row is faster than two
 SLOTS_PER_WARP = 256  # half or twice as many take 5 to 16% longer
 
+EXPAND_TILE, EXPAND_WARPS = 2048, 8  # positions: as for `compact`, one step takes a usual row
+
 # For top k. A thread holds up to 32 scores.
 SHORT_ROW, LONGEST_ROW = 8192, 32768  # that one program takes
 TOPK_REGISTERS = 64  # so that 1,024 threads fit a multiprocessor
@@ -27,6 +29,11 @@ class LookupTile(NamedTuple):
     slots: int
     within_one_query: bool
     staged_width: int  # of the table's row, if it is read whole; else 0
+
+
+class ExpandTile(NamedTuple):
+    groups: int
+    members: int  # of each
 
 
 class TopkTile(NamedTuple):
@@ -50,6 +57,11 @@ def compact_tile(queries: int, k: int) -> tuple[int, int]:
     """Slots and warps."""
     slots = NARROW_TILE if k <= NARROW_TILE else 2 * COMPACT_TILE if queries <= FEW_QUERIES else COMPACT_TILE
     return slots, slots // SLOTS_PER_WARP
+
+
+def expand_tile(group_size: int) -> ExpandTile:
+    members = min(power_of_two_above(group_size), NARROW_TILE)
+    return ExpandTile(EXPAND_TILE // members, members)
 
 
 def _topk_tile(size: int, device: torch.device) -> TopkTile:

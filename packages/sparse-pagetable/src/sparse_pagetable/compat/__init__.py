@@ -1,6 +1,10 @@
-"""SGLang's and vLLM's names for these operations, with their parameter names."""
+"""SGLang's and vLLM's names for these operations, with their parameter names.
 
-from ._sglang import (
+Each project has a module. The names beside them were released before the modules were.
+"""
+
+from . import sglang, vllm
+from .sglang import (
     transform_index_page_table_decode,
     transform_index_page_table_decode_fast,
     transform_index_page_table_decode_ref,
@@ -8,9 +12,10 @@ from ._sglang import (
     transform_index_page_table_prefill_fast,
     transform_index_page_table_prefill_ref,
 )
-from ._vllm import triton_convert_req_index_to_global_index
+from .vllm import triton_convert_req_index_to_global_index
 
 __all__ = [
+    "sglang",
     "transform_index_page_table_decode",
     "transform_index_page_table_decode_fast",
     "transform_index_page_table_decode_ref",
@@ -18,4 +23,5 @@ __all__ = [
     "transform_index_page_table_prefill_fast",
     "transform_index_page_table_prefill_ref",
     "triton_convert_req_index_to_global_index",
+    "vllm",
 ]

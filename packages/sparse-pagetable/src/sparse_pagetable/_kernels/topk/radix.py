@@ -7,7 +7,7 @@ from ..._runtime.device_functions import INTERPRETED
 from .bitmaps import Bitmap, count_bits, lowest_bits, sums_before, to_words
 from .shared_memory import histogram
 
-_NEVER = tl.constexpr(0xFF800000)  # the key of -inf, which starts a bin of any first digit of 9 bits or more
+_NEG_INF = tl.constexpr(0xFF800000)  # the key of -inf, which starts a bin of any first digit of 9 bits or more
 
 
 @triton.jit
@@ -17,6 +17,15 @@ def _keys(x):
         x = tl.where(x == x, x, float("-inf"))
     bits = (0.0 - tl.maximum(x, float("-inf"))).to(tl.int32, bitcast=True)
     return (bits ^ ((bits >> 31) | -(2**31))).to(tl.uint32, bitcast=True)
+
+
+@triton.jit
+def _keys_with_nan_first(x, ON_NVIDIA: tl.constexpr):
+    """The same, but that NaN gets the least key. -inf keeps its own."""
+    bits = (x + 0.0).to(tl.int32, bitcast=True)
+    if not ON_NVIDIA:  # whose sums give this NaN for any other
+        bits = tl.where(x == x, bits, 0x7FFFFFFF)
+    return (bits ^ (~(bits >> 31) & 0x7FFFFFFF)).to(tl.uint32, bitcast=True)
 
 
 @triton.jit
@@ -47,28 +56,34 @@ def _tightened(keys, low, shift):
 
 
 @triton.jit
-def choose_best(x, k, address, DIGIT_BITS: tl.constexpr, UNUSED_BITS: tl.constexpr):
-    """The bitmap of a tile's k largest scores. Ties go to the first, and NaN and -inf are never chosen.
+def choose_best(x, k, address, DIGIT_BITS: tl.constexpr, UNUSED_BITS: tl.constexpr, RANKS_ALL: tl.constexpr):
+    """The bitmap of a tile's k largest scores. Ties go to the first.
 
-    The last UNUSED_BITS bits of every score are zero.
+    NaN and -inf are never chosen, except with RANKS_ALL, where NaN is the largest. The last UNUSED_BITS bits of every
+    score are zero.
     """
+    if RANKS_ALL:
+        keys = _keys_with_nan_first(x, address is not None)
+    else:
+        keys = _keys(x)
+    NEVER: tl.constexpr = _NEG_INF + 1 if RANKS_ALL else _NEG_INF  # the least key that is never chosen
     # The last key to choose is one of the `2 ** shift` from `low` on. Each histogram settles one more digit of it.
-    keys, k, shift = _keys(x), tl.minimum(k, x.numel), tl.full([], 32 - DIGIT_BITS, tl.uint32)
+    k, shift = tl.minimum(k, x.numel), tl.full([], 32 - DIGIT_BITS, tl.uint32)
     digit, wanted, has_more, crowded = _last_bin(keys >> shift, k, address, DIGIT_BITS)
     low = digit << shift
-    if has_more & crowded & (low < _NEVER):  # nearly equal scores share their next digits too
+    if has_more & crowded & (low < _NEG_INF):  # nearly equal scores share their next digits too
         low, shift = _tightened(keys, low, shift)
-    while has_more & (shift > UNUSED_BITS) & (low < _NEVER):
+    while has_more & (shift > UNUSED_BITS) & (low < _NEG_INF):
         offsets = tl.minimum(keys - low, 1 << shift)  # all other keys share the digit after the last
         shift -= tl.minimum(shift, DIGIT_BITS)
         digit, wanted, has_more, crowded = _last_bin(offsets >> shift, wanted, address, DIGIT_BITS)
         low += digit << shift
 
-    best = to_words(keys <= tl.minimum(low + ((1 << shift) - 1), _NEVER - 1))
-    if has_more & (low < _NEVER):  # the range now holds only equal keys
+    best = to_words(keys <= tl.minimum(low + ((1 << shift) - 1), NEVER - 1))
+    if has_more & (low < NEVER):  # the range now holds only equal keys
         better = tl.zeros_like(best)
         if wanted < k:
             better = to_words(keys < low)
         best = better | lowest_bits(best ^ better, wanted - sums_before(count_bits(best ^ better)))
     ends = sums_before(count_bits(best)) + count_bits(best)
-    return Bitmap(best, ends, tl.full([], x.shape[0], tl.int32), k - tl.where(low < _NEVER, 0, wanted))
+    return Bitmap(best, ends, tl.full([], x.shape[0], tl.int32), k - tl.where(low < NEVER, 0, wanted))

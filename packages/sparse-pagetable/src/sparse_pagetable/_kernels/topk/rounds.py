@@ -1,4 +1,4 @@
-"""The kernels behind `topk` and `topk_slots`.
+"""The kernels behind `topk`, `topk_slots` and the engines' names for them.
 
 One program chooses from a row that fits its registers. A longer row is first cut into chunks, and a program for each
 passes the chunk's k best on as candidates, in order of position. Such rounds repeat until the candidates fit. The
@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ..._engine_topk import engine_topk_op, totals_to_read
 from ..._runtime.device_functions import (
     INTERPRETED,
     FreeWidthMatrix,
@@ -23,7 +24,7 @@ from ..._runtime.device_tables import find_row, table_group
 from ..._runtime.plan import Launch, Unspecialized, scratch
 from ..._runtime.sizes import ceil_div, minimum
 from ..._topk import topk_op, topk_slots_op
-from ..lookup import page_of, slots_in_row
+from ..lookup import page_of, shifted, slots_in_row
 from ..tiles import LONGEST_ROW, TopkTile, chunk_tile, row_tile
 from .bitmaps import load_tile
 from .radix import choose_best
@@ -39,8 +40,13 @@ class Scores(NamedTuple):
     width: Unspecialized
     row_stride: Unspecialized
     column_stride: int
+    starts: Indices | None
     lengths: Indices | None
     UNUSED_BITS: int
+    # The engines' conventions, which `engine_topk_op` describes.
+    RANKS_ALL: bool = False
+    LENGTHS_ARE_ENDS: bool = False
+    NEXT_N: int = 1
 
 
 class Candidates(NamedTuple):
@@ -53,13 +59,22 @@ class Candidates(NamedTuple):
 
 
 @triton.jit
-def _row_length(scores, query):
-    if scores.lengths is None:
-        length = scores.width
-    else:
-        length = tl.load(scores.lengths.ptr + query * scores.lengths.stride)
-        length = tl.minimum(tl.maximum(length, 0), scores.width).to(tl.int32)
-    return length
+def _row_span(scores, query):
+    """The first column that a query ranks, and how many."""
+    start, length = 0, scores.width
+    if scores.lengths is not None:
+        length = tl.maximum(tl.load(scores.lengths.ptr + query // scores.NEXT_N * scores.lengths.stride), 0)
+        if scores.NEXT_N > 1:
+            length = tl.maximum(length - (scores.NEXT_N - 1 - query % scores.NEXT_N), 0)
+        length = tl.minimum(length, scores.width).to(tl.int32)
+    if scores.starts is not None:
+        start = tl.load(scores.starts.ptr + query * scores.starts.stride)
+        start = tl.where((start >= 0) & (start < scores.width), start, scores.width).to(tl.int32)
+        if scores.LENGTHS_ARE_ENDS:
+            length = tl.maximum(length - start, 0)
+        else:
+            length = tl.minimum(length, scores.width - start)
+    return start, length
 
 
 @triton.jit
@@ -81,14 +96,18 @@ def _widened(x):
 
 
 @triton.jit
-def _choose_from(scores, candidates, query, rounds, first, count, k, address, TILE: tl.constexpr, WORD: tl.constexpr):
+def _choose_from(
+    scores, candidates, query, start, rounds, first, count, k, address, TILE: tl.constexpr, WORD: tl.constexpr
+):
     # Each branch has loads of its own, since Triton 3.6 cannot compile a choice between two pointers for ROCm.
     if candidates is not None and rounds > 0:
         x = load_tile(_candidates_after(rounds, candidates, query) + first, 1, count, TILE.threads, WORD)
     else:
-        row_ptr = scores.ptr + query * scores.row_stride + tl.cast(first, tl.int64) * scores.column_stride
+        row_ptr = scores.ptr + query * scores.row_stride + tl.cast(start + first, tl.int64) * scores.column_stride
         x = _widened(load_tile(row_ptr, scores.column_stride, count, TILE.threads, WORD))
-    return choose_best(x, k, address, TILE.digit_bits, scores.UNUSED_BITS)
+    if scores.RANKS_ALL:  # the tile's padding comes last, so it then loses every tie with a real -inf
+        k = tl.minimum(k, count)
+    return choose_best(x, k, address, TILE.digit_bits, scores.UNUSED_BITS, scores.RANKS_ALL)
 
 
 @triton.jit
@@ -106,12 +125,13 @@ def candidates_kernel(scores, candidates, k, rounds, chunks, TILE: tl.constexpr,
     """One more round, after `rounds` earlier ones. In place of a score that is never chosen, it passes on -inf."""
     wait_for_earlier_kernels(OVERLAP)
     query, chunk = (tl.program_id(0) // chunks).to(tl.int64), tl.program_id(0) % chunks
-    length, first = _row_length(scores, query), chunk * candidates.CHUNK
+    start, length = _row_span(scores, query)
+    first = chunk * candidates.CHUNK
     for _ in runtime_range(rounds):
         length = _passed_on(length, k, candidates.CHUNK)
     if (length > _LONGEST_ROW) & (first < length):
         address = allocate(2**TILE.digit_bits) if TILE.in_ptx else None
-        best = _choose_from(scores, candidates, query, rounds, first, length - first, k, address, TILE, 32)
+        best = _choose_from(scores, candidates, query, start, rounds, first, length - first, k, address, TILE, 32)
         list_places(best, address)
         next_ptr = _candidates_after(rounds + 1, candidates, query) + chunk * k
         passed_on = tl.minimum(length - first, k)
@@ -121,7 +141,7 @@ def candidates_kernel(scores, candidates, k, rounds, chunks, TILE: tl.constexpr,
             if rounds > 0:
                 x = tl.load(_candidates_after(rounds, candidates, query) + index, mask=exists, other=float("-inf"))
             else:
-                score_ptr = scores.ptr + query * scores.row_stride + index.to(tl.int64) * scores.column_stride
+                score_ptr = scores.ptr + query * scores.row_stride + (start + index).to(tl.int64) * scores.column_stride
                 x = _widened(tl.load(score_ptr, mask=exists, other=float("-inf")))
             position = _positions(candidates, query, rounds, index, exists)
             tl.store(next_ptr + column, x, mask=column < passed_on)
@@ -131,10 +151,17 @@ def candidates_kernel(scores, candidates, k, rounds, chunks, TILE: tl.constexpr,
 
 
 @triton.jit
-def _write_best(scores, candidates, out, k, table, queries, PAGE: tl.constexpr, TILE: tl.constexpr):
-    """Write a query's best positions, or given a table their slots."""
+def _store_row(out, query, column, chosen, k):
+    tl.store(out.ptr + query * out.row_stride + column.to(tl.int64) * out.column_stride, chosen, mask=column < k)
+
+
+@triton.jit
+def _write_best(scores, candidates, out, k, offsets, table, queries, positions, PAGE: tl.constexpr, TILE: tl.constexpr):
+    """Write a query's best positions, plus any offset, or given a table their slots."""
     query, rounds = tl.program_id(0).to(tl.int64), 0
-    length = _row_length(scores, query)
+    start, length = _row_span(scores, query)
+    if offsets is not None:
+        offset = tl.load(offsets.ptr + query * offsets.stride)
     address = allocate(2**TILE.digit_bits) if TILE.in_ptx else None
     if PAGE is not None:
         row, has_row = find_row(table, query, queries)
@@ -144,46 +171,54 @@ def _write_best(scores, candidates, out, k, table, queries, PAGE: tl.constexpr, 
 
     # The work follows the length, because engines give scores as wide as their longest context.
     if length <= 8 * TILE.threads:
-        best = _choose_from(scores, candidates, query, rounds, 0, length, k, address, TILE, 8)
+        best = _choose_from(scores, candidates, query, start, rounds, 0, length, k, address, TILE, 8)
     elif 32 * TILE.threads == _LONGEST_ROW and length <= 16 * TILE.threads:
-        best = _choose_from(scores, candidates, query, rounds, 0, length, k, address, TILE, 16)
+        best = _choose_from(scores, candidates, query, start, rounds, 0, length, k, address, TILE, 16)
     else:
-        best = _choose_from(scores, candidates, query, rounds, 0, length, k, address, TILE, 32)
+        best = _choose_from(scores, candidates, query, start, rounds, 0, length, k, address, TILE, 32)
     list_places(best, address)
     for first_column in runtime_range(0, k, _WRITTEN):
         column = first_column + tl.arange(0, _WRITTEN)
         chosen = _positions(candidates, query, rounds, listed_places(best, column, address), column < best.count)
+        if positions is not None:
+            _store_row(positions, query, column, chosen, k)
+        if offsets is not None:
+            chosen = shifted(chosen, offset)
         if PAGE is not None:
             chosen = slots_in_row(chosen, table, row, has_row, PAGE)
-        tl.store(out.ptr + query * out.row_stride + column.to(tl.int64) * out.column_stride, chosen, mask=column < k)
+        _store_row(out, query, column, chosen, k)
 
 
 @triton.jit(do_not_specialize=["k"])
-def topk_kernel(scores, candidates, out, k, TILE: tl.constexpr, OVERLAP: tl.constexpr):
+def topk_kernel(scores, candidates, out, k, offsets, TILE: tl.constexpr, OVERLAP: tl.constexpr):
     wait_for_earlier_kernels(OVERLAP)
-    _write_best(scores, candidates, out, k, None, None, None, TILE)
+    _write_best(scores, candidates, out, k, offsets, None, None, None, None, TILE)
 
 
 @triton.jit(do_not_specialize=["k", "queries"])
 def topk_slots_kernel(
-    scores, candidates, out, k, table, queries, PAGE: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr
+    scores, candidates, out, k, table, queries, positions, PAGE: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr
 ):
     wait_for_earlier_kernels(OVERLAP)
-    _write_best(scores, candidates, out, k, table, queries, PAGE, TILE)
+    _write_best(scores, candidates, out, k, None, table, queries, positions, PAGE, TILE)
 
 
-def _plan_rounds(
-    kernel: Any, scores: torch.Tensor, k: int, lengths: torch.Tensor | None, out: torch.Tensor, **others: Any
-) -> list[Launch]:
+def _scores_group(
+    scores: torch.Tensor, starts: torch.Tensor | None, lengths: torch.Tensor | None, **conventions: Any
+) -> Scores:
+    spans, (row_stride, column_stride) = (indices_group(starts), indices_group(lengths)), scores.stride()
+    return Scores(scores, scores.shape[1], row_stride, column_stride, *spans, UNUSED_BITS[scores.dtype], **conventions)
+
+
+def _plan_rounds(kernel: Any, scores: Scores, k: int, out: torch.Tensor, **others: Any) -> list[Launch]:
     """A launch for each round, then `kernel`, which also takes the `others`."""
     if not k:
         return []
-    (queries, width), device = scores.shape, scores.device
-    rows = Scores(scores, width, scores.stride(0), scores.stride(1), indices_group(lengths), UNUSED_BITS[scores.dtype])
+    (queries, width), device = scores.ptr.shape, out.device
 
     def launch(kernel: Any, programs: int, tile: TopkTile, **arguments: Any) -> Launch:
         options = {"num_warps": tile.num_warps, "maxnreg": tile.registers}
-        return Launch(kernel, programs, scores=rows, k=k, TILE=tile, **arguments, **options)
+        return Launch(kernel, programs, scores=scores, k=k, TILE=tile, **arguments, **options)
 
     launches, candidates = [], None
     if width > LONGEST_ROW:
@@ -203,8 +238,10 @@ def _plan_rounds(
 
 
 @topk_op.plan
-def plan_topk(scores: torch.Tensor, k: int, lengths: torch.Tensor | None, out: torch.Tensor) -> list[Launch]:
-    return _plan_rounds(topk_kernel, scores, k, lengths, out)
+def plan_topk(
+    scores: torch.Tensor, k: int, starts: torch.Tensor | None, lengths: torch.Tensor | None, out: torch.Tensor
+) -> list[Launch]:
+    return _plan_rounds(topk_kernel, _scores_group(scores, starts, lengths), k, out, offsets=None)
 
 
 @topk_slots_op.plan
@@ -216,8 +253,35 @@ def plan_topk_slots(
     page_stride: int | None,
     cu_seqlens: torch.Tensor | None,
     rows: torch.Tensor | None,
+    starts: torch.Tensor | None,
     lengths: torch.Tensor | None,
     out: torch.Tensor,
 ) -> list[Launch]:
     table, page = table_group(page_table, cu_seqlens, rows), page_of(page_size, page_stride)
-    return _plan_rounds(topk_slots_kernel, scores, k, lengths, out, table=table, queries=scores.shape[0], PAGE=page)
+    ranked, queries = _scores_group(scores, starts, lengths), scores.shape[0]
+    return _plan_rounds(topk_slots_kernel, ranked, k, out, table=table, queries=queries, positions=None, PAGE=page)
+
+
+@engine_topk_op.plan
+def plan_engine_topk(
+    scores: torch.Tensor,
+    k: int,
+    starts: torch.Tensor | None,
+    lengths: torch.Tensor,
+    lengths_are_ends: bool,
+    next_n: int,
+    offsets: torch.Tensor | None,
+    page_table: torch.Tensor | None,
+    page_size: int,
+    cu_seqlens: torch.Tensor | None,
+    rows: torch.Tensor | None,
+    positions: torch.Tensor | None,
+    out: torch.Tensor,
+) -> list[Launch]:
+    ranked = _scores_group(scores, starts, lengths, RANKS_ALL=True, LENGTHS_ARE_ENDS=lengths_are_ends, NEXT_N=next_n)
+    if page_table is None:
+        return _plan_rounds(topk_kernel, ranked, k, out, offsets=indices_group(offsets))
+    queries, page = scores.shape[0], page_of(page_size, None)
+    table = table_group(page_table, totals_to_read(cu_seqlens, starts, queries), rows)
+    second = None if positions is None else FreeWidthMatrix(positions, *positions.stride())
+    return _plan_rounds(topk_slots_kernel, ranked, k, out, table=table, queries=queries, positions=second, PAGE=page)

@@ -1,0 +1,186 @@
+"""vLLM's names for the top k, `lookup` and `compact`, on the `auto` back end."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from .._compact import lookup_compact_op
+from .._engine_topk import engine_topk
+from .._lookup import lookup, workspace_lookup_op
+from .._runtime.checks import INDEX_DTYPES, check_bool, check_int, check_tensor
+from .._runtime.compat import renaming
+from .._runtime.sizes import ceil_div
+from ._checks import check_given
+
+__all__ = [
+    "cooperative_topk",
+    "persistent_topk",
+    "top_k_per_row_decode",
+    "top_k_per_row_prefill",
+    "triton_convert_req_index_to_global_index",
+]
+
+
+def _first_rows(tensor: Any, count: int) -> Any:
+    """vLLM's kernels leave any further rows alone. What is not a tensor passes, for the operation to refuse."""
+    return tensor[:count] if isinstance(tensor, torch.Tensor) and tensor.ndim and tensor.shape[0] > count else tensor
+
+
+def _flattened(lengths: Any) -> Any:
+    return lengths.flatten() if isinstance(lengths, torch.Tensor) and lengths.ndim == 2 else lengths
+
+
+def _rows_to_rank(logits: torch.Tensor, num_rows: int, stride0: int, stride1: int) -> torch.Tensor:
+    """The logits that vLLM's kernel would address."""
+    described = isinstance(logits, torch.Tensor) and logits.stride() == (stride0, stride1)
+    if described and isinstance(num_rows, int) and logits.shape[0] == num_rows:
+        return logits
+    check_tensor("logits", logits, ["rows", "positions"])
+    check_int("num_rows", num_rows, 0, logits.shape[0])
+    for name, given, own in zip(("stride0", "stride1"), (stride0, stride1), logits.stride(), strict=True):
+        check_int(name, given)
+        if given != own:
+            raise ValueError(f"{name} must be that of logits, which is {own}, got {given}")
+    return logits[:num_rows]
+
+
+@renaming(scores="logits", starts="cu_seqlen_ks", lengths="cu_seqlen_ke", out="raw_topk_indices", k="topk_tokens")
+def top_k_per_row_prefill(
+    logits: torch.Tensor,
+    cu_seqlen_ks: torch.Tensor,
+    cu_seqlen_ke: torch.Tensor,
+    raw_topk_indices: torch.Tensor,
+    num_rows: int,
+    stride0: int,
+    stride1: int,
+    topk_tokens: int,
+) -> None:
+    """Write the best positions of each `logits[r, cu_seqlen_ks[r]:cu_seqlen_ke[r]]`, counted from its start."""
+    check_given(cu_seqlen_ks=cu_seqlen_ks, raw_topk_indices=raw_topk_indices)
+    logits, out = _rows_to_rank(logits, num_rows, stride0, stride1), _first_rows(raw_topk_indices, num_rows)
+    starts, ends = _first_rows(cu_seqlen_ks, num_rows), _first_rows(cu_seqlen_ke, num_rows)
+    engine_topk(logits, topk_tokens, ends, starts=starts, lengths_are_ends=True, out=out)
+
+
+@renaming(scores="logits", lengths="seq_lens", out="raw_topk_indices", k="topk_tokens")
+def top_k_per_row_decode(
+    logits: torch.Tensor,
+    next_n: int,
+    seq_lens: torch.Tensor,
+    raw_topk_indices: torch.Tensor,
+    num_rows: int,
+    stride0: int,
+    stride1: int,
+    topk_tokens: int,
+) -> None:
+    """Write each row's best positions. A request has `next_n` rows.
+
+    2-D `seq_lens` has each row's length. 1-D has that of each request's last row, and each row before it sees one less.
+    """
+    check_given(raw_topk_indices=raw_topk_indices)
+    check_int("next_n", next_n, 1)
+    logits, out = _rows_to_rank(logits, num_rows, stride0, stride1), _first_rows(raw_topk_indices, num_rows)
+    if isinstance(seq_lens, torch.Tensor) and seq_lens.ndim == 2:
+        seq_lens, next_n = seq_lens.flatten(), 1
+    engine_topk(logits, topk_tokens, _first_rows(seq_lens, ceil_div(num_rows, next_n)), next_n=next_n, out=out)
+
+
+@renaming(scores="logits", out="output")
+def cooperative_topk(
+    logits: torch.Tensor, lengths: torch.Tensor, output: torch.Tensor, workspace: torch.Tensor, k: int, max_seq_len: int
+) -> None:
+    """Write each row's best positions. `workspace` is not used, nor is `max_seq_len`, which vLLM does not read."""
+    check_given(output=output)
+    engine_topk(logits, k, _flattened(lengths), out=output)
+
+
+def persistent_topk(
+    logits: torch.Tensor, lengths: torch.Tensor, output: torch.Tensor, workspace: torch.Tensor, k: int, max_seq_len: int
+) -> None:
+    """Write each row's best positions, among at most `max_seq_len`. `workspace` is not used."""
+    check_int("max_seq_len", max_seq_len, 0)
+    if isinstance(logits, torch.Tensor) and logits.ndim == 2 and logits.shape[1] > max_seq_len:
+        logits = logits[:, :max_seq_len]
+    cooperative_topk(logits, lengths, output, workspace, k, max_seq_len)
+
+
+def _check_one_rank(dcp_size: int, dcp_rank: int, interleave: int, rank_stride: int | None) -> None:
+    for name, given, wanted in ("dcp_size", dcp_size, 1), ("dcp_rank", dcp_rank, 0):
+        if given != wanted:
+            raise ValueError(f"{name} must be {wanted}, as context parallelism is not supported, got {given}")
+    # With one rank, no value of these changes a slot.
+    check_int("cp_kv_cache_interleave_size", interleave, 1)
+    if rank_stride is not None:
+        check_int("prefill_workspace_rank_stride", rank_stride, 0)
+
+
+def _mapped_rows(req_id: torch.Tensor, idx_mapping: torch.Tensor) -> torch.Tensor:
+    """`idx_mapping[req_id]`, or -1 for a request that it does not list."""
+    check_tensor("req_id", req_id, ["queries"], dtypes=INDEX_DTYPES)
+    check_tensor("idx_mapping", idx_mapping, ["requests"], dtypes=INDEX_DTYPES, device=req_id.device)
+    # The mapping is a table of one row, with pages of 1.
+    return lookup(idx_mapping[None], req_id[None])[0]
+
+
+@renaming(
+    rows="req_id",
+    page_table="block_table",
+    indices="token_indices",
+    page_size="BLOCK_SIZE",
+    page_stride="BLOCK_STRIDE_ROWS",
+    workspace_requests="prefill_workspace_request_ids",
+    workspace_starts="prefill_workspace_starts",
+    **{"out[0]": "out", "out[1]": "valid_counts_out"},
+)
+def triton_convert_req_index_to_global_index(
+    req_id: torch.Tensor,
+    block_table: torch.Tensor,
+    token_indices: torch.Tensor,
+    BLOCK_SIZE: int = 64,
+    BLOCK_STRIDE_ROWS: int | None = None,
+    NUM_TOPK_TOKENS: int = 2048,
+    BLOCK_N: int = 128,
+    HAS_PREFILL_WORKSPACE: bool = False,
+    prefill_workspace_request_ids: torch.Tensor | None = None,
+    prefill_workspace_starts: torch.Tensor | None = None,
+    prefill_workspace_rank_stride: int | None = None,
+    dcp_size: int = 1,
+    dcp_rank: int = 0,
+    cp_kv_cache_interleave_size: int = 1,
+    return_valid_counts: bool = False,
+    out: torch.Tensor | None = None,
+    valid_counts_out: torch.Tensor | None = None,
+    idx_mapping: torch.Tensor | None = None,
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+    """Each token's positions to slots, through row `req_id[token]` of the table, or `idx_mapping` of that.
+
+    With `HAS_PREFILL_WORKSPACE`, a token whose entry r of `prefill_workspace_request_ids` is not negative gets its
+    positions plus `prefill_workspace_starts[r]` instead.
+
+    With `return_valid_counts`, each row's slots are also moved to the front and counted. Any width works, so
+    `NUM_TOPK_TOKENS` and `BLOCK_N`, which size vLLM's grid, have no effect.
+    """
+    ranks = dcp_size, dcp_rank, cp_kv_cache_interleave_size, prefill_workspace_rank_stride
+    if ranks != (1, 0, 1, None):
+        _check_one_rank(*ranks)
+    check_bool("return_valid_counts", return_valid_counts)
+    check_given(req_id=req_id)
+    requests = starts = None
+    if HAS_PREFILL_WORKSPACE is not False:
+        check_bool("HAS_PREFILL_WORKSPACE", HAS_PREFILL_WORKSPACE)
+        requests, starts = prefill_workspace_request_ids, prefill_workspace_starts
+        check_given(prefill_workspace_request_ids=requests, prefill_workspace_starts=starts)
+        if isinstance(req_id, torch.Tensor) and req_id.ndim:
+            requests = _first_rows(requests, req_id.shape[0])
+    rows = req_id if idx_mapping is None else _mapped_rows(req_id, idx_mapping)
+    inputs = block_table, token_indices, rows, BLOCK_SIZE, BLOCK_STRIDE_ROWS, requests, starts
+    if not return_valid_counts:
+        return workspace_lookup_op(*inputs, out, "auto")
+    outs = None
+    if out is not None or valid_counts_out is not None:
+        check_tensor("token_indices", token_indices, ["queries", "k"])
+        new = partial(token_indices.new_empty, dtype=torch.int32)
+        slots = new(token_indices.shape) if out is None else out
+        outs = slots, new(len(token_indices)) if valid_counts_out is None else valid_counts_out
+    return lookup_compact_op(*inputs, outs, "auto")
