@@ -29,7 +29,7 @@ def test_allocate():
             nsa_index_cache.allocate(**options)
 
 
-@pytest.mark.parametrize("shape", [(2, 8448), (2, 64, 132)], ids=["sglang", "vllm"])
+@pytest.mark.parametrize("shape", [(2, 8448), (2, 64, 132), (2, 64, 1, 132)], ids=["sglang", "vllm", "deep_gemm"])
 def test_the_bytes_of_a_page(shape, backend, place):
     cache = place(torch.zeros(shape, dtype=torch.uint8))
     keys, scales = place(torch.ones(2, 128).to(FP8)), place(torch.full((2, 1), 2.0))
@@ -85,6 +85,17 @@ def test_requests_outside_the_result_are_skipped(cu_seqlens, owned, backend, pla
     cache, table = place(torch.ones(1, 8448, dtype=torch.uint8)), place(torch.zeros(3, 1, dtype=torch.int32))
     _, scales = nsa_index_cache.gather(cache, table, 4, cu_seqlens=place(torch.tensor(cu_seqlens)), backend=backend)
     assert scales.nonzero().flatten().tolist() == owned
+
+
+@pytest.mark.parametrize("wanted", [(0, 1), (0,), (1,)], ids=["both", "keys", "scales"])
+def test_without_fill_only_the_rows_of_requests_are_written(wanted, backend, place):
+    cache, table = place(torch.ones(1, 132, dtype=torch.uint8)), place(torch.tensor([[0, -1], [0, 0]]))
+    parts = place(torch.full((7, 128), 9, dtype=torch.uint8)), place(torch.full((7, 4), 9, dtype=torch.uint8))
+    views = parts[0].view(FP8), parts[1].view(torch.float32)[:, 0]
+    out, totals = tuple(view if i in wanted else None for i, view in enumerate(views)), place(torch.tensor([1, 4, 5]))
+    nsa_index_cache.gather(cache, table, 7, cu_seqlens=totals, fill=False, out=out, backend=backend)
+    for i in wanted:  # a bad page, and a position past the table, still give zeros
+        assert parts[i].tolist() == [[byte] * parts[i].shape[1] for byte in (9, 1, 0, 0, 1, 9, 9)]
 
 
 @pytest.mark.parametrize("requests", [31, 32, 33, 100])
@@ -172,6 +183,8 @@ def test_20_million_tokens(device):
     [
         (lambda buffer: buffer[:260].view(2, 130), "each of 132 bytes"),
         (lambda buffer: buffer[:256].view(2, 1, 128), r"\[pages, page_size, 132\]"),
+        (lambda buffer: buffer[:528].view(2, 1, 2, 132), r"\[pages, page_size, 1, 132\]"),
+        (lambda buffer: buffer[:528].view(1, 2, 2, 132)[:, :, :1], "contiguous pages"),
         (lambda buffer: buffer[:528].view(2, 264)[:, ::2], "contiguous pages"),
         (lambda buffer: buffer[:268].view(2, 134)[:, :132], "multiple of 4 bytes apart"),
         (lambda buffer: buffer[1:265].view(2, 132), "4-byte boundary"),

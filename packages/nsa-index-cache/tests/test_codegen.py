@@ -40,12 +40,28 @@ def score(queries, heads, head_dim, table_width=8, page_size=64):
     nsa_index_cache.scores(cache, table, q, torch.zeros(queries, heads), rows, rows=rows, fill=False)
 
 
+def score_packed(queries, heads, head_dim, dtype=torch.float8_e4m3fn):
+    keys, q = torch.zeros(99, head_dim, dtype=dtype), torch.zeros(queries, heads, head_dim, dtype=dtype)
+    scales, starts = torch.zeros(99) if dtype.itemsize == 1 else None, torch.zeros(queries, dtype=torch.int32)
+    nsa_index_cache.packed_scores(keys, scales, q, torch.zeros(queries, heads), starts, starts, fill=False)
+
+
 @pytest.mark.parametrize("target", ["sm_89", "sm_100", "gfx942"])  # the least shared memory, and tensor memory
 @pytest.mark.parametrize(("heads", "head_dim"), [(64, 128), (128, 256)])
 def test_the_hungriest_windows_fit(heads, head_dim, target, offline):
     driver = offline(target)
     score(8, heads, head_dim, page_size=16)
     assert len(driver.launches) == 1
+
+
+@pytest.mark.parametrize("target", ["sm_89", "gfx942"])
+@pytest.mark.parametrize(("heads", "head_dim"), [(64, 128), (128, 256)])
+def test_unquantized_keys_fit(heads, head_dim, target, offline):
+    driver, cache = offline(target), torch.zeros(2, 16, head_dim, dtype=torch.bfloat16)
+    q, table = cache.new_zeros(4, heads, head_dim), torch.zeros(1, 4, dtype=torch.int64)
+    nsa_index_cache.scores(cache, table, q, torch.zeros(4, heads), table[0], queries_per_row=4, fill=False)
+    score_packed(4, heads, head_dim, cache.dtype)
+    assert len(driver.launches) == 2
 
 
 def test_scoring_uses_fp8_units_and_a_grid_that_ignores_the_tables_width(offline):
@@ -57,9 +73,11 @@ def test_scoring_uses_fp8_units_and_a_grid_that_ignores_the_tables_width(offline
 
 
 @pytest.mark.core
-@pytest.mark.parametrize(("queries", "heads"), [(1, 64), (2, 64), (4, 64), (4, 5)])
-def test_hopper_has_its_own_kernel(queries, heads, offline):
+@pytest.mark.parametrize(
+    ("call", "queries", "heads"), [(score, 1, 64), (score, 2, 64), (score, 4, 64), (score, 4, 5), (score_packed, 4, 64)]
+)
+def test_hopper_has_its_own_kernel(call, queries, heads, offline):
     driver = offline()
-    score(queries, heads, 128)
+    call(queries, heads, 128)
     assert_hoppers_own(driver.kernels[0])
     assert_safe_products(driver)

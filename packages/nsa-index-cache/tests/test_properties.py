@@ -10,15 +10,17 @@ from testkit.examples import Example, random_cu_seqlens, random_slots
 from testkit.properties import FLOATS, SKIP_SLOTS, PropertyRules, optional, table_rows, wide_ranging, widths
 
 KEY_DTYPES = st.sampled_from([torch.float8_e4m3fn, torch.float8_e4m3fnuz])
+UNQUANTIZED = st.sampled_from([torch.float16, torch.bfloat16])
 WRITES = {"writes": ("cache",), "packed": ("cache",)}
 
 
 @st.composite
 def page_shapes(draw, most_dim=600):
-    """A page size, a head dim that leaves its scales aligned, and one of the page's two shapes."""
+    """A page size, a head dim that leaves its scales aligned, and one of the page's shapes."""
     page_size, head_dim = draw(st.sampled_from([64, 1, 3, 16, 128])), draw(widths(128, 64, 256, most=most_dim))
     head_dim = max(head_dim, 1) if page_size % 4 == 0 else max(head_dim // 4 * 4, 4)
-    return page_size, head_dim, draw(st.sampled_from([(page_size * (head_dim + 4),), (page_size, head_dim + 4)]))
+    shapes = [(page_size * (head_dim + 4),), (page_size, head_dim + 4), (page_size, 1, head_dim + 4)]
+    return page_size, head_dim, draw(st.sampled_from(shapes))
 
 
 def with_special_values(shape, dtype):
@@ -87,16 +89,20 @@ def gather(draw):
 
 
 @st.composite
-def scores(draw, shapes=None, dtypes=KEY_DTYPES):
+def scores(draw, shapes=None, dtypes=KEY_DTYPES | UNQUANTIZED):
     (page_size, head_dim, page), dtype = draw(page_shapes(most_dim=256) if shapes is None else shapes), draw(dtypes)
     heads, queries, scaled = draw(widths(64, 32, 128, most=20)), draw(st.integers(0, 9)), draw(st.booleans())
     (requests, find_rows), extra_length = draw(table_rows(queries)), draw(optional(st.integers(-40, 40)))
+    quantized, per_row = dtype.itemsize == 1, 1 if find_rows() else draw(st.integers(1, 5))
 
     def make(size):
         """Small integers, whose products every GPU sums exactly."""
         cache, slots = torch.zeros(4, *page, dtype=torch.uint8), torch.arange(4 * page_size)
         keys, scales = torch.randint(-2, 3, (len(slots), head_dim)).to(dtype), torch.rand(len(slots)) / 16
-        nsa_index_cache.reference.store(cache, slots, keys, scales, head_dim=head_dim)
+        if quantized:
+            nsa_index_cache.reference.store(cache, slots, keys, scales, head_dim=head_dim)
+        else:
+            cache = keys.view(4, page_size, *page[1:-1], head_dim) / 16
         return find_rows() | {
             "cache": cache,
             "page_table": torch.randint(-1, 5, (requests, 4 * size // page_size), dtype=torch.int32),
@@ -104,10 +110,37 @@ def scores(draw, shapes=None, dtypes=KEY_DTYPES):
             "weights": torch.randn(queries, heads),
             "lengths": torch.randint(5 * size + 1, (queries,), dtype=torch.int32),
             "q_scales": torch.rand(queries, heads) if scaled else None,
+            "queries_per_row": per_row,
             "max_len": None if extra_length is None else max(4 * size + extra_length, 0),
         }
 
-    return Example("scores", nsa_index_cache.scores, make, takes_out=True, packed=("cache",), tolerance=1e-4)
+    return Example(
+        "scores", nsa_index_cache.scores, make, takes_out=True, packed=("cache",) * quantized, tolerance=1e-4
+    )
+
+
+@st.composite
+def packed_scores(draw, head_dims=None, dtypes=KEY_DTYPES | UNQUANTIZED):
+    head_dim, dtype = max(draw(widths(128, 64, 256, most=256) if head_dims is None else head_dims), 1), draw(dtypes)
+    heads, queries, scaled = draw(widths(64, 32, 128, most=20)), draw(st.integers(0, 9)), draw(st.booleans())
+    relative, extra_length = draw(st.booleans()), draw(optional(st.integers(-40, 40)))
+    sharing, scale_axes = draw(st.integers(1, 5)), draw(st.sampled_from([(), (1,)]))
+
+    def make(size):
+        starts = torch.randint(2 * size + 2, (queries,), dtype=torch.int32)[torch.arange(queries) // sharing]
+        return {
+            "keys": (torch.randint(-2, 3, (3 * size, head_dim)) / 16).to(dtype),
+            "scales": torch.rand(3 * size, *scale_axes) if dtype.itemsize == 1 else None,
+            "q": torch.randint(-2, 3, (queries, heads, head_dim)).to(dtype),
+            "weights": torch.randn(queries, heads),
+            "starts": starts,
+            "ends": starts + torch.randint(-1, 3 * size + 1, (queries,), dtype=torch.int32),
+            "q_scales": torch.rand(queries, heads) if scaled else None,
+            "max_len": None if extra_length is None else max(3 * size + extra_length, 0),
+            "relative": relative,
+        }
+
+    return Example("packed_scores", nsa_index_cache.packed_scores, make, takes_out=True, tolerance=1e-4)
 
 
 def scores_of_whole_tiles():
@@ -115,9 +148,13 @@ def scores_of_whole_tiles():
     return scores(st.sampled_from([(size, 128, (size * 132,)) for size in (64, 128)]), st.just(torch.float8_e4m3fn))
 
 
-ON_HOPPER = pytest.param(scores_of_whole_tiles, marks=pytest.mark.gpu)
+def packed_scores_of_128():
+    return packed_scores(st.just(128), st.just(torch.float8_e4m3fn))
 
 
-@pytest.mark.parametrize("strategy", [store, quantize, quantize_store, gather, scores, ON_HOPPER])
+ON_HOPPER = [pytest.param(each, marks=pytest.mark.gpu) for each in (scores_of_whole_tiles, packed_scores_of_128)]
+
+
+@pytest.mark.parametrize("strategy", [store, quantize, quantize_store, gather, scores, packed_scores, *ON_HOPPER])
 class TestProperties(PropertyRules):
     pass

@@ -38,6 +38,7 @@ def gather_batch(size):
         "num_tokens": size + 2 * bool(size),
         "cu_seqlens": random_cu_seqlens(requests, size),
         "head_dim": 48,
+        "fill": True,
         "dtype": torch.float8_e4m3fnuz,
     }
 
@@ -76,10 +77,33 @@ def scores_prefill(size):
     return arguments | {"q_scales": torch.rand(queries, 3), "cu_seqlens": random_cu_seqlens(3, queries)}
 
 
+def scores_unquantized(size):
+    """Three draft tokens for each request."""
+    arguments = scoring(5, 2, size // 16 + 3, 12, 24, torch.float8_e4m3fn)
+    cache = torch.randint(-3, 4, (5, 12, 24)).bfloat16()
+    return arguments | {"cache": cache, "q": arguments["q"].bfloat16(), "queries_per_row": 3}
+
+
+def packed_scores(size):
+    queries = size // 8 + 3 * bool(size)
+    starts = torch.randint(-1, size + 1, (queries,), dtype=torch.int32)[torch.arange(queries) // 3]
+    return {
+        "keys": torch.randint(-3, 4, (size, 128)).to(torch.float8_e4m3fn),
+        "scales": torch.rand(size),
+        "q": torch.randint(-3, 4, (queries, 3, 128)).to(torch.float8_e4m3fn),
+        "weights": torch.randn(queries, 3),
+        "starts": starts,
+        "ends": starts + torch.randint(size + 2, (queries,), dtype=torch.int32),
+        "relative": False,
+    }
+
+
 SCORES = {"takes_out": True, "packed": ("cache",), "tolerance": 1e-4}
 EXAMPLES = [
     Example("scores_decode", nsa_index_cache.scores, scores_decode, **SCORES),
     Example("scores_prefill", nsa_index_cache.scores, scores_prefill, **SCORES),
+    Example("scores_unquantized", nsa_index_cache.scores, scores_unquantized, takes_out=True, tolerance=1e-4),
+    Example("packed_scores", nsa_index_cache.packed_scores, packed_scores, takes_out=True, tolerance=1e-4),
     Example("quantize", nsa_index_cache.quantize, quantize, takes_out=True, any_shape=("x",)),
     Example("quantize_store", nsa_index_cache.quantize_store, quantize_store, writes=("cache",), packed=("cache",)),
     Example("store", nsa_index_cache.store, store, writes=("cache",), packed=("cache",)),

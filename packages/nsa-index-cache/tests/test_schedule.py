@@ -11,7 +11,7 @@ from nsa_index_cache._runtime.device_functions import Indices
 
 @triton.jit
 def _record_kernel(lengths_ptr, total, per_tile, tiles, programs, out_ptr, FILL: tl.constexpr):
-    queries = Queries(0, 0, 0, 0, 0, 0, Indices(lengths_ptr, 1), total, per_tile, 0, 0)
+    queries = Queries(0, 0, 0, 0, 0, 0, None, Indices(lengths_ptr, 1), total, per_tile, 1, 0, 0, False)
     work = find_work(queries, Schedule(tiles, programs, 8000, FILL), tl.arange(0, 128), 2)
     tl.store(out_ptr + 3 * tl.program_id(0), work.tile)
     tl.store(out_ptr + 3 * tl.program_id(0) + 1, work.split)

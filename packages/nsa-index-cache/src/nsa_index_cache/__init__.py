@@ -9,8 +9,19 @@ from ._gather import gather
 from ._layout import allocate
 from ._quantize import quantize, quantize_store
 from ._runtime.precompile import precompile
-from ._scores import scores
+from ._scores import packed_scores, scores
 from ._store import store
 
-__all__ = ["allocate", "compat", "gather", "precompile", "quantize", "quantize_store", "reference", "scores", "store"]
+__all__ = [
+    "allocate",
+    "compat",
+    "gather",
+    "packed_scores",
+    "precompile",
+    "quantize",
+    "quantize_store",
+    "reference",
+    "scores",
+    "store",
+]
 __version__ = "0.2.0.dev0"

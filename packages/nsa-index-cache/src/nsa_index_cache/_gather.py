@@ -6,7 +6,7 @@ import torch
 
 from ._layout import KEY_DTYPES, check_cache, page_size_of
 from ._runtime.backend import Backend
-from ._runtime.checks import INDEX_DTYPES, check_cu_seqlens, check_dtype, check_int, check_tensor, is_traced
+from ._runtime.checks import INDEX_DTYPES, check_bool, check_cu_seqlens, check_dtype, check_int, check_tensor, is_traced
 from ._runtime.operation import operation
 from ._runtime.parameters import Batched, Cache, Free, Table
 from ._runtime.plan import Result
@@ -20,10 +20,12 @@ def gather_op(
     cu_seqlens: Batched | None,
     head_dim: int,
     dtype: torch.dtype,
+    fill: bool,
 ) -> tuple[Result, Result]:
     check_cache(cache, head_dim)
     check_int("num_tokens", num_tokens, 0)
     check_dtype("dtype", dtype, KEY_DTYPES)
+    check_bool("fill", fill)
     check_tensor("page_table", page_table, ["pages"], ["requests", "pages"], dtypes=INDEX_DTYPES, device=cache.device)
     if page_table.ndim != (1 if cu_seqlens is None else 2):
         raise ValueError(
@@ -47,21 +49,23 @@ def gather(
     cu_seqlens: torch.Tensor | None = None,
     head_dim: int = 128,
     dtype: torch.dtype = torch.float8_e4m3fn,
+    fill: bool = True,
     out: tuple[torch.Tensor | None, torch.Tensor | None] | None = None,
     backend: Backend = "auto",
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the keys `[num_tokens, head_dim]` and float32 scales `[num_tokens]` of one sequence or a packed batch.
 
-    A token on a bad page, past its table row or in no request gives zeros.
+    A token on a bad page or past its table row gives zeros.
 
     Args:
-        cache: uint8 `[pages, page_size * (head_dim + 4)]` or `[pages, page_size, head_dim + 4]`.
+        cache: uint8 `[pages, page_size * (head_dim + 4)]` or `[pages, page_size, (1,) head_dim + 4]`.
         page_table: int32 or int64 `[pages]` for one sequence, `[requests, pages]` for a batch.
         num_tokens: rows in the result. One sequence's table must cover them.
         cu_seqlens: for a batch, `[requests + 1]`; request r fills rows `cu_seqlens[r]:cu_seqlens[r + 1]`.
         head_dim: bytes in a key.
         dtype: what the keys' bytes mean, `float8_e4m3fn` or `float8_e4m3fnuz`.
+        fill: write zeros to the rows that are in no request. If False, they are left unwritten.
         out: where to put the two results. One that is None is not read, and comes back as None.
         backend: `"auto"`, `"triton"` or `"torch"`.
     """
-    return gather_op(cache, page_table, num_tokens, cu_seqlens, head_dim, dtype, out, backend)
+    return gather_op(cache, page_table, num_tokens, cu_seqlens, head_dim, dtype, fill, out, backend)

@@ -5,6 +5,7 @@ import torch
 from ._runtime.checks import check_int, check_tensor, check_word_aligned, is_traced
 
 KEY_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
+UNQUANTIZED_DTYPES = (torch.float16, torch.bfloat16)  # of keys that are only scored, and have no scales
 SCALE_BYTES = 4
 MAX_PAGE_BYTES = MAX_ROW_ELEMENTS = 2**30
 
@@ -30,14 +31,17 @@ def allocate(
 
 
 def page_size_of(cache: torch.Tensor, head_dim: int) -> int:
-    return cache.shape[1] if cache.ndim == 3 else cache.shape[1] // (head_dim + SCALE_BYTES)
+    return cache.shape[1] if cache.ndim > 2 else cache.shape[1] // (head_dim + SCALE_BYTES)
+
+
+def _by_token(width: int) -> list[list[int | str]]:
+    return [["pages", "page_size", width], ["pages", "page_size", 1, width]]
 
 
 def check_cache(cache: torch.Tensor, head_dim: int) -> None:
     check_int("head_dim", head_dim, 1)
     token_bytes = head_dim + SCALE_BYTES
-    flat = ["pages", f"page_size * {token_bytes}"]
-    check_tensor("cache", cache, flat, ["pages", "page_size", token_bytes], dtypes=[torch.uint8])
+    check_tensor("cache", cache, ["pages", f"page_size * {token_bytes}"], *_by_token(token_bytes), dtypes=[torch.uint8])
     if is_traced(head_dim):
         return
     if cache.shape[1] == 0 or (cache.ndim == 2 and cache.shape[1] % token_bytes):
@@ -52,3 +56,10 @@ def check_cache(cache: torch.Tensor, head_dim: int) -> None:
             f"cache must have contiguous pages a multiple of 4 bytes apart, got strides {list(cache.stride())}"
         )
     check_word_aligned("cache", cache)
+
+
+def check_unquantized_cache(cache: torch.Tensor, head_dim: int) -> None:
+    check_int("head_dim", head_dim, 1)
+    check_tensor("cache", cache, *_by_token(head_dim), dtypes=UNQUANTIZED_DTYPES)
+    if not 0 < cache.shape[1] <= MAX_ROW_ELEMENTS:
+        raise ValueError(f"cache must have pages of 1 to {MAX_ROW_ELEMENTS} tokens, got shape {list(cache.shape)}")

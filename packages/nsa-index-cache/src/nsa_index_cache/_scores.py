@@ -1,21 +1,70 @@
-"""Scoring the cached keys against queries."""
+"""Scoring keys against queries, from their pages or from a packed batch."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
 import torch
 
-from ._layout import KEY_DTYPES, MAX_ROW_ELEMENTS, check_cache, page_size_of
+from ._layout import (
+    KEY_DTYPES,
+    MAX_ROW_ELEMENTS,
+    UNQUANTIZED_DTYPES,
+    check_cache,
+    check_unquantized_cache,
+    page_size_of,
+)
 from ._runtime.backend import Backend
-from ._runtime.checks import INDEX_DTYPES, check_bool, check_int, check_table_rows, check_tensor
+from ._runtime.checks import INDEX_DTYPES, check_bool, check_int, check_table_rows, check_tensor, is_traced
 from ._runtime.operation import operation
 from ._runtime.parameters import Batched, Cache, Free, Table
 from ._runtime.plan import Result
 
 # A query's heads stay on the chip while a program loops over its keys.
 MAX_SCORED_HEADS, MAX_SCORED_DIM = 128, 256
+_FOR_GRADIENT = "compute the scores in PyTorch from the unquantised queries and keys"
 
 
-@operation(for_gradient="compute the scores in PyTorch from the unquantised queries and keys")
+def _check_queries(
+    q: torch.Tensor,
+    weights: torch.Tensor,
+    q_scales: torch.Tensor | None,
+    dtypes: Sequence[torch.dtype],
+    device: torch.device,
+) -> None:
+    check_tensor("q", q, ["queries", "heads", "head_dim"], dtypes=dtypes, device=device)
+    queries, heads, head_dim = q.shape
+    if heads > MAX_SCORED_HEADS or head_dim > MAX_SCORED_DIM:
+        raise ValueError(
+            f"q must have at most {MAX_SCORED_HEADS} heads of at most {MAX_SCORED_DIM}, got {heads} of {head_dim}"
+        )
+    check_tensor("weights", weights, [queries, heads], dtypes=[torch.float32], device=device)
+    if q_scales is not None:
+        check_tensor("q_scales", q_scales, [queries, heads], dtypes=[torch.float32], device=device)
+
+
+def _check_rows(
+    queries: int, page_table: torch.Tensor, cu_seqlens: torch.Tensor | None, rows: torch.Tensor | None, per_row: int
+) -> None:
+    check_int("queries_per_row", per_row, 1, MAX_ROW_ELEMENTS)
+    if is_traced(per_row):
+        return
+    if per_row == 1:
+        check_table_rows("q", queries, page_table, cu_seqlens, rows)
+    elif rows is not None or cu_seqlens is not None:
+        raise ValueError(f"queries_per_row must be 1 with rows or cu_seqlens, got {per_row}")
+    elif queries > page_table.shape[0] * per_row:
+        raise ValueError(
+            f"q must have at most {per_row} queries for each of page_table's {page_table.shape[0]} rows, got {queries}"
+        )
+
+
+def _result(queries: int, max_len: int, fill: bool) -> Result:
+    check_bool("fill", fill)
+    check_int("max_len", max_len, 0, MAX_ROW_ELEMENTS)
+    return Result("out", (queries, max_len), torch.float32)
+
+
+@operation(for_gradient=_FOR_GRADIENT)
 def scores_op(
     cache: Cache,
     page_table: Table,
@@ -25,29 +74,19 @@ def scores_op(
     q_scales: Batched | None,
     cu_seqlens: Batched | None,
     rows: Batched | None,
+    queries_per_row: Annotated[int, Free()],
     max_len: Annotated[int | None, Free()],
     fill: bool,
 ) -> Result:
-    check_tensor("cache", cache)
-    device = cache.device
-    check_tensor("q", q, ["queries", "heads", "head_dim"], dtypes=KEY_DTYPES, device=device)
-    queries, heads, head_dim = q.shape
-    if heads > MAX_SCORED_HEADS or head_dim > MAX_SCORED_DIM:
-        raise ValueError(
-            f"q must have at most {MAX_SCORED_HEADS} heads of at most {MAX_SCORED_DIM}, got {heads} of {head_dim}"
-        )
-    check_cache(cache, head_dim)
+    check_tensor("cache", cache, dtypes=[torch.uint8, *UNQUANTIZED_DTYPES])
+    device, quantized = cache.device, cache.dtype == torch.uint8
+    _check_queries(q, weights, q_scales, KEY_DTYPES if quantized else [cache.dtype], device)
+    queries, _, head_dim = q.shape
+    (check_cache if quantized else check_unquantized_cache)(cache, head_dim)
     check_tensor("page_table", page_table, ["requests", "pages"], dtypes=INDEX_DTYPES, device=device)
-    check_tensor("weights", weights, [queries, heads], dtypes=[torch.float32], device=device)
-    if q_scales is not None:
-        check_tensor("q_scales", q_scales, [queries, heads], dtypes=[torch.float32], device=device)
     check_tensor("lengths", lengths, [queries], dtypes=INDEX_DTYPES, device=device)
-    check_table_rows("q", queries, page_table, cu_seqlens, rows)
-    check_bool("fill", fill)
-    if max_len is None:
-        max_len = page_table.shape[1] * page_size_of(cache, head_dim)
-    check_int("max_len", max_len, 0, MAX_ROW_ELEMENTS)
-    return Result("out", (queries, max_len), torch.float32)
+    _check_rows(queries, page_table, cu_seqlens, rows, queries_per_row)
+    return _result(queries, page_table.shape[1] * page_size_of(cache, head_dim) if max_len is None else max_len, fill)
 
 
 def scores(
@@ -60,6 +99,7 @@ def scores(
     q_scales: torch.Tensor | None = None,
     cu_seqlens: torch.Tensor | None = None,
     rows: torch.Tensor | None = None,
+    queries_per_row: int = 1,
     max_len: int | None = None,
     fill: bool = True,
     out: torch.Tensor | None = None,
@@ -72,18 +112,87 @@ def scores(
     It has no gradient: `backward` through a new result raises.
 
     Args:
-        cache: uint8 `[pages, page_size * (head_dim + 4)]` or `[pages, page_size, head_dim + 4]`.
+        cache: uint8 `[pages, page_size * (head_dim + 4)]` or `[pages, page_size, (1,) head_dim + 4]`. Or unquantised
+            keys, whose scales are 1: float16 or bfloat16 `[pages, page_size, (1,) head_dim]`.
         page_table: int32 or int64 `[requests, pages]`.
-        q: `[queries, heads, head_dim]` in the keys' dtype, `float8_e4m3fn` or `float8_e4m3fnuz`.
+        q: `[queries, heads, head_dim]` in the keys' dtype: `float8_e4m3fn` or `float8_e4m3fnuz` for a uint8 cache.
         weights: float32 `[queries, heads]`.
         lengths: int32 or int64 `[queries]`, how many positions each query may see.
         q_scales: float32 `[queries, heads]`, as `quantize` gives them with q. They multiply the weights.
         cu_seqlens: `[requests + 1]`; queries `cu_seqlens[r]:cu_seqlens[r + 1]` use row r, and share its reads.
             Decreasing totals give unspecified scores.
-        rows: `[queries]`, each query's row, instead of `cu_seqlens`. With neither, query i uses row i.
+        rows: `[queries]`, each query's row, instead of `cu_seqlens`.
+        queries_per_row: with neither, query i uses row `i // queries_per_row`. For draft tokens.
         max_len: positions in the result; by default all that the table covers.
         fill: write -inf from each length on. If False, those places are left unwritten and cost no time.
         out: where to put the result.
         backend: `"auto"`, `"triton"` or `"torch"`.
     """
-    return scores_op(cache, page_table, q, weights, lengths, q_scales, cu_seqlens, rows, max_len, fill, out, backend)
+    return scores_op(
+        cache, page_table, q, weights, lengths, q_scales, cu_seqlens, rows, queries_per_row, max_len, fill, out, backend
+    )
+
+
+@operation(for_gradient=_FOR_GRADIENT)
+def packed_scores_op(
+    keys: Batched,
+    scales: Batched | None,
+    q: Batched,
+    weights: Batched,
+    starts: Batched,
+    ends: Batched,
+    q_scales: Batched | None,
+    max_len: Annotated[int | None, Free()],
+    fill: bool,
+    relative: bool,
+) -> Result:
+    check_tensor("keys", keys, ["tokens", "head_dim"], dtypes=KEY_DTYPES + UNQUANTIZED_DTYPES)
+    tokens, device = keys.shape[0], keys.device
+    if keys.dtype in KEY_DTYPES:
+        check_tensor("scales", scales, [tokens], [tokens, 1], dtypes=[torch.float32], device=device)
+    elif scales is not None:
+        raise TypeError(f"scales must be None for keys of {keys.dtype}, got {type(scales).__name__}")
+    _check_queries(q, weights, q_scales, [keys.dtype], device)
+    check_tensor("q", q, ["queries", "heads", keys.shape[1]])
+    check_int("head_dim", keys.shape[1], 1)
+    check_tensor("starts", starts, [q.shape[0]], dtypes=INDEX_DTYPES, device=device)
+    check_tensor("ends", ends, [q.shape[0]], dtypes=INDEX_DTYPES, device=device)
+    check_bool("relative", relative)
+    return _result(q.shape[0], tokens if max_len is None else max_len, fill)
+
+
+def packed_scores(
+    keys: torch.Tensor,
+    scales: torch.Tensor | None,
+    q: torch.Tensor,
+    weights: torch.Tensor,
+    starts: torch.Tensor,
+    ends: torch.Tensor,
+    *,
+    q_scales: torch.Tensor | None = None,
+    max_len: int | None = None,
+    fill: bool = True,
+    relative: bool = True,
+    out: torch.Tensor | None = None,
+    backend: Backend = "auto",
+) -> torch.Tensor:
+    """Return `scores` for unpaged keys, such as `gather` gives: float32 `[queries, max_len]`.
+
+    Query t scores the keys from `starts[t]` up to `ends[t]`. Within that range, a key past the last scores -inf, and
+    so do all if the start is negative. It has no gradient: `backward` through a new result raises.
+
+    Args:
+        keys: `[tokens, head_dim]` in `float8_e4m3fn` or `float8_e4m3fnuz`, or unquantised in float16 or bfloat16.
+        scales: float32 `[tokens]` or `[tokens, 1]` for fp8 keys, and None for unquantised ones.
+        q: `[queries, heads, head_dim]` in the keys' dtype.
+        weights: float32 `[queries, heads]`.
+        starts: int32 or int64 `[queries]`, each query's first key. Neighbours with the same one share their reads.
+        ends: int32 or int64 `[queries]`, the key after its last.
+        q_scales: float32 `[queries, heads]`, as `quantize` gives them with q. They multiply the weights.
+        max_len: columns in the result; by default `tokens`.
+        fill: write -inf outside each range. If False, those places are left unwritten and cost no time.
+        relative: column j is key `starts[t] + j`. If False, it is key j.
+        out: where to put the result.
+        backend: `"auto"`, `"triton"` or `"torch"`.
+    """
+    return packed_scores_op(keys, scales, q, weights, starts, ends, q_scales, max_len, fill, relative, out, backend)

@@ -41,7 +41,7 @@ def store(
     """Write each token's key and scale to its slot, in one launch. The write records no gradient.
 
     Args:
-        cache: uint8 `[pages, page_size * (head_dim + 4)]` or `[pages, page_size, head_dim + 4]`. Either way a
+        cache: uint8 `[pages, page_size * (head_dim + 4)]` or `[pages, page_size, (1,) head_dim + 4]`. Either way a
             page holds all its keys, then all its scales.
         slots: int32 or int64 `[tokens]`. A slot that is negative or past the end is skipped.
         keys: `float8_e4m3fn` or `float8_e4m3fnuz` `[tokens, head_dim]`, or None to leave the keys as they are.

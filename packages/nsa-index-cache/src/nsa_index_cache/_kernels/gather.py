@@ -27,19 +27,23 @@ def _nearby_requests(cu_seqlens, num_requests, first_token, last_token):
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def index_gather_kernel(cache, table, tokens, keys, scales, TILE: tl.constexpr, OVERLAP: tl.constexpr):
+def index_gather_kernel(
+    cache, table, tokens, keys, scales, FILL: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr
+):
     wait_for_earlier_kernels(OVERLAP)
     first_token = tl.program_id(0).to(tl.int64) * TILE.tokens
     token = first_token + tl.arange(0, TILE.tokens)
-    exists = token < tokens
+    written = token < tokens
     if table.cu_seqlens is None:
-        position, listed = token, exists
+        position, listed = token, written
         entry = position // cache.PAGE_SIZE * table.column_stride
     else:
         low, count = _nearby_requests(table.cu_seqlens, table.num_requests, first_token, first_token + TILE.tokens - 1)
         nearby = Indices(table.cu_seqlens.ptr + low * table.cu_seqlens.stride, table.cu_seqlens.stride)
         request, start, owned = find_owner(nearby, count, token, tokens)
         position = token - start
+        if not FILL:
+            written = owned
         listed = owned & (position // cache.PAGE_SIZE < table.width)
         entry = (low + request) * table.row_stride + position // cache.PAGE_SIZE * table.column_stride
     page = tl.load(table.ptr + entry, mask=listed, other=-1)
@@ -53,9 +57,9 @@ def index_gather_kernel(cache, table, tokens, keys, scales, TILE: tl.constexpr, 
             column = (first + tl.arange(0, TILE.columns))[None, :]
             key = tl.load(key_ptr[:, None] + column, mask=real[:, None] & (column < cache.HEAD_DIM), other=0)
             target = token[:, None] * keys.row_stride + column.to(tl.int64) * keys.column_stride
-            tl.store(keys.ptr + target, key, mask=exists[:, None] & (column < cache.HEAD_DIM))
+            tl.store(keys.ptr + target, key, mask=written[:, None] & (column < cache.HEAD_DIM))
     if scales is not None:
-        tl.store(scales.ptr + token * scales.stride, scale, mask=exists)
+        tl.store(scales.ptr + token * scales.stride, scale, mask=written)
 
 
 @gather_op.plan
@@ -65,6 +69,7 @@ def plan_gather(
     num_tokens: int,
     cu_seqlens: torch.Tensor | None,
     head_dim: int,
+    fill: bool,
     keys: torch.Tensor | None,
     scales: torch.Tensor | None,
 ) -> Launch:
@@ -77,6 +82,7 @@ def plan_gather(
         tokens=num_tokens,
         keys=matrix(keys, tl.uint8),
         scales=vector(scales),
+        FILL=fill,
         TILE=tile,
         num_warps=NUM_WARPS,
     )

@@ -16,6 +16,7 @@ class IndexCache(NamedTuple):
     PAGE_STRIDE: int  # a constant, because Triton would not see that a stride such as 132 is a multiple of 4
     PAGE_SIZE: int
     HEAD_DIM: int
+    STRIDED: bool = False  # tells it from the `StridedKeys` that `scores` may take in its place
 
 
 def cache_group(cache: torch.Tensor, head_dim: int) -> IndexCache:

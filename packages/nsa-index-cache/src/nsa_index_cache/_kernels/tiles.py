@@ -15,7 +15,7 @@ GATHER_TILE = 16384  # on an H100, 8,192 take 7% longer for 131,072 tokens
 QUANTIZE_TILE = 2048  # on an H200, 4,096 take 5% longer for 16,384 keys, and 1,024 take 9% longer for 262,144
 MAX_TOKENS = MAX_COLUMNS = 512
 
-# For `scores`.
+# For `scores` and `packed_scores`.
 SCORED_KEYS, FILL_TILE = 64, 1024
 MIN_SPLIT_KEYS = 128  # fewer are not worth loading the queries for
 MAX_QUERIES, MAX_QUERY_BYTES, MAX_QUERY_HEADS = 4, 32768, 256  # that one program holds
@@ -23,7 +23,7 @@ SCHEDULED_TILES = 128  # of queries, that share out their programs
 LEAST_SPLITS = 4  # for each tile, on average, so that most programs can go where the keys are
 EVEN_SPLIT_KEYS = 256  # if even shares are this short, reading all the lengths costs more than uneven ones could save
 # The portable kernel shares its stages between the table's entries and the keys. Wider keys leave room for fewer.
-STAGES, WIDE_KEY_STAGES = 5, 2
+STAGES, UNPAGED_STAGES, WIDE_KEY_STAGES = 5, 3, 2
 PROGRAMS_PER_MULTIPROCESSOR = 12  # of that kernel: a multiple of however many fit
 # Hopper's kernel, by the heads of all a tile's queries: the programs whose registers fit a multiprocessor, and their
 # stages. On an H200, one stage more takes 2 to 4% longer for one or two queries, and one fewer 4% longer for one.
@@ -52,13 +52,13 @@ def key_tile(head_dim: int, elements: int) -> KeyTile:
     return KeyTile(min(elements // columns, MAX_TOKENS), columns)
 
 
-def scores_tile(q: torch.Tensor, requests: int, operand_bytes: int) -> tuple[ScoresTile, int]:
+def scores_tile(q: torch.Tensor, per_request: int, operand_bytes: int, paged: bool) -> tuple[ScoresTile, int]:
     """A tile, and how many neighbouring queries a program takes: those of one request, if they fit."""
-    queries, heads, head_dim = q.shape
+    _, heads, head_dim = q.shape
     heads, dim = max(power_of_two_above(heads), MIN_DOT), max(power_of_two_above(head_dim), 2 * MIN_DOT)
     most = min(min(MAX_QUERY_BYTES // dim // operand_bytes, MAX_QUERY_HEADS) // heads, MAX_QUERIES)
-    per_tile = maximum(minimum(ceil_div(queries, maximum(requests, 1)), most), 1)
-    stages = STAGES if dim <= 128 else WIDE_KEY_STAGES
+    per_tile = maximum(minimum(per_request, most), 1)
+    stages = WIDE_KEY_STAGES if dim > 128 else STAGES if paged else UNPAGED_STAGES
     tile = ScoresTile(fixed(power_of_two_above(per_tile)), heads, dim, SCORED_KEYS, stages, PROGRAMS_PER_MULTIPROCESSOR)
     return tile, per_tile
 

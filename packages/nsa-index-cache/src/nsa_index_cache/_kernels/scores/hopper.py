@@ -1,4 +1,4 @@
-"""`scores` for Hopper, in Gluon, for pages that hold whole tiles of 64 keys.
+"""Scoring for Hopper, in Gluon, for fp8 keys that are unpaged or whose pages hold whole tiles of 64.
 
 A program is one warp group. Several share a multiprocessor, so that one's wgmma runs while another sums its products.
 The keys are the rows of a product, and the heads of the tile's queries its columns. Four threads hold each row, two
@@ -20,7 +20,8 @@ from ..._runtime.device_functions import aligned, is_real, wait_for_earlier_kern
 from ..._runtime.device_gluon import async_load, barrier, copy_vectors, uniform
 from ..pages import locate
 from ..tiles import FILL_TILE, SCHEDULED_TILES, SCORED_KEYS
-from .schedule import fill_past_lengths, find_work, lengths_and_rows, load_weights, split_bounds
+from .keys import count_unpaged_keys
+from .schedule import fill_unseen, find_work, lengths_and_rows, load_weights, locate_scores, split_bounds
 
 _KEYS, _FILL_TILE, _SCHEDULED_TILES = map(gl.constexpr, (SCORED_KEYS, FILL_TILE, SCHEDULED_TILES))
 _BY_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
@@ -90,6 +91,17 @@ def _copy_keys(cache, pages, lane, first, keys, scales):
 
 
 @gluon.jit
+def _copy_unpaged_keys(cache, row, count, first, keys, scales):
+    """Likewise for the keys from `row` on, of which only `count` are real."""
+    key = gl.arange(0, _KEYS, gl.SliceLayout(1, _COPIED))
+    keys_ptr = (cache.ptr + (row + first) * cache.HEAD_DIM).to(gl.pointer_type(gl.float8e4nv))
+    copy_vectors(keys, keys_ptr + key * cache.HEAD_DIM, key < count - first)
+    key = gl.arange(0, _KEYS, _BY_THREAD)
+    async_load(scales, cache.scales_ptr + (row + first + key) * cache.scale_stride, key < count - first)
+    async_copy.commit_group()
+
+
+@gluon.jit
 def _multiply(keys, q, COLUMNS: gl.constexpr):
     unused = gl.zeros([_KEYS, COLUMNS], gl.float32, _products_layout(COLUMNS))
     return warpgroup_mma(keys, q.permute((1, 0)), unused, use_acc=False, is_async=True)
@@ -135,25 +147,34 @@ def hopper_scores_kernel(cache, table, queries, schedule, out, TILE: gl.constexp
     member = gl.arange(0, TILE.queries, gl.SliceLayout(0, SCORES))
     lengths, rows = lengths_and_rows(queries, table, work, work.first_query + member, schedule.max_len)
     key = gl.arange(0, _KEYS, gl.SliceLayout(1, SCORES))[:, None]
-    out_ptr = out.ptr + (work.first_query + member[None, :]) * out.row_stride + key.to(gl.int64) * out.column_stride
+    out_ptr = (
+        locate_scores(queries, out, work.first_query + member, rows)[None, :] + key.to(gl.int64) * out.column_stride
+    )
 
-    # One pass for each row of the table that the tile's queries use.
+    # One pass for each row that the tile's queries use.
     row = gl.max(rows, 0)
     while uniform((row >= -1).to(gl.int32)) != 0:
         seen = gl.where(rows == row, lengths, 0)
         start, stop = split_bounds(gl.max(seen, 0), work, _KEYS)
         start, stop = uniform(start), uniform(stop)
         if start < stop:
-            pages, room = _find_pages(cache, table, row, start, stop), seen[None, :] - key
-            real_tiles = 0  # a bit for each tile that is on its way
-            for i in gl.static_range(AHEAD):
-                real_tiles |= _copy_keys(cache, pages, i, start + i * _KEYS, keys.index(i), scales.index(i)) << i
+            room = seen[None, :] - key
+            real_tiles = 0  # a bit for each tile of a page that is on its way
+            if queries.starts is not None:
+                count = uniform(count_unpaged_keys(cache, row, stop))
+                for i in gl.static_range(AHEAD):
+                    _copy_unpaged_keys(cache, row, count, start + i * _KEYS, keys.index(i), scales.index(i))
+            else:
+                pages = _find_pages(cache, table, row, start, stop)
+                for i in gl.static_range(AHEAD):
+                    real_tiles |= _copy_keys(cache, pages, i, start + i * _KEYS, keys.index(i), scales.index(i)) << i
 
             stage, free, lane = 0, AHEAD, AHEAD
             for first in range(start, stop, _KEYS):
                 ahead, sums = first + AHEAD * _KEYS, None
-                if lane == 0:
-                    pages = _find_pages(cache, table, row, ahead, stop)
+                if queries.starts is None:
+                    if lane == 0:
+                        pages = _find_pages(cache, table, row, ahead, stop)
                 async_copy.wait_group(AHEAD - 1)
                 barrier()
                 fence_async_shared()
@@ -162,11 +183,16 @@ def hopper_scores_kernel(cache, table, queries, schedule, out, TILE: gl.constexp
                 for step in gl.static_range(1, STEPS):
                     sums = _add_heads(sums, warpgroup_mma_wait(0, deps=[pending]), weights[step - 1])
                     pending = _multiply(keys.index(stage), q.index(step), COLUMNS)
-                real_tiles |= _copy_keys(cache, pages, lane, ahead, keys.index(free), scales.index(free)) << AHEAD
+                if queries.starts is not None:
+                    _copy_unpaged_keys(cache, row, count, ahead, keys.index(free), scales.index(free))
+                    real = key < count - first
+                else:
+                    real_tiles |= _copy_keys(cache, pages, lane, ahead, keys.index(free), scales.index(free)) << AHEAD
+                    real = real_tiles & 1 != 0
                 sums = _add_heads(sums, warpgroup_mma_wait(0, deps=[pending]), weights[STEPS - 1])
                 sums = gl.sum(gl.reshape(sums, [_KEYS, TILE.queries, 8 // TILE.queries]), 2)
                 score = gl.convert_layout(sums, SCORES, assert_trivial=True) * scale[:, None]
-                score = gl.where(real_tiles & 1 != 0, score, float("-inf"))
+                score = gl.where(real, score, float("-inf"))
                 gl.store(out_ptr + gl.cast(first, gl.int64) * out.column_stride, score, mask=first < room)
                 stage, free = gl.where(stage == AHEAD, 0, stage + 1), stage
                 lane, real_tiles = (lane + 1) & 31, real_tiles >> 1
@@ -175,4 +201,4 @@ def hopper_scores_kernel(cache, table, queries, schedule, out, TILE: gl.constexp
         row = gl.max(gl.where(rows < row, rows, -2), 0)
     async_copy.wait_group(0)
     if schedule.FILL:
-        fill_past_lengths(queries, work, out, schedule.max_len, gl.arange(0, _FILL_TILE, _BY_THREAD))
+        fill_unseen(queries, work, out, schedule.max_len, gl.arange(0, _FILL_TILE, _BY_THREAD))

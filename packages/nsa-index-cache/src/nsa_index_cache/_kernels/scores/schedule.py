@@ -2,6 +2,8 @@
 
 The grid is fixed by the shapes. The programs read the lengths, and share themselves out so that a long request gets
 more of them than a short one. Gluon kernels call these functions too, so their callers make each `arange`.
+
+Unpaged keys have no table. A query's row is then its first key, from which its positions count.
 """
 
 from typing import Any, NamedTuple
@@ -26,11 +28,14 @@ class Queries(NamedTuple):
     dim_stride: int
     weights: Matrix | None
     scales: Matrix | None
-    lengths: Indices | None
+    starts: Indices | None  # among unpaged keys
+    ends: Indices | None  # without starts, these are lengths
     total: Unspecialized
     per_tile: Unspecialized
+    per_row: int
     HEADS: int
-    FORMAT: int
+    FORMAT: int | None  # of fp8
+    ABSOLUTE: bool  # whether position 0 goes in the column of its key's index, and not in column 0
 
 
 class Schedule(NamedTuple):
@@ -51,9 +56,24 @@ class Work(NamedTuple):
 
 
 @triton.jit
+def _clamped(count, max_len):
+    return tl.minimum(tl.maximum(count, 0), max_len).to(tl.int32)
+
+
+@triton.jit
+def _load_starts(queries, query, exists):
+    return tl.load(queries.starts.ptr + query * queries.starts.stride, mask=exists, other=0).to(tl.int64)
+
+
+@triton.jit
 def _load_lengths(queries, query, exists, max_len):
-    lengths = tl.load(queries.lengths.ptr + query * queries.lengths.stride, mask=exists, other=0)
-    return tl.minimum(tl.maximum(lengths, 0), max_len).to(tl.int32)
+    lengths = tl.load(queries.ends.ptr + query * queries.ends.stride, mask=exists, other=0)
+    if queries.ABSOLUTE:
+        lengths = _clamped(lengths, max_len) - _clamped(_load_starts(queries, query, exists), max_len)
+    elif queries.starts is not None:
+        starts = _load_starts(queries, query, exists)
+        lengths = tl.maximum(lengths, starts) - starts  # so that a very negative end cannot wrap round
+    return _clamped(lengths, max_len)
 
 
 @triton.jit
@@ -89,9 +109,7 @@ def find_work(queries, schedule, tile, QUERIES: tl.constexpr):
 
 
 @triton.jit
-def lengths_and_rows(queries, table, work, query, max_len):
-    """A query's row of the table is -1 if it has none, and -2 if the query is not one of this tile's."""
-    lengths = _load_lengths(queries, query, query < work.last_query, max_len)
+def _table_rows(queries, table, work, query):
     # Where each request has one tile of drafts, this spares a bisection, which takes 2 µs on an H200.
     request, is_its_tile = work.tile, False
     if table.cu_seqlens is not None:
@@ -101,8 +119,28 @@ def lengths_and_rows(queries, table, work, query, max_len):
         rows = query * 0 + request
     else:
         rows, has_row = find_row(table, query, queries.total)
-        rows = tl.where(has_row, rows, -1)
+        rows = tl.where(has_row, rows // queries.per_row, -1)
+    return rows
+
+
+@triton.jit
+def lengths_and_rows(queries, table, work, query, max_len):
+    """A query's row is -1 if it has none, and -2 if the query is not one of this tile's."""
+    lengths = _load_lengths(queries, query, query < work.last_query, max_len)
+    if queries.starts is not None:
+        rows = tl.maximum(_load_starts(queries, query, query < work.last_query), -1)
+    else:
+        rows = _table_rows(queries, table, work, query)
     return lengths, tl.where(query < work.last_query, rows, -2)
+
+
+@triton.jit
+def locate_scores(queries, out, query, rows):
+    """Where each query's score of position 0 goes."""
+    out_ptr = out.ptr + query * out.row_stride
+    if queries.ABSOLUTE:
+        out_ptr += tl.maximum(rows, 0) * out.column_stride
+    return out_ptr
 
 
 @triton.jit
@@ -122,15 +160,25 @@ def load_weights(queries, query, head, exists):
 
 
 @triton.jit
-def fill_past_lengths(queries, work, out, max_len, column):
-    """`column` is an `arange` of as many scores as to write at a time."""
+def _fill(work, out, query, low, high, column):
+    """This program's share of a query's columns from `low` up to `high`."""
     STEP: tl.constexpr = column.shape[0]
+    aligned_low = low // 32 * 32  # so that a warp writes whole lines
+    start, stop = split_bounds(tl.where(low < high, high - aligned_low, 0), work, STEP)
+    for first in runtime_range(aligned_low + start, aligned_low + stop, STEP):
+        place = first + column
+        score_ptr = out.ptr + query * out.row_stride + place.to(tl.int64) * out.column_stride
+        tl.store(score_ptr, float("-inf"), mask=(place >= low) & (place < high))
+
+
+@triton.jit
+def fill_unseen(queries, work, out, max_len, column):
+    """`column` is an `arange` of as many scores as to write at a time."""
     for i in runtime_range((work.last_query - work.first_query).to(tl.int32)):
         query = work.first_query + i
-        length = _load_lengths(queries, query, True, max_len)
-        aligned_length = length // 32 * 32  # so that a warp writes whole lines
-        start, stop = split_bounds(tl.where(length < max_len, max_len - aligned_length, 0), work, STEP)
-        for first in runtime_range(aligned_length + start, aligned_length + stop, STEP):
-            position = first + column
-            score_ptr = out.ptr + query * out.row_stride + position.to(tl.int64) * out.column_stride
-            tl.store(score_ptr, float("-inf"), mask=(position >= length) & (position < max_len))
+        end = _load_lengths(queries, query, True, max_len)
+        if queries.ABSOLUTE:
+            start = _clamped(_load_starts(queries, query, True), max_len)
+            _fill(work, out, query, start * 0, start, column)
+            end += start
+        _fill(work, out, query, end, max_len, column)
