@@ -32,7 +32,7 @@ def test_round_trip(scale_format, key_dtype, scale_dtype, layout, compiled, plac
     function(place(k), cache, slots, scale_format, dst_k, dst_scale, table, totals)
     for read, expected in zip((dst_k, dst_scale), quantized_one_by_one(k, scale_format == "ue8m0", FP8), strict=True):
         assert_same_bits(as_bytes(read[:4]), as_bytes(expected[:4]))
-        assert not as_bytes(read[4]).any()
+        assert (read[4].float() == 1).all()  # a spare row stays as it is
 
 
 def test_refusals_use_vllms_names(place):

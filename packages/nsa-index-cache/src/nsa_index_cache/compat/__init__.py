@@ -1,7 +1,11 @@
-"""SGLang's and vLLM's names for these operations, with their parameter names."""
+"""Other projects' names for these operations, with their parameter names, in a module for each project.
 
-from ._sglang import GetK, GetKAndS, GetS, SetK, SetKAndS, SetS
-from ._vllm import cp_gather_indexer_k_quant_cache, indexer_k_quant_and_cache
+The same name has different parameters in different projects, so only the first release's names are also here.
+"""
+
+from . import deep_gemm, sglang, vllm
+from .sglang import GetK, GetKAndS, GetS, SetK, SetKAndS, SetS
+from .vllm import cp_gather_indexer_k_quant_cache, indexer_k_quant_and_cache
 
 __all__ = [
     "GetK",
@@ -11,5 +15,8 @@ __all__ = [
     "SetKAndS",
     "SetS",
     "cp_gather_indexer_k_quant_cache",
+    "deep_gemm",
     "indexer_k_quant_and_cache",
+    "sglang",
+    "vllm",
 ]

@@ -16,6 +16,8 @@ from .._runtime.checks import INDEX_DTYPES, check_int, check_tensor
 from .._runtime.compat import renaming
 from .._store import store
 
+__all__ = ["GetK", "GetKAndS", "GetS", "SetK", "SetKAndS", "SetS"]
+
 _with_their_names = renaming(
     cache="buf", slots="loc", keys="index_k", scales="index_k_scale", page_table="page_indices", num_tokens="seq_len"
 )
@@ -33,7 +35,7 @@ def _head_dim(pool: Any, buf: torch.Tensor) -> int:
         )
     if not isinstance(buf, torch.Tensor):
         raise TypeError(f"buf must be a torch.Tensor, got {type(buf).__name__}")
-    if buf.ndim not in (2, 3) or page_size_of(buf, head_dim) != page_size:
+    if buf.ndim not in (2, 3, 4) or page_size_of(buf, head_dim) != page_size:
         raise ValueError(
             f"buf must have shape [pages, {page_size * (head_dim + SCALE_BYTES)}] to match pool, got {list(buf.shape)}"
         )
