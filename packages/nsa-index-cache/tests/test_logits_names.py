@@ -5,6 +5,7 @@ import torch
 
 import nsa_index_cache
 from nsa_index_cache.compat import deep_gemm, vllm
+from testkit.buffers import Footprint
 from testkit.examples import map_tensors, replace, tensors_of, to_device
 from testkit.runtime import count_plans
 
@@ -168,14 +169,13 @@ def test_what_cannot_be_honoured_is_refused(name, changed, change, message):
 def test_after_precompile_a_call_is_one_launch_and_no_other_work(name, offline):
     driver, (function, largest, _) = offline(compiling=False), drop_in(name, 200)
     nsa_index_cache.precompile(function, **largest)
-    calls = [drop_in(name, size)[1] for size in (1, 2, 3, 16, 199)]
     plans, driver.looked_up = count_plans(), []
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
-        for arguments in calls:
-            function(**arguments)
-    assert (count_plans(), driver.looked_up, len(driver.launches)) == (plans, [], len(calls))
-    free = {"alias", "as_strided", "empty_strided", "flatten", "slice", "view"}
-    assert {event.name.removeprefix("aten::") for event in profile.events()} <= free
+    for size in (1, 2, 3, 16, 199):
+        _, arguments, _ = drop_in(name, size)
+        with Footprint() as made:
+            logits = function(**arguments)
+        assert made.total == len(logits) * logits.stride(0)  # PyTorch made nothing but the result
+    assert (count_plans(), driver.looked_up, len(driver.launches)) == (plans, [], 5)
 
 
 @pytest.mark.gpu
