@@ -7,6 +7,7 @@ from .._layout import KEY_DTYPES, SCALE_BYTES
 from .._quantize import quantize_store
 from .._runtime.checks import check_dtype, check_int, check_tensor, check_writable
 from .._runtime.compat import engine_fp8_dtype, renaming
+from .._runtime.torch_functions import bits, find_owners
 from ._logits import empty_schedule, packed_logits, paged_logits, values_and_scales
 
 __all__ = [
@@ -65,15 +66,15 @@ def cp_gather_indexer_k_quant_cache(
     check_writable("dst_scale", dst_scale)
 
     # torch.compile cannot follow a write through a view of another dtype, and not all bytes have such a view.
-    in_place = not torch.compiler.is_compiling() and tokens and (not as_bytes or _has_float_view(dst_scale))
-    if in_place:
-        keys, scales = dst_k.view(torch.float8_e4m3fn), dst_scale.view(torch.float32).flatten()
-    else:
-        keys, scales = dst_k.view(torch.float8_e4m3fn).clone(), dst_scale.flatten().clone().view(torch.float32).clone()
-    gather(kv_cache, block_table, tokens, cu_seqlens=cu_seq_lens, head_dim=head_dim, fill=False, out=(keys, scales))
-    if not in_place:
-        dst_k.copy_(keys.view(dst_k.dtype))
-        dst_scale.copy_(scales.view(dst_scale.dtype).view(dst_scale.shape))
+    if not torch.compiler.is_compiling() and tokens and (not as_bytes or _has_float_view(dst_scale)):
+        out = dst_k.view(torch.float8_e4m3fn), dst_scale.view(torch.float32).flatten()
+        gather(kv_cache, block_table, tokens, cu_seqlens=cu_seq_lens, head_dim=head_dim, fill=False, out=out)
+        return
+    gathered = gather(kv_cache, block_table, tokens, cu_seqlens=cu_seq_lens, head_dim=head_dim)
+    in_request = find_owners(cu_seq_lens, tokens)[0] >= 0
+    for dst, part in zip((dst_k, dst_scale), gathered, strict=True):
+        new, written = part.view(dst.dtype).view(dst.shape), in_request if dst.ndim == 1 else in_request[:, None]
+        dst.copy_(torch.where(written, bits(new), bits(dst)).view(dst.dtype))
 
 
 def _has_float_view(scale_bytes: torch.Tensor) -> bool:
