@@ -1,5 +1,6 @@
 """Keys of 128 in pages of 64, to random slots and from shuffled pages of a cache of 2 million tokens."""
 
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -8,6 +9,7 @@ import torch
 import nsa_index_cache
 from benchkit import cuda_peers, peers, plain
 from benchkit.workload import SWEEP_SIZES, HostWorkload, Workload, uneven_lengths, within
+from nsa_index_cache import compat
 
 PAGES, TOKEN_BYTES = 32768, 132
 POOL = SimpleNamespace(index_page_size=64, index_key_bytes_per_token=128)
@@ -191,6 +193,92 @@ def scores(requests, queries_each, context, table_tokens=None, heads=64, uneven=
     )
 
 
+def unquantized_scores(requests, context):
+    def make():
+        a = scoring_inputs(even_lengths(requests, context), 1, context)
+        a.cache, a.q = random_keys(len(a.cache), 64), random_keys(requests, 64)
+        return a
+
+    def in_torch(a):
+        products = (a.q @ a.cache[a.table].flatten(1, 2).mT).relu_()
+        return (a.weights.bfloat16()[:, None] @ products)[:, 0].float()
+
+    return Workload(
+        f"`scores` {requests} x {context:,}, bfloat16 keys",
+        make,
+        lambda a, backend: nsa_index_cache.scores(a.cache, a.table, a.q, a.weights, a.lengths, backend=backend),
+        {"torch": in_torch},
+        moved_bytes=requests * context * (256 + 4),
+        copy_limit=None,
+        agree=within(1e-2),
+    )
+
+
+def packed_inputs(requests, queries_each, context, heads=64):
+    """Each request's queries are its last positions."""
+    query = torch.arange(requests * queries_each, dtype=torch.int32, device="cuda")
+    starts, lengths = query // queries_each * context, query % queries_each + (context - queries_each + 1)
+    return SimpleNamespace(
+        kv=nsa_index_cache.quantize(random_keys(requests * context)),
+        q=nsa_index_cache.quantize(random_keys(len(query), heads))[0],
+        weights=torch.randn(len(query), heads, device="cuda"),
+        starts=starts,
+        ends=starts + lengths,
+        lengths=lengths,
+        max_len=context,
+    )
+
+
+def packed_scores(requests, queries_each, context, heads=64):
+    def ours(a, backend):
+        given = *a.kv, a.q, a.weights, a.starts, a.ends
+        return nsa_index_cache.packed_scores(*given, max_len=context, fill=False, backend=backend)
+
+    def deep_gemm(a):
+        return cuda_peers.prefill_scores(*a.kv, a.q, a.weights, a.starts, a.ends)[:, :context]
+
+    return Workload(
+        f"`packed_scores` {requests} x {queries_each:,} x {context:,}" + f", {heads} heads" * (heads != 64),
+        partial(packed_inputs, requests, queries_each, context, heads),
+        ours,
+        {"DeepGEMM": deep_gemm},
+        moved_bytes=requests * context * (TOKEN_BYTES + 4 * queries_each),
+        copy_limit=None,
+        agree=agree_within_lengths,
+    )
+
+
+def packed_drop_in(function, a):
+    """The call, with its arguments bound."""
+    if function is compat.deep_gemm.fp8_mqa_logits:  # as SGLang asks: a column for each key
+        return partial(function, a.q, a.kv, a.weights, a.starts, a.ends, clean_logits=False)
+    return partial(function, (a.q, None), a.kv, a.weights, a.starts, a.ends, a.max_len)
+
+
+def paged_drop_in(function, a):
+    q, lengths = (each.unflatten(0, (len(a.table), -1)) for each in (a.q, a.lengths))
+    q = q if function is compat.deep_gemm.fp8_paged_mqa_logits else (q, None)
+    cache = a.cache.view(-1, 64, 1, TOKEN_BYTES)
+    return partial(function, q, cache, a.weights, lengths, a.table, None, a.table.shape[1] * 64)
+
+
+def drop_in_name(function):
+    return f"`{function.__module__.rpartition('.')[2]}.{function.__name__}`"
+
+
+def drop_in(bind, function, native):
+    """It is checked against the native call's reference."""
+    operation, _, shape = native.name.partition(" ")
+    return replace(
+        native,
+        name=f"{drop_in_name(function)} {shape}",
+        ours=lambda a, backend: native.ours(a, backend) if backend == "torch" else bind(function, a)(),
+        peers={"DeepGEMM": native.peers["DeepGEMM"]},
+        operation=operation,
+        native=partial(native.ours, backend="triton"),
+    )
+
+
 def workloads():
     cache = random_bytes(PAGES, 64 * TOKEN_BYTES)
     yield write(cache, 64)
@@ -217,17 +305,43 @@ def workloads():
     yield scores(64, 4, 32768)
     yield scores(1, 4096, 32768)
     yield scores(1, 4096, 32768, heads=32)
+    yield unquantized_scores(1, 32768)
+    yield unquantized_scores(64, 32768)
+    yield packed_scores(1, 4096, 4096)
+    yield packed_scores(1, 4096, 32768)
+    yield packed_scores(1, 4096, 32768, heads=32)
+    yield packed_scores(8, 509, 8191)
+    yield drop_in(packed_drop_in, compat.deep_gemm.fp8_mqa_logits, packed_scores(1, 4096, 32768))
+    yield drop_in(packed_drop_in, compat.vllm.fp8_fp4_mqa_logits, packed_scores(8, 509, 8191))
+    yield drop_in(paged_drop_in, compat.deep_gemm.fp8_paged_mqa_logits, scores(1, 1, 32768))
+    yield drop_in(paged_drop_in, compat.vllm.fp8_fp4_paged_mqa_logits, scores(64, 2, 32768))
+
+
+def host_drop_in(bind, function, inputs):
+    """It allocates its result and takes views, so the limit for a bare launch does not apply."""
+    return HostWorkload(drop_in_name(function), lambda n: bind(function, inputs(n)), size=256, limit=None)
 
 
 def host_workloads():
-    """A size is a number of tokens, or for `scores` the longest context."""
+    """A size is a number of tokens, or for scores the longest context."""
     cache, x = nsa_index_cache.allocate(128, device="cuda"), random_keys(SWEEP_SIZES)
     slots, (keys, scales) = torch.arange(SWEEP_SIZES, dtype=torch.int32, device="cuda"), nsa_index_cache.quantize(x)
     a, scored = scoring_inputs(even_lengths(16, 5120), 1, 5120), torch.empty(16 * SWEEP_SIZES, device="cuda")
+    prefill = packed_inputs(1, 16, 256)
 
     def scores(n):
         table, out = a.table[:, : -(-n // 64)], scored[: 16 * n].view(16, n)
         return partial(nsa_index_cache.scores, a.cache, table, a.q, a.weights, a.lengths, max_len=n, out=out)
+
+    def packed(n):
+        return SimpleNamespace(**vars(prefill) | {"kv": (keys[:n], scales[:n]), "max_len": n})
+
+    def paged(n):
+        return SimpleNamespace(**vars(a) | {"table": a.table[:, : -(-n // 64)]})
+
+    def packed_scores(n):
+        given = keys[:n], scales[:n], prefill.q, prefill.weights, prefill.starts, prefill.ends
+        return partial(nsa_index_cache.packed_scores, *given, out=scored[: 16 * n].view(16, n))
 
     set_both = peers.load("dsa_index_k_cache.py").SetKAndS.triton
     yield HostWorkload(
@@ -245,3 +359,8 @@ def host_workloads():
         "`gather`", lambda n: partial(nsa_index_cache.gather, cache, slots[:128], n, out=(keys[:n], scales[:n]))
     )
     yield HostWorkload("`scores`", scores, size=256)
+    yield HostWorkload("`packed_scores`", packed_scores, size=256)
+    yield host_drop_in(packed_drop_in, compat.deep_gemm.fp8_mqa_logits, packed)
+    yield host_drop_in(packed_drop_in, compat.vllm.fp8_fp4_mqa_logits, packed)
+    yield host_drop_in(paged_drop_in, compat.deep_gemm.fp8_paged_mqa_logits, paged)
+    yield host_drop_in(paged_drop_in, compat.vllm.fp8_fp4_paged_mqa_logits, paged)
