@@ -7,7 +7,7 @@ import torch
 
 import nsa_index_cache
 from nsa_index_cache._kernels import tiles
-from testkit.buffers import Footprint
+from testkit.buffers import Footprint, spread_past_int32
 from testkit.runtime import forget_plans
 
 pytestmark = pytest.mark.usefixtures("each_kernel")
@@ -119,6 +119,13 @@ def test_unquantized_keys(dtype, page, layout, backend, place):
     )
     given = place(cache, layout), *map(place, (table, q, weights, torch.tensor(lengths)))
     assert_scored(nsa_index_cache.scores(*given, backend=backend), case, range(2), lengths)
+
+
+@pytest.mark.large
+def test_unquantized_page_whose_offset_passes_int32(device):
+    cache = spread_past_int32(torch.arange(4.0).half().view(4, 1, 1), 0, device)
+    table, q = torch.tensor([[3, 1]], dtype=torch.int32, device=device), cache.new_ones(1, 1, 1)
+    assert nsa_index_cache.scores(cache, table, q, q[0].float(), table[:, 0], backend="triton").tolist() == [[3, 1]]
 
 
 @pytest.mark.parametrize("page_size", [4, 64])
