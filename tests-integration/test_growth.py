@@ -32,6 +32,7 @@ CASES = {
     "quantize_store": (INDEX, lambda b, n: b.quantize_and_write(16384 * n), 1, 1),
     "index gather": (INDEX, lambda b, n: b.read(b.random_bytes(b.PAGES, 8448), 1, 131072 * n), 1, 1),
     "index scores": (INDEX, lambda b, n: b.scores(64, 1, 32768 * n), 1, 1),
+    "packed_scores": (INDEX, lambda b, n: b.packed_scores(1, 512, 32768 * n), 1, 1),
     "lookup": (TABLE, lambda b, n: b.lookup(16 * n, 1024, 32768, 64), 1, 1),
     "compact": (TABLE, lambda b, n: b.compact(16384 * n), 1, 1),
     "topk of longer rows": (TABLE, lambda b, n: b.topk(64, 131072 * n), 1, 1),

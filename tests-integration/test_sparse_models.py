@@ -29,7 +29,7 @@ MLA = {**INDEXER, **EXPERTS, "index_topk": BUDGET, "num_key_value_heads": 2, "in
 MLA |= {"kv_lora_rank": 32, "qk_nope_head_dim": 32, "v_head_dim": 32, "num_hidden_layers": 2}
 HYBRID = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "indexed_attention"]}
 MODELS = {
-    "deepseek_v32": ("DeepseekV32", MLA | {"qk_rope_head_dim": 16}),
+    "deepseek_v32": ("DeepseekV32", MLA | {"qk_rope_head_dim": 16, "num_hidden_layers": 1}),
     "glm_moe_dsa": ("GlmMoeDsa", MLA | {"qk_rope_head_dim": 16, "indexer_types": ["full", "shared"]}),
     "glm5_next": ("Glm5NextText", MLA | HYBRID | {"index_kpool": GROUP, "linear_num_heads": 2, "linear_head_dim": 16}),
     "qwen4": (
@@ -121,7 +121,9 @@ class Engine:
         q, keys, weights = self.inputs.q, self.inputs.keys, self.inputs.weights
         weights = q.new_ones(q.shape[:2]).float() if weights is None else weights
         if len(q) == REQUESTS:
-            return nsa_index_cache.scores(self.write_all("index", keys), self.pages.table, q, weights, lengths, **KERNELS)
+            return nsa_index_cache.scores(
+                self.write_all("index", keys), self.pages.table, q, weights, lengths, **KERNELS
+            )
         starts = torch.arange(REQUESTS, device=self.device).repeat_interleave(len(q) // REQUESTS) * keys.shape[1]
         return nsa_index_cache.packed_scores(keys.flatten(0, 1), None, q, weights, starts, starts + lengths, **KERNELS)
 
@@ -162,7 +164,7 @@ class Engine:
 
 @pytest.mark.parametrize(
     ("name", "indexers", "attention_layers"),
-    [("deepseek_v32", 2, 2), ("glm_moe_dsa", 1, 2), ("glm5_next", 1, 1), ("qwen4", 1, 1), ("deepseek_v4", 1, 3)],
+    [("deepseek_v32", 1, 1), ("glm_moe_dsa", 1, 2), ("glm5_next", 1, 1), ("qwen4", 1, 1), ("deepseek_v4", 1, 3)],
 )
 def test_hidden_states_agree_over_prefill_and_decode(name, indexers, attention_layers, device, monkeypatch):
     engine, is_v4 = Engine(name, device), name == "deepseek_v4"

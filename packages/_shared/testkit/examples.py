@@ -33,7 +33,7 @@ class Example:
 
     def may_repeat(self, name):
         """Whether the result is still specified when every entry of this argument is the same."""
-        written = name in self.writes or name.startswith("out")
+        written = name in self.writes or is_out(name)
         return not (written or name == "cu_seqlens" or (self.writes and name.endswith("slots")))
 
     def outcome(self, arguments, function=None, **options):
@@ -64,6 +64,10 @@ class Example:
 def core_cases(cases, *core):
     """Parameters of a test, of which the oldest and newest cell run only `core` on every change."""
     return [pytest.param(case, marks=[pytest.mark.core] * (case in core)) for case in cases]
+
+
+def is_out(name):
+    return name.partition("[")[0] == "out"
 
 
 def as_tuple(value):

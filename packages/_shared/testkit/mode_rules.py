@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from testkit.examples import as_tuple, map_tensors, replace, tensors_of, to_device
+from testkit.examples import as_tuple, is_out, map_tensors, replace, tensors_of, to_device
 
 SMALL = 5
 REFUSAL = "cannot give this gradient: detach its inputs, or "
@@ -80,7 +80,7 @@ class NoGradientRules:
 
     def test_out_records_nothing(self, example, backend, device):
         given = to_device(example.with_out(example.make(SMALL)), device)
-        inputs = [name for name in _float_inputs(given) if not name.startswith("out")]
+        inputs = [name for name in _float_inputs(given) if not is_out(name)]
         given = map_tensors(given, lambda name, tensor: tensor.requires_grad_(name in inputs))
         example.function(**given, backend=backend)
         assert all(tensor.grad_fn is None for tensor in tensors_of(given).values())

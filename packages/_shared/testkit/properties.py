@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, Phase, given, note, seed, settings
 from hypothesis import strategies as st
 
 from testkit.buffers import CACHING_ALLOCATOR, Arena, Layout, assert_same_bits
-from testkit.examples import hostile_indices, map_tensors, random_cu_seqlens, tensors_of
+from testkit.examples import hostile_indices, is_out, map_tensors, random_cu_seqlens, tensors_of
 
 ON_GPU = torch.cuda.is_available()
 EXAMPLES_PER_SEED = 10 if ON_GPU else 6
@@ -80,7 +80,7 @@ def _check_call(example, arguments, layouts, broadcast, device):
     example.assert_matches(example.outcome(placed, backend="triton"), expected)
     arena.check_guards()
     for name, tensor in tensors_of(placed).items():
-        if name not in example.writes and not name.startswith("out"):
+        if name not in example.writes and not is_out(name):
             assert_same_bits(tensor, tensors_of(before)[name])
     return all(tensor.numel() for tensor in tensors_of(placed).values())
 

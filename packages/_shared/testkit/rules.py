@@ -6,7 +6,17 @@ import pytest
 import torch
 
 from testkit.buffers import LAYOUTS, assert_same_bits, spread_past_int32
-from testkit.examples import SIZE, as_tuple, core_cases, hostile_indices, map_tensors, replace, tensors_of, to_device
+from testkit.examples import (
+    SIZE,
+    as_tuple,
+    core_cases,
+    hostile_indices,
+    is_out,
+    map_tensors,
+    replace,
+    tensors_of,
+    to_device,
+)
 
 
 def _placed(example, arguments, place, layout):
@@ -131,7 +141,7 @@ class ArgumentRules:
     @pytest.mark.not_for_sanitizer
     def test_destinations(self, example, valid, backend):
         """They are written in place with a new version for autograd, and refused if they overlap themselves."""
-        destinations = {n: t for n, t in tensors_of(valid).items() if n in example.writes or n.startswith("out")}
+        destinations = {n: t for n, t in tensors_of(valid).items() if n in example.writes or is_out(n)}
         for name, tensor in destinations.items():
             axis = next(axis for axis, size in enumerate(tensor.shape) if size > 1)
             bad = replace(valid, name, tensor.narrow(axis, 0, 1).expand(tensor.shape))
@@ -146,7 +156,7 @@ class ArgumentRules:
 
     @pytest.mark.not_for_sanitizer
     def test_out_that_starts_at_an_input_is_refused(self, example, valid, backend):
-        outs = {name: tensor for name, tensor in tensors_of(valid).items() if name.startswith("out")}
+        outs = {name: tensor for name, tensor in tensors_of(valid).items() if is_out(name)}
         first, given = next(iter(tensors_of(valid).items()))
         for name, out in outs.items():
             buffer = given.new_zeros(given.nbytes + out.nbytes, dtype=torch.uint8)

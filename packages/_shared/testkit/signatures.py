@@ -15,5 +15,5 @@ def public_signatures(owner, prefix=""):
         member = getattr(owner, name)
         if inspect.ismodule(member) or inspect.isclass(member):
             yield from public_signatures(member, f"{prefix}{name}.")
-        else:
+        elif callable(member):
             yield signature_line(prefix + name, member)

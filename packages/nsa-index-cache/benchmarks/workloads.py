@@ -279,6 +279,20 @@ def drop_in(bind, function, native):
     )
 
 
+def move(count, pairs):
+    caches = list(random_bytes(count, 1024, 64 * TOKEN_BYTES))
+
+    def make():
+        return SimpleNamespace(caches=caches, slots=torch.randperm(1024 * 64, device="cuda")[: 2 * pairs].view(2, -1))
+
+    def ours(a, backend):
+        nsa_index_cache.move(a.caches, *a.slots, disjoint=True, backend=backend)
+        return a.caches
+
+    name = f"`move` {pairs:,} slots in {count} caches, disjoint"
+    return Workload(name, make, ours, {}, moved_bytes=2 * count * pairs * TOKEN_BYTES, copy_limit=None)
+
+
 def workloads():
     cache = random_bytes(PAGES, 64 * TOKEN_BYTES)
     yield write(cache, 64)
@@ -288,6 +302,7 @@ def workloads():
     yield read(cache, 1, 131072)
     yield read(cache, 32, 32768)
     yield read(cache, 256, 1024)
+    yield move(61, 4096)
     yield quantize_and_write(64)
     yield quantize_and_write(16384)
     yield quantize_and_write(65536)
@@ -357,6 +372,11 @@ def host_workloads():
     yield HostWorkload("`quantize`", lambda n: partial(nsa_index_cache.quantize, x[:n], out=(keys[:n], scales[:n])))
     yield HostWorkload(
         "`gather`", lambda n: partial(nsa_index_cache.gather, cache, slots[:128], n, out=(keys[:n], scales[:n]))
+    )
+    layers, free_slots = [nsa_index_cache.allocate(160, device="cuda") for _ in range(2)], slots + SWEEP_SIZES
+    yield HostWorkload(
+        "`move`, 2 caches, disjoint",
+        lambda n: partial(nsa_index_cache.move, layers, slots[:n], free_slots[:n], disjoint=True),
     )
     yield HostWorkload("`scores`", scores, size=256)
     yield HostWorkload("`packed_scores`", packed_scores, size=256)

@@ -48,6 +48,25 @@ def store(draw):
 
 
 @st.composite
+def move(draw):
+    (page_size, head_dim, page), disjoint = draw(page_shapes()), draw(st.booleans())
+    caches = tuple(f"caches[{i}]" for i in range(draw(st.integers(1, 3))))
+
+    def make(size):
+        pairs, pages = size // 4, size // page_size + 2
+        dst_slots, others = random_slots(2 * pairs, pages * page_size).view(2, pairs)
+        return {
+            "caches": [random_bits((pages, *page), torch.uint8) for _ in caches],
+            "src_slots": others if disjoint else dst_slots.roll(1),
+            "dst_slots": dst_slots,
+            "head_dim": head_dim,
+            "disjoint": disjoint,
+        }
+
+    return Example("move", nsa_index_cache.move, make, writes=caches, packed=caches)
+
+
+@st.composite
 def quantize(draw):
     batch, dim = draw(st.sampled_from([(), (1,), (3,), (2, 2)])), draw(widths(128, 512, 1100, most=200))
     dtype, options = draw(FLOATS), {"ue8m0": draw(st.booleans()), "dtype": draw(KEY_DTYPES)}
@@ -155,6 +174,6 @@ def packed_scores_of_128():
 ON_HOPPER = [pytest.param(each, marks=pytest.mark.gpu) for each in (scores_of_whole_tiles, packed_scores_of_128)]
 
 
-@pytest.mark.parametrize("strategy", [store, quantize, quantize_store, gather, scores, packed_scores, *ON_HOPPER])
+@pytest.mark.parametrize("strategy", [store, move, quantize, quantize_store, gather, scores, packed_scores, *ON_HOPPER])
 class TestProperties(PropertyRules):
     pass

@@ -98,6 +98,14 @@ def packed_scores(size):
     }
 
 
+def move(size):
+    pages = max(size, 130) // 4 + 3
+    caches = [random_bits((pages, 4 * 36), torch.uint8) for _ in range(2)]
+    src_slots = torch.randint(-1, 4 * pages + 1, (size,), dtype=torch.int32)
+    return {"caches": caches, "src_slots": src_slots, "dst_slots": random_slots(size, 4 * pages), "head_dim": 32}
+
+
+MOVED = {"writes": ("caches[0]", "caches[1]"), "packed": ("caches[0]", "caches[1]")}
 SCORES = {"takes_out": True, "packed": ("cache",), "tolerance": 1e-4}
 EXAMPLES = [
     Example("scores_decode", nsa_index_cache.scores, scores_decode, **SCORES),
@@ -107,6 +115,7 @@ EXAMPLES = [
     Example("quantize", nsa_index_cache.quantize, quantize, takes_out=True, any_shape=("x",)),
     Example("quantize_store", nsa_index_cache.quantize_store, quantize_store, writes=("cache",), packed=("cache",)),
     Example("store", nsa_index_cache.store, store, writes=("cache",), packed=("cache",)),
+    Example("move", nsa_index_cache.move, move, **MOVED, launches=2, scratch=1, largest=130),
     Example("gather_sequence", nsa_index_cache.gather, gather_sequence, takes_out=True, packed=("cache",)),
     Example("gather_batch", nsa_index_cache.gather, gather_batch, takes_out=True, packed=("cache",)),
 ]

@@ -7,6 +7,7 @@ scales, byte for byte as SGLang and vLLM lay it out on CUDA.
 from . import compat, reference
 from ._gather import gather
 from ._layout import allocate
+from ._move import move
 from ._quantize import quantize, quantize_store
 from ._runtime.precompile import precompile
 from ._scores import packed_scores, scores
@@ -16,6 +17,7 @@ __all__ = [
     "allocate",
     "compat",
     "gather",
+    "move",
     "packed_scores",
     "precompile",
     "quantize",

@@ -38,24 +38,24 @@ def _by_token(width: int) -> list[list[int | str]]:
     return [["pages", "page_size", width], ["pages", "page_size", 1, width]]
 
 
-def check_cache(cache: torch.Tensor, head_dim: int) -> None:
+def check_cache(cache: torch.Tensor, head_dim: int, name: str = "cache") -> None:
     check_int("head_dim", head_dim, 1)
     token_bytes = head_dim + SCALE_BYTES
-    check_tensor("cache", cache, ["pages", f"page_size * {token_bytes}"], *_by_token(token_bytes), dtypes=[torch.uint8])
+    check_tensor(name, cache, ["pages", f"page_size * {token_bytes}"], *_by_token(token_bytes), dtypes=[torch.uint8])
     if is_traced(head_dim):
         return
     if cache.shape[1] == 0 or (cache.ndim == 2 and cache.shape[1] % token_bytes):
         raise ValueError(
-            f"cache must have pages of one or more tokens, each of {token_bytes} bytes for head_dim={head_dim}, "
+            f"{name} must have pages of one or more tokens, each of {token_bytes} bytes for head_dim={head_dim}, "
             f"got shape {list(cache.shape)}"
         )
     _check_page(page_size_of(cache, head_dim), head_dim)
     contiguous = cache.stride(-1) == 1 and (cache.ndim == 2 or cache.shape[1] == 1 or cache.stride(1) == token_bytes)
     if (not contiguous and cache.shape[0]) or (cache.stride(0) % SCALE_BYTES and cache.shape[0] > 1):
         raise ValueError(
-            f"cache must have contiguous pages a multiple of 4 bytes apart, got strides {list(cache.stride())}"
+            f"{name} must have contiguous pages a multiple of 4 bytes apart, got strides {list(cache.stride())}"
         )
-    check_word_aligned("cache", cache)
+    check_word_aligned(name, cache)
 
 
 def check_unquantized_cache(cache: torch.Tensor, head_dim: int) -> None:

@@ -1,19 +1,20 @@
 """Each operation in plain PyTorch. This is the `torch` back end."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from ._gather import gather_op
 from ._layout import SCALE_BYTES, allocate, page_size_of
+from ._move import move_op
 from ._quantize import quantize_op, quantize_store_op
 from ._runtime.fp8 import quantize_rows
 from ._runtime.torch_functions import bits, deliver_pair, find_owners, find_pages, find_rows, real_slots
 from ._scores import packed_scores_op, scores_op
 from ._store import store_op
 
-__all__ = ["allocate", "gather", "packed_scores", "quantize", "quantize_store", "scores", "store"]
+__all__ = ["allocate", "gather", "move", "packed_scores", "quantize", "quantize_store", "scores", "store"]
 
 _CHUNK_ELEMENTS = 2**24  # how many products and key values `scores` holds at a time, unless one query has more
 
@@ -86,6 +87,25 @@ def gather(
         if part is not None:
             bits(part)[request >= 0] = bits(result)[request >= 0]
     return out
+
+
+@move_op.reference
+def move(
+    caches: Sequence[torch.Tensor],
+    src_slots: torch.Tensor,
+    dst_slots: torch.Tensor,
+    *,
+    head_dim: int = 128,
+    disjoint: bool = False,
+) -> None:
+    """See `nsa_index_cache.move`."""
+    src, moved = src_slots.long(), []
+    for cache in caches:  # all are read first, because layers may share a cache
+        page = src // page_size_of(cache, head_dim)
+        dst = torch.where(real_slots(page, len(cache)), dst_slots, -1)
+        moved.append((cache, dst, *_read(cache, page, src, head_dim, torch.float8_e4m3fn)))
+    for cache, dst, keys, scales in moved:
+        store(cache, dst, keys, scales, head_dim=head_dim)
 
 
 @quantize_op.reference
