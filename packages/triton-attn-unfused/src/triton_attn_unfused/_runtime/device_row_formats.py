@@ -45,7 +45,7 @@ def group_pointers(row_ptr, slot, pages, group, ROW: tl.constexpr, RUN: tl.const
     if ROW.scale == FLOAT32:
         scales_ptr = scales_ptr.to(tl.pointer_type(tl.float32))
     byte = group[None, :, None] * BYTES + tl.arange(0, BYTES)[None, None, :]
-    codes_ptr = tl.max_contiguous(row_ptr[:, None, None] + byte, (1, 1, min(RUN, BYTES)))
+    codes_ptr = tl.max_contiguous(row_ptr[:, None, None] + byte, (1, 1, RUN if RUN < BYTES else BYTES))
     return codes_ptr, scales_ptr[:, None] + group[None, :]
 
 
