@@ -322,6 +322,7 @@ def workloads():
     yield scores(1, 4096, 32768, heads=32)
     yield unquantized_scores(1, 32768)
     yield unquantized_scores(64, 32768)
+    yield packed_scores(1, 1024, 2048)
     yield packed_scores(1, 4096, 4096)
     yield packed_scores(1, 4096, 32768)
     yield packed_scores(1, 4096, 32768, heads=32)

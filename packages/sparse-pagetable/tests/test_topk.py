@@ -188,6 +188,14 @@ def test_full_sizes_with_starts_and_any_nan(function, width, dtype, k, device):
         assert torch.equal(function(scores.to(device), k, **spans, backend=backend).cpu(), expected)
 
 
+@pytest.mark.parametrize("width", [8200, pytest.param(70000, marks=pytest.mark.gpu)])
+def test_many_rows_are_shared_out_between_two_tiles_by_length(width, device):
+    lengths = torch.tensor([0, 1, 9, 100, 8191, 8192, 8193, width, 3]).repeat(40 if device.type == "cuda" else 1)
+    scores, lengths = torch.randn(len(lengths), width, device=device), lengths.to(device)
+    chosen = sparse_pagetable.topk(scores, 64, lengths=lengths, backend="triton")
+    assert torch.equal(chosen, sparse_pagetable.reference.topk(scores, 64, lengths=lengths))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("queries", "width", "k"), [(70000, 2049, 5), (8, 2**20, 2048), (500, 32832, 2048)])
 @pytest.mark.allocator

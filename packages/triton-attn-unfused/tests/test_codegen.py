@@ -5,7 +5,9 @@ import torch
 
 import triton_attn_unfused as attn
 from testkit.compiler_rules import assert_hoppers_own, assert_safe_products, assert_wide_copies
+from testkit.examples import core_cases
 from testkit.offline import TARGETS
+from triton_attn_unfused._runtime.row_formats import FORMATS
 
 pytestmark = pytest.mark.compiler
 
@@ -114,6 +116,32 @@ def test_sparse_tiles_fit_in_shared_memory(kind, dtype, target, offline):
     attend_to_latents(8, 128, kind, dtype)
     assert len(driver.launches) == 2
     assert_safe_products(driver)
+
+
+def attend_to_two_caches(queries, heads, format, extra_format):
+    caches = [torch.zeros(2, 64, FORMATS[each].row_bytes, dtype=torch.uint8) for each in (format, extra_format)]
+    q, slots = torch.zeros(queries, heads, 512).bfloat16(), torch.zeros(queries, 128).int()
+    options = {"extra_cache": caches[1], "extra_slots": slots, "extra_format": extra_format, "counts": slots[:, 0]}
+    attn.sparse_attention(q, caches[0], caches[0], slots, paged=True, format=format, **options)
+
+
+@pytest.mark.parametrize("target", core_cases(TARGETS, "sm_90"))
+def test_two_quantized_caches_fit_in_shared_memory(target, offline):
+    driver = offline(target)
+    attend_to_two_caches(300, 64, "v4", "v41_fp4")
+    assert len(driver.launches) == 1
+    assert_safe_products(driver)
+    if target == "sm_90":
+        assert_hoppers_own(driver.kernels[0])
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_86", "gfx942"])
+@pytest.mark.parametrize(("dim", "kv_heads"), [(128, 2), (576, 1)])
+def test_scaled_caches_fit_in_shared_memory(dim, kv_heads, target, offline):
+    driver, cache = offline(target), torch.zeros(4, kv_heads, dim).to(torch.float8_e4m3fn)
+    q, slots = torch.zeros(16, 64, dim).half(), torch.zeros(16, 2048).int()
+    attn.sparse_attention(q, cache, cache[..., :512] if kv_heads == 1 else cache.clone(), slots, k_scale=1, v_scale=1)
+    assert len(driver.launches) == 2
 
 
 def test_mla_rows_are_read_once(offline):

@@ -137,6 +137,17 @@ def test_full_sizes(queries, heads, kind, device):
         assert_attends(q, *((cache, cache) if kind == "fp8" else decoded), slots, decoded=decoded)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("queries", "heads", "kv_heads", "dim"), [(2, 8, 2, 128), (70, 32, 8, 128), (40, 64, 1, 576)])
+def test_scaled_fp8_at_full_sizes(queries, heads, kv_heads, dim, device):
+    k_cache, v_cache = (half_nan(9000, kv_heads, dim, dtype=torch.float8_e4m3fn).to(device) for _ in range(2))
+    q, slots = torch.randn(queries, heads, dim).bfloat16().to(device), padded_slots(queries, 2051, 9000).to(device)
+    v_cache = k_cache[..., :512] if kv_heads == 1 else v_cache
+    assert_attends(
+        q, k_cache, v_cache, slots, decoded=(k_cache.float() * 3, v_cache.float() / 2), k_scale=3, v_scale=0.5
+    )
+
+
 MLA_HEADS = pytest.mark.parametrize("heads", [16, 24, 64])  # each has a tile of its own on Hopper
 
 

@@ -15,7 +15,7 @@ from .._runtime.device_fp4 import encode_fp4
 from .._runtime.device_fp8 import decode, encode, encode_quantized, fp8_format, row_amax, scale_for
 from .._runtime.device_functions import is_real, load_slots, rounded_to, slots_group, wait_for_earlier_kernels
 from .._runtime.device_pages import slot_offsets
-from .._runtime.device_row_formats import E8M0, decode_groups, formatted_pages, group_pointers, rope_start
+from .._runtime.device_row_formats import E8M0, decode_groups, formatted_pages, group_pointers, rope_start, scales_start
 from .._runtime.fp4 import FP4_MAX, MIN_FP4_SCALE
 from .._runtime.fp8 import QUANTIZED_AMAX
 from .._runtime.plan import Launch, pointer
@@ -66,22 +66,6 @@ def _load_values(sources, token, tokens, column, FIRST: tl.constexpr, END: tl.co
 
 
 @triton.jit
-def _quantize(x, min_scale, ROW: tl.constexpr, FORMAT: tl.constexpr, UE8M0: tl.constexpr):
-    """The codes and the scales, as they are stored."""
-    if ROW.code_bits == 4:  # e2m1 has no NaN, so the scale carries it. As an integer, NaN is the largest magnitude
-        amax = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 2).to(tl.float32, bitcast=True)
-        least = _MIN_FP4_SCALE if min_scale is None else tl.maximum(min_scale, _MIN_FP4_SCALE)
-        stored = encode(tl.maximum(amax * (1 / _FP4_MAX), least, tl.PropagateNan.ALL), FORMAT)
-        codes = encode_fp4(x, decode(stored, FORMAT))
-    else:
-        stored = scale_for(row_amax(x) if min_scale is None else row_amax(x, 0.0), _FP8_MAX, UE8M0, min_scale)
-        codes = encode_quantized(x, stored, FORMAT, UE8M0)
-        if ROW.scale == E8M0:
-            stored = (stored.to(tl.int32, bitcast=True) >> 23).to(tl.uint8)
-    return codes, stored
-
-
-@triton.jit
 def scatter_mla_fp8_kernel(
     cache_ptr, pages, slots, sources, min_scale, ROW: tl.constexpr, FORMAT: tl.constexpr, UE8M0: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -89,13 +73,7 @@ def scatter_mla_fp8_kernel(
     wait_for_earlier_kernels(OVERLAP)
     token, group, column = _tile(ROW)
     # Everything is read before anything is written, so that the loads overlap.
-    if ROW.group == 16:  # read in halves, a group lies in one thread, which computes its scale once
-        half = group[None, :, None] * 16 + tl.arange(0, 8)[None, None, :]
-        low = _load_values(sources, token[:, None, None], slots.length, half, 0, ROW.quantized, tl.float32)
-        high = _load_values(sources, token[:, None, None], slots.length, half + 8, 0, ROW.quantized, tl.float32)
-        x = tl.reshape(tl.permute(tl.join(low, high), (0, 1, 3, 2)), [_TOKENS, group.shape[0], 16])
-    else:
-        x = _load_values(sources, token[:, None, None], slots.length, column, 0, ROW.quantized, tl.float32)
+    x = _load_values(sources, token[:, None, None], slots.length, column, 0, ROW.quantized, tl.float32)
     if ROW.rope:
         rope_column = tl.arange(0, ROW.rope)[None, :]
         rope = _load_values(
@@ -103,14 +81,42 @@ def scatter_mla_fp8_kernel(
         )
     slot = load_slots(slots, token)
 
-    codes, scales = _quantize(x, min_scale, ROW, FORMAT, UE8M0)
+    scales = scale_for(row_amax(x) if min_scale is None else row_amax(x, 0.0), _FP8_MAX, UE8M0, min_scale)
     row_ptr, real = cache_ptr + slot_offsets(slot, pages), is_real(slot, pages.num_slots, slots.skipped)[:, None]
     codes_ptr, scales_ptr = group_pointers(row_ptr, slot, pages, group, ROW)
     is_quantized = group[None, :] < ROW.quantized // ROW.group
-    tl.store(codes_ptr, codes, mask=(real & is_quantized)[:, :, None])
-    tl.store(scales_ptr, tl.where(is_quantized, scales, 0), mask=real)
+    tl.store(codes_ptr, encode_quantized(x, scales, FORMAT, UE8M0), mask=(real & is_quantized)[:, :, None])
+    if ROW.scale == E8M0:
+        scales = tl.where(is_quantized, scales.to(tl.int32, bitcast=True) >> 23, 0).to(tl.uint8)
+    tl.store(scales_ptr, scales, mask=real)
     if ROW.rope:
         tl.store(rope_start(row_ptr, ROW)[:, None] + rope_column, rope, mask=real)
+
+
+@triton.jit
+def scatter_mla_fp4_kernel(
+    cache_ptr, pages, slots, sources, min_scale, ROW: tl.constexpr, FORMAT: tl.constexpr, OVERLAP: tl.constexpr
+):
+    """Arithmetic bounds this one. So each thread takes a whole group of 16, in halves, and computes its scale once."""
+    wait_for_earlier_kernels(OVERLAP)
+    GROUPS: tl.constexpr = _SPAN // ROW.group
+    index = tl.arange(0, _TOKENS * GROUPS)
+    token, group = tl.program_id(0).to(tl.int64) * _TOKENS + index // GROUPS, index % GROUPS
+    column = group[:, None] * ROW.group + tl.arange(0, 8)[None, :]
+    low = _load_values(sources, token[:, None], slots.length, column, 0, _SPAN, tl.float32)
+    high = _load_values(sources, token[:, None], slots.length, column + 8, 0, _SPAN, tl.float32)
+    slot = load_slots(slots, token)
+
+    # e2m1 has no NaN, so the scale carries it. As an integer, NaN is the largest magnitude.
+    sizes = tl.maximum(tl.abs(low), tl.abs(high), tl.PropagateNan.ALL)
+    amax = tl.max(sizes.to(tl.uint32, bitcast=True), 1).to(tl.float32, bitcast=True)
+    least = _MIN_FP4_SCALE if min_scale is None else tl.maximum(min_scale, _MIN_FP4_SCALE)
+    stored = encode(tl.maximum(amax * (1 / _FP4_MAX), least, tl.PropagateNan.ALL), FORMAT)
+    words = tl.join(encode_fp4(low, decode(stored, FORMAT)), encode_fp4(high, decode(stored, FORMAT)))
+    row_ptr, real = cache_ptr + slot_offsets(slot, pages), is_real(slot, pages.num_slots, slots.skipped)
+    words_ptr = (row_ptr.to(tl.pointer_type(tl.int32)) + 2 * group)[:, None] + tl.arange(0, 2)[None, :]
+    tl.store(words_ptr, words, mask=real[:, None])
+    tl.store(scales_start(row_ptr, slot, pages, ROW) + group, stored, mask=real)
 
 
 @triton.jit(do_not_specialize=["slots_ptr", "tokens"])
@@ -150,8 +156,9 @@ def plan_scatter_mla_fp8(
     skip_slot: int | None,
 ) -> Launch:
     row = FORMATS[format]
+    is_fp4, rounds_up = row.code_bits == 4, ue8m0 or row.scale == E8M0.value
     return Launch(
-        scatter_mla_fp8_kernel,
+        scatter_mla_fp4_kernel if is_fp4 else scatter_mla_fp8_kernel,
         ceil_div(slots.shape[0], MLA_FP8_TOKENS),
         cache_ptr=pointer(cache, tl.uint8),
         pages=formatted_pages(cache, row, paged),
@@ -164,8 +171,8 @@ def plan_scatter_mla_fp8(
         min_scale=min_scale,
         ROW=row,
         FORMAT=fp8_format(torch.float8_e4m3fn, cache.device),
-        UE8M0=ue8m0 or row.scale == E8M0.value,
         num_warps=NUM_WARPS,
+        **({} if is_fp4 else {"UE8M0": rounds_up}),
     )
 
 

@@ -88,13 +88,13 @@ def dot_operand(code, FORMAT: tl.constexpr):
 
 
 @triton.jit
-def reciprocal_of(scale):
+def _reciprocal(scale):
     """With an axis for the values that each scale serves."""
     return tl.expand_dims(tl.div_rn(tl.full(scale.shape, 1, tl.float32), scale), -1)
 
 
 @triton.jit
-def corrected_quotient(x, scale, reciprocal):
+def _quotient(x, scale, reciprocal):
     """`x / scale`, correctly rounded if nothing overflows or underflows (Brisebarre, Muller and Raina, 2004)."""
     if INTERPRETED:  # where `fma` rounds the product
         quotient = tl.where(reciprocal == 0, x * 0, tl.div_rn(x, scale))
@@ -111,8 +111,8 @@ def encode_scaled(x, scale, FORMAT: tl.constexpr):
     # An extreme scale is first brought into the range where its reciprocal and the correction are exact.
     shift = tl.where(tl.abs(scale) < 2.0**-60, 2.0**64, tl.where(tl.abs(scale) > 2.0**60, 2.0**-64, 1.0))
     x, scale = x * shift[:, None], scale * shift
-    reciprocal = reciprocal_of(scale)
-    quotient = corrected_quotient(x, scale[:, None], reciprocal)
+    reciprocal = _reciprocal(scale)
+    quotient = _quotient(x, scale[:, None], reciprocal)
     # An infinity spoils the correction, and a negative scale the sign of a zero. Neither needs one.
     return encode(tl.where(tl.abs(quotient) > 0, quotient, x * reciprocal), FORMAT)
 
@@ -121,9 +121,9 @@ def encode_scaled(x, scale, FORMAT: tl.constexpr):
 def encode_quantized(x, scale, FORMAT: tl.constexpr, UE8M0: tl.constexpr):
     """`encode_scaled` in half the work, for the scales that `scale_for` gives these rows."""
     if UE8M0:
-        quotient = x * reciprocal_of(scale)
+        quotient = x * _reciprocal(scale)
     else:  # a row with an infinity has a reciprocal of zero, which must not meet that infinity
-        quotient = corrected_quotient(x, tl.expand_dims(tl.minimum(scale, 2.0**127), -1), reciprocal_of(scale))
+        quotient = _quotient(x, tl.expand_dims(tl.minimum(scale, 2.0**127), -1), _reciprocal(scale))
     return encode(quotient, FORMAT)
 
 

@@ -33,8 +33,14 @@ def pages_with(num_pages: int, page_stride: int, page_size: int, slot_stride: in
 
 
 @triton.jit
+def unsigned(slot):
+    """It divides faster. A negative slot's address is never used."""
+    return slot.to(tl.uint32 if slot.dtype == tl.int32 else tl.uint64)
+
+
+@triton.jit
 def slot_offsets(slot, pages):
     offset = slot.to(tl.int64) * pages.SLOT_STRIDE
     if pages.PAGE_GAP != 0:
-        offset += (slot // pages.PAGE_SIZE).to(tl.int64) * pages.PAGE_GAP
+        offset += (unsigned(slot) // pages.PAGE_SIZE).to(tl.int64) * pages.PAGE_GAP
     return offset

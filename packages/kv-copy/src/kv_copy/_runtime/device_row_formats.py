@@ -9,7 +9,7 @@ from . import row_formats
 from .device_fp4 import decode_fp4
 from .device_fp8 import decode
 from .device_functions import rounded_to
-from .device_pages import Pages, pages_of, pages_with
+from .device_pages import Pages, pages_of, pages_with, unsigned
 from .row_formats import RowFormat
 
 FLOAT32, E8M0, E4M3 = map(tl.constexpr, (row_formats.FLOAT32, row_formats.E8M0, row_formats.E4M3))
@@ -25,7 +25,7 @@ def formatted_pages(cache: torch.Tensor, row: RowFormat, paged: bool) -> Pages:
 @triton.jit
 def scales_start(row_ptr, slot, pages, ROW: tl.constexpr):
     if ROW.split:
-        place = (slot % pages.PAGE_SIZE).to(tl.int64)
+        place = (unsigned(slot) % pages.PAGE_SIZE).to(tl.int64)
         start_ptr = row_ptr + (pages.PAGE_SIZE * ROW.data_bytes - place * (ROW.data_bytes - ROW.scale_bytes))
     else:
         start_ptr = row_ptr + ROW.code_bytes

@@ -21,6 +21,7 @@ MIN_SPLIT_KEYS = 128  # fewer are not worth loading the queries for
 MAX_QUERIES, MAX_QUERY_BYTES, MAX_QUERY_HEADS = 4, 32768, 256  # that one program holds
 SCHEDULED_TILES = 128  # of queries, that share out their programs
 LEAST_SPLITS = 4  # for each tile, on average, so that most programs can go where the keys are
+KEYS_PER_SPLIT = 8192  # shorter rows get fewer, since each program loads its queries anew
 EVEN_SPLIT_KEYS = 256  # if even shares are this short, reading all the lengths costs more than uneven ones could save
 # The portable kernel shares its stages between the table's entries and the keys. Wider keys leave room for fewer.
 STAGES, UNPAGED_STAGES, WIDE_KEY_STAGES = 5, 3, 2
@@ -74,5 +75,6 @@ def scores_grid(tiles: int, tile: ScoresTile, max_len: int, device: torch.device
     """How many groups of tiles of queries, and the tiles and the programs of each. The programs come in whole waves."""
     wave = tile.resident * multiprocessors(device)
     groups = where(tiles * max_len <= wave * EVEN_SPLIT_KEYS, tiles, ceil_div(tiles, SCHEDULED_TILES))
-    per_group, programs = ceil_div(tiles, maximum(groups, 1)), ceil_div(tiles * LEAST_SPLITS, wave) * wave
+    splits = minimum(ceil_div(max_len, KEYS_PER_SPLIT), LEAST_SPLITS)
+    per_group, programs = ceil_div(tiles, maximum(groups, 1)), ceil_div(tiles * splits, wave) * wave
     return groups, per_group, minimum(programs // maximum(groups, 1), per_group * ceil_div(max_len, MIN_SPLIT_KEYS))

@@ -57,14 +57,14 @@ def lookup_compact_kernel(
     has_row = (row >= 0) & (row < table.height)
     if workspace is not None:
         request = tl.load(workspace.requests.ptr + query * workspace.requests.stride)
-        has_row &= request < 0
     count, first = 0, 0
     while first < k:
         column = first + tl.arange(0, TILE)
         position = _load_tile(positions, query, column, k)
-        slot = slots_in_row(position, table, row.to(tl.int64), has_row, PAGE)
-        if workspace is not None:
-            slot = tl.maximum(slot, slots_in_workspace(position, workspace, request, table, PAGE))  # one of them is -1
+        if workspace is not None and request >= 0:
+            slot = slots_in_workspace(position, workspace, request, table, PAGE)
+        else:
+            slot = slots_in_row(position, table, row.to(tl.int64), has_row, PAGE)
         count = _place(slot, query, column, count, k, out)
         first += TILE
     tl.store(counts.ptr + query * counts.stride, count)

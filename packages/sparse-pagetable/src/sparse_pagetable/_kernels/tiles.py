@@ -1,4 +1,4 @@
-"""Every kernel's tile. Most were measured on Hopper, and all fit every GPU."""
+"""Every kernel's tile. They were measured on Hopper, and fit every GPU."""
 
 from typing import NamedTuple
 
@@ -17,11 +17,12 @@ COMPACT_TILE = 1024  # on an H200, 2,048 take 15% longer for 16,384 rows
 FEW_QUERIES = 512  # which leave the GPU idle, so that one wider step through a row is faster than two
 SLOTS_PER_WARP = 256  # half or twice as many take 5 to 16% longer
 
-EXPAND_TILE, EXPAND_WARPS = 2048, 8  # positions: as for `compact`, one step takes a usual row
+EXPAND_TILE, EXPAND_WARPS = 2048, 4  # positions: as for `compact`, one step takes a usual row
 
 # For top k. A thread holds up to 32 scores.
 SHORT_ROW, LONGEST_ROW = 8192, 32768  # that one program takes
 TOPK_REGISTERS = 64  # so that 1,024 threads fit a multiprocessor
+TWO_TILE_WAVES = 2  # of rows, past which short ones get a launch of their own. On an H200 that halves their time
 SHORT_CHUNK = 16384  # spreads a few long rows over more programs, each of which takes 38% less time on an H200
 
 
@@ -43,6 +44,7 @@ class TopkTile(NamedTuple):
     digit_bits: int
     in_ptx: bool
     registers: int | None = None
+    shortest: int | None = None  # of the rows that it takes, if two launches share them out by length
 
 
 def lookup_tile(k: int, table_width: int, is_prefill: bool) -> LookupTile:
@@ -72,8 +74,15 @@ def _topk_tile(size: int, device: torch.device) -> TopkTile:
     return TopkTile(size, threads, threads // 64, digit_bits=9, in_ptx=False)  # `tl.histogram` pays for every bin
 
 
-def row_tile(width: int, device: torch.device) -> TopkTile:
-    return _topk_tile(SHORT_ROW if width <= SHORT_ROW else LONGEST_ROW, device)
+def row_tiles(queries: int, width: int, may_be_short: bool, device: torch.device) -> list[TopkTile]:
+    """One for each launch of the last round."""
+    short, long = _topk_tile(SHORT_ROW, device), _topk_tile(LONGEST_ROW, device)
+    if width <= SHORT_ROW:
+        return [short]
+    # Four short tiles fit a multiprocessor, which pays if rows wait for their turn.
+    if may_be_short and queries > TWO_TILE_WAVES * multiprocessors(device):
+        return [short._replace(shortest=0), long._replace(shortest=SHORT_ROW + 1)]
+    return [long]
 
 
 def chunk_tile(queries: int, width: int, k: int, device: torch.device) -> TopkTile:

@@ -176,7 +176,7 @@ def weighted_sum_tile(probs: torch.Tensor, v: torch.Tensor, rows: int) -> tuple[
 
 # Merging splits and shards.
 
-MERGE_ELEMENTS, MERGE_COLUMNS, SHARDS_ELEMENTS = 4096, 512, 2048
+MERGE_ELEMENTS, MERGE_COLUMNS, SHARDS_ELEMENTS = 4096, 512, 1024
 
 
 class MergeTile(NamedTuple):

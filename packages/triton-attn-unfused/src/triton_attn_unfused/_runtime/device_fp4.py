@@ -4,7 +4,6 @@
 import triton
 import triton.language as tl
 
-from .device_fp8 import corrected_quotient, reciprocal_of
 from .device_functions import INTERPRETED
 
 _ROUNDER = tl.constexpr(2.0**23)  # added to it, a small float is rounded to an integer in its last bits
@@ -17,18 +16,27 @@ def _rounded(size, STEPS_PER_UNIT: tl.constexpr, FIRST_STEP: tl.constexpr):
 
 
 @triton.jit
+def _quotient(x, scale):
+    """Correctly rounded, for a scale of so few bits, from its reciprocal in two parts. An infinity may give NaN."""
+    if INTERPRETED:  # where `fma` rounds the product
+        quotient = tl.div_rn(x, scale)
+    else:
+        high = 1.0 / scale
+        quotient = tl.fma(x, high, x * (tl.fma(-scale, high, 1.0) * high))
+    return quotient
+
+
+@triton.jit
 def encode_fp4(x, scale):
-    """The bytes of `x / scale`, for `[rows, groups, n]` values: round to nearest even and saturate. NaN becomes 6."""
-    reciprocal = reciprocal_of(scale)
-    size = tl.abs(corrected_quotient(x, scale[:, :, None], reciprocal))
+    """An int32 of codes for each row of 8 `x / scale`: round to nearest even and saturate.
+
+    The scale is an e4m3 value. If it is NaN, every code is 6.
+    """
+    size = tl.abs(_quotient(x, scale[:, None]))
     # The codes rise by two for each unit up to 2, by one up to 4 and then by a half, so they are the least of 3 lines.
     code = tl.minimum(tl.minimum(_rounded(size, 2.0, 0), _rounded(size, 1.0, 2)), _rounded(size, 0.5, 4))
-    signed = x * reciprocal
-    if INTERPRETED:  # on a GPU a product's NaN has no sign
-        signed = tl.where(signed == signed, signed, 0.0)
-    code = tl.minimum(code, _ROUNDER_BITS + 7) | (signed.to(tl.int32, bitcast=True) >> 28 & 8)
-    even, odd = tl.split(tl.reshape(code, [x.shape[0], x.shape[1], x.shape[2] // 2, 2]))
-    return (even + odd * 16).to(tl.uint8)
+    code = tl.minimum(code, _ROUNDER_BITS + 7) - _ROUNDER_BITS + (x.to(tl.int32, bitcast=True) >> 28 & 8)
+    return tl.where(scale == scale, tl.sum(code << 4 * tl.arange(0, 8)[None, :], 1), 0x77777777)
 
 
 @triton.jit

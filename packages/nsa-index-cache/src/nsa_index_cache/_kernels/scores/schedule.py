@@ -93,7 +93,8 @@ def _tile_costs(queries, schedule, first_query, exists, QUERIES: tl.constexpr):
 @triton.jit
 def find_work(queries, schedule, tile, QUERIES: tl.constexpr):
     """`tile` is an `arange` that covers a group. Each tile gets one program, and a share of the rest by its cost."""
-    group, program = tl.program_id(0) // schedule.programs, tl.program_id(0) % schedule.programs
+    index = tl.num_programs(0) - 1 - tl.program_id(0)  # in prefill the last queries see most, so they start first
+    group, program = index // schedule.programs, index % schedule.programs
     own_tile, start, stop = group.to(tl.int64) * schedule.tiles, 0, schedule.programs
     if schedule.tiles > 1:
         costs = _tile_costs(queries, schedule, (own_tile + tile) * queries.per_tile, tile < schedule.tiles, QUERIES)

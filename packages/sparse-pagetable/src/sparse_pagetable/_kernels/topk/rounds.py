@@ -25,7 +25,7 @@ from ..._runtime.plan import Launch, Unspecialized, scratch
 from ..._runtime.sizes import ceil_div, minimum
 from ..._topk import topk_op, topk_slots_op
 from ..lookup import page_of, shifted, slots_in_row
-from ..tiles import LONGEST_ROW, TopkTile, chunk_tile, row_tile
+from ..tiles import LONGEST_ROW, TopkTile, chunk_tile, row_tiles
 from .bitmaps import load_tile
 from .radix import choose_best
 from .shared_memory import allocate, list_places, listed_places
@@ -168,6 +168,9 @@ def _write_best(scores, candidates, out, k, offsets, table, queries, positions, 
     if candidates is not None:
         while length > _LONGEST_ROW:
             length, rounds = _passed_on(length, k, candidates.CHUNK), rounds + 1
+    if TILE.shortest is not None:
+        if (length < TILE.shortest) | (length > TILE.size):
+            return
 
     # The work follows the length, because engines give scores as wide as their longest context.
     if length <= 8 * TILE.threads:
@@ -234,7 +237,8 @@ def _plan_rounds(kernel: Any, scores: Scores, k: int, out: torch.Tensor, **other
                 launch(candidates_kernel, queries * chunks, tile, candidates=candidates, rounds=rounds, chunks=chunks)
             )
     result = FreeWidthMatrix(out, *out.stride())
-    return [*launches, launch(kernel, queries, row_tile(width, device), candidates=candidates, out=result, **others)]
+    tiles = row_tiles(queries, width, scores.starts is not None or scores.lengths is not None, device)
+    return launches + [launch(kernel, queries, tile, candidates=candidates, out=result, **others) for tile in tiles]
 
 
 @topk_op.plan
