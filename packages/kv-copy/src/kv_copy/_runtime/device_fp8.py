@@ -66,14 +66,16 @@ def decode(code, FORMAT: tl.constexpr):
     else:
         MANTISSA: tl.constexpr = 2 if _E5M2 & FORMAT else 3
         BIAS: tl.constexpr = (15 if _E5M2 & FORMAT else 7) + (1 if _FNUZ & FORMAT else 0)
-        wide = code.to(tl.int32)
+        wide = code.to(tl.int8, bitcast=True).to(tl.int32)  # which spreads the sign up to a float32's
         # In a float32's fields the bits are too small by the difference in bias, subnormals included.
-        bits = ((wide & 0x80) << 24) | ((wide & 0x7F) << (23 - MANTISSA))
-        if _FNUZ & FORMAT:
-            bits = tl.where(wide == 0x80, 0x7FC00000, bits)
-        else:
-            bits = tl.where((wide & 0x7F) >= (0x7C if _E5M2 & FORMAT else 0x7F), bits | 0x7F800000, bits)
+        bits = (wide << (23 - MANTISSA)) & (0x7F * 2 ** (23 - MANTISSA) - 2**31)
         x = bits.to(tl.float32, bitcast=True) * 2.0 ** (127 - BIAS)
+        if _FNUZ & FORMAT:
+            x = tl.where(wide == -128, float("nan"), x)
+        elif _E5M2 & FORMAT:  # past the largest value lie infinity and NaN
+            x = tl.where(tl.abs(x) > 57344.0, (bits | 0x7F800000).to(tl.float32, bitcast=True), x)
+        else:
+            x = tl.where(tl.abs(x) > 448.0, float("nan"), x)
     return x
 
 

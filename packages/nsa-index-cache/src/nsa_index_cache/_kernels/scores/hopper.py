@@ -17,7 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from ..._runtime.device_functions import aligned, is_real, wait_for_earlier_kernels
-from ..._runtime.device_gluon import async_load, barrier, copy_vectors, uniform
+from ..._runtime.device_gluon import async_load, barrier, copy_vectors, split_columns, uniform
 from ..pages import locate
 from ..tiles import FILL_TILE, SCHEDULED_TILES, SCORED_KEYS
 from .keys import count_unpaged_keys
@@ -108,23 +108,10 @@ def _multiply(keys, q, COLUMNS: gl.constexpr):
 
 
 @gluon.jit
-def _columns_by_eight(x):
-    """`[rows, 8 n]` as a tuple of n `[rows, 8]`, which moves no data."""
-    parts = (gl.permute(gl.reshape(x, [x.shape[0], x.shape[1] // 8, 8]), (0, 2, 1)),)
-    for level in gl.static_range(5):
-        if 16 << level <= x.shape[1]:
-            halves = ()
-            for i in gl.static_range(len(parts)):
-                halves += gl.split(gl.reshape(parts[i], [x.shape[0], 8, x.shape[1] >> level + 4, 2]))
-            parts = halves
-    return parts
-
-
-@gluon.jit
 def _add_heads(sums, products, weights):
     """Add to `[keys, 8]` sums, in one fused multiply-add for each product."""
-    terms = _columns_by_eight(gl.maximum(products, 0.0, tl.PropagateNan.ALL))
-    factors = _columns_by_eight(gl.broadcast(weights[None, :], products)[0])
+    terms = split_columns(gl.maximum(products, 0.0, tl.PropagateNan.ALL), 8)
+    factors = split_columns(gl.broadcast(weights[None, :], products)[0], 8)
     for i in gl.static_range(len(terms)):
         sums = terms[i] * factors[i] if sums is None else gl.fma(terms[i], factors[i], sums)
     return sums
