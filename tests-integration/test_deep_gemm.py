@@ -114,3 +114,7 @@ def test_decode_logits(next_n, heads, writer, batch, theirs, cuda_peers, device)
         assert (ours.shape, ours.dtype, ours.device) == (schedule.shape, schedule.dtype, schedule.device)
     assert_same_logits(vllm.fp8_fp4_paged_mqa_logits((q, None), *given, schedule, 4133), expected, lengths)
     assert_same_logits(deep_gemm.fp8_paged_mqa_logits(q, *given, schedule, 4133), expected, lengths)
+
+
+def test_the_number_of_multiprocessors(cuda_peers):
+    assert nsa_index_cache.compat.deep_gemm.get_num_sms() == cuda_peers.deep_gemm().get_num_sms()

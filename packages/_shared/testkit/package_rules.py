@@ -46,5 +46,9 @@ class PackageRules:
         current = list(public_signatures(self.package))
         assert [line for line in current if line in released or request.config.getoption("--releasing")] == released
 
+    def test_a_star_import_of_the_drop_ins_hides_no_engine(self):
+        compat = self.package.compat
+        assert not [name for name in compat.__all__ if inspect.ismodule(getattr(compat, name))]
+
     def test_readme_examples_run(self, request):
         run_examples(request.path.parent.parent / "README.md")

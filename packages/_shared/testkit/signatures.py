@@ -11,6 +11,8 @@ def signature_line(name, function):
 def public_signatures(owner, prefix=""):
     """`reference` is left out, since another test ties it to the operations."""
     names = owner.__all__ if inspect.ismodule(owner) else [name for name in dir(owner) if not name.startswith("_")]
+    if prefix == "compat.":  # whose modules are public too
+        names = [*names, *(name for name, _ in inspect.getmembers(owner, inspect.ismodule) if not name.startswith("_"))]
     for name in sorted(set(names) - {"reference"}):
         member = getattr(owner, name)
         if inspect.ismodule(member) or inspect.isclass(member):

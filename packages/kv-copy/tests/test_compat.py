@@ -92,6 +92,13 @@ def test_vllms_bytes_for_small_values_and_no_rope(value, code, width, rope_dim, 
     assert cache.flatten().tolist() == [code] * 512 + [0, 0, 0, 0x39] * 4 + [0] * (width - 528)  # scales of 2^-13
 
 
+@pytest.mark.parametrize(("widths", "message"), [((448, 64), "kv_c must have"), ((512, 64), "kv_cache must have")])
+def test_vllms_528_byte_rows_have_no_rope(widths, message):
+    cache, parts = torch.zeros(1, 1, 528, dtype=torch.uint8), (torch.ones(1, width) for width in widths)
+    with pytest.raises(ValueError, match=message):
+        compat.concat_and_cache_mla(*parts, cache, torch.tensor([0]), "fp8_ds_mla", None)
+
+
 @pytest.mark.parametrize(
     ("name", "scale", "error", "message"),
     [

@@ -102,7 +102,10 @@ def row_formats(draw):
 @st.composite
 def scatter_mla_fp8(draw):
     (format, row, page_size), head = draw(row_formats()), draw(st.sampled_from([(), (1,)]))
-    dtypes, cut = (draw(FLOATS), draw(FLOATS)), draw(st.sampled_from([row.dim - 64, 512]) | st.integers(0, row.dim))
+    dtypes, cut = (
+        (draw(FLOATS), draw(FLOATS)),
+        draw(st.sampled_from([row.dim - 64, 512]) | st.integers(row.dim - 64, row.dim)),
+    )
     options = {"ue8m0": row.code_bits == 8 and draw(st.booleans()), "min_scale": draw(optional(st.just(1e-4)))}
 
     def fill(first, size):

@@ -52,7 +52,7 @@ def test_an_empty_batch_of_strided_rows(backend, place):
     ("format", "source", "ue8m0", "latent_dim"),
     [
         ("v32", torch.bfloat16, False, 512),
-        ("v32", torch.float32, False, 100),
+        ("v32", torch.float32, False, 540),
         ("v32", torch.float16, True, 576),
         ("v32_no_rope", torch.float32, True, 512),
         ("v4", torch.bfloat16, False, 448),
@@ -157,6 +157,7 @@ def test_caches_of_another_layout_are_refused(view, options, message, backend, d
     ("widths", "options", "message"),
     [
         ((512, 64), {}, "latent must have, with rope, the 512 values of a row in format='v41_fp4', got 512 and 64"),
+        ((64, 448), {}, "rope must be at most 64 wide, got 448"),
         ((448, 0), {}, "got 448 and 0"),
         ((512, 0), {"ue8m0": True}, "ue8m0 must be False"),
         ((512, 0), {"min_scale": 0}, "min_scale must be from"),

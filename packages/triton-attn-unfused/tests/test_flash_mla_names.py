@@ -109,6 +109,8 @@ def test_the_format_that_a_project_means(module, format, options, place):
         (flash_mla, {"indices": torch.zeros(1, 2, 4).int()}, r"indices must have shape \[2, 1, topk\]"),
         (flash_mla, {"topk_length": torch.zeros(3).int()}, r"topk_length must have shape \[2\]"),
         (flash_mla, {"extra_topk_length": torch.zeros(2).int()}, "extra_topk_length must be None"),
+        (flash_mla, {"out": torch.zeros(2, 1, 4, 512).bfloat16()}, r"out must have shape \[2, 1, 3, 512\]"),
+        (flash_mla, {"out": torch.zeros(512).bfloat16().expand(2, 1, 3, -1)}, "must not overlap itself"),
         (sglang, {"heads_per_group": 8}, "heads_per_group must be at most 0"),
         (sglang, {"descale_k": torch.ones(1)}, "descale_k must be None"),
         (sglang, {"kv_format": "V32_NO_ROPE"}, "k_cache must have shape .*528"),
@@ -138,3 +140,25 @@ def test_decode_replays_in_a_graph_after_precompile(device):
     slots.random_(640)
     graph.replay()
     assert_close(out[:, 0], exact(q[:, 0], keys, keys, slots[:, 0])[0], 1.6e-2)
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize("with_lengths", [False, True])
+@pytest.mark.parametrize(
+    "shape", [lambda n: (1, n), lambda n: (n, 1), lambda n: (n, 3)], ids=["one long request", "decode", "drafts"]
+)
+def test_after_precompile_no_number_of_tokens_needs_a_kernel(shape, with_lengths, offline):
+    """vLLM passes a mixed batch as one request."""
+
+    def arguments(n):
+        q, indices = torch.zeros(*shape(n), 16, 576).bfloat16(), torch.zeros(*shape(n), 256).int()
+        lengths = torch.zeros(len(q)).int() if with_lengths else None
+        return {"q": q, "cache": torch.zeros(2, 64, 1, 656).byte(), "indices": indices, "topk_length": lengths}
+
+    driver = offline(compiling=False)
+    attn.precompile(decode, flash_mla, **arguments(200))
+    driver.looked_up.clear()
+    for n in (1, 2, 16, 17, 50, 133, 199):
+        decode(flash_mla, **arguments(n))
+    assert driver.launches
+    assert not driver.looked_up

@@ -17,7 +17,7 @@ from ._runtime.checks import (
 from ._runtime.operation import operation
 from ._runtime.parameters import Batched, Cache, WrittenCache
 from ._runtime.plan import Result
-from ._runtime.row_formats import E4M3, LATENT_DIM, check_format, check_formatted_cache
+from ._runtime.row_formats import E4M3, LATENT_DIM, ROPE_DIM, check_format, check_formatted_cache
 
 MIN_SCALE_RANGE = 2.0**-60, 2.0**60  # within which the kernel's quotients are correctly rounded
 
@@ -46,6 +46,8 @@ def scatter_mla_fp8_op(
         check_rows(name, src, slots, ["dim"], [1, "dim"])
         check_dtype(name, src.dtype, FLOAT_DTYPES)
     widths = latent.shape[-1], 0 if rope is None else rope.shape[-1]
+    if widths[1] > ROPE_DIM:  # as when the two are swapped
+        raise ValueError(f"rope must be at most {ROPE_DIM} wide, got {widths[1]}")
     if sum(widths) != row.dim and widths != (LATENT_DIM, 0):
         raise ValueError(
             f"latent must have, with rope, the {row.dim} values of a row in format={format!r}, "
@@ -74,8 +76,8 @@ def scatter_mla_fp8(
         slots: int32 or int64 `[tokens]`. A slot that is negative or past the end is skipped.
         latent: a row's first values, `[tokens, n]` or `[tokens, 1, n]` in float16, bfloat16 or float32. Further
             rows are ignored.
-        rope: likewise, the rest of its 576 values in `"v32"`, or of its 512 in other formats. It may be None or
-            empty, for which `"v32"` stores zeros.
+        rope: likewise, the rest of its 576 values in `"v32"`, or of its 512 in other formats. It is at most 64
+            wide. It may be None or empty, for which `"v32"` stores zeros.
         paged: whether the cache's first two dimensions together count the slots.
         format: `"v32"` (656 bytes), `"v32_no_rope"` (528), `"v41"` (528) or `"v41_fp4"` (288). Or, with contiguous
             pages, a split one: `"v4"` (584), `"v41_split"` or `"v41_fp4_split"`.

@@ -18,7 +18,7 @@ def _counted_slots(source: Source) -> torch.Tensor:
     slots = slots[:, None] if slots.ndim == 2 else slots
     real = real_slots(slots, cache.shape[: 1 + source.keys.paged].numel())
     if source.counts is not None:
-        counts = source.counts[torch.arange(len(slots), device=slots.device) // source.queries_per_count]
+        counts = source.counts[torch.arange(len(slots), device=slots.device) // (source.queries_per_count or 1)]
         real = real & (torch.arange(slots.shape[2], device=slots.device) < counts[:, None, None])
     return torch.where(real, slots, -1)
 

@@ -31,7 +31,7 @@ class Source(NamedTuple):
     values: Stored
     slots: torch.Tensor
     counts: torch.Tensor | None
-    queries_per_count: int = 1
+    queries_per_count: int | None = None  # None if each has its own
 
 
 def _formatted(name: str, cache: torch.Tensor, q: torch.Tensor, paged: bool, row: RowFormat) -> Stored:
@@ -53,7 +53,8 @@ def check_stored(
 ) -> Stored:
     """`names` are those of the cache, its format and its scale, if it can have one."""
     (name, format_name, scale_name), leading = names, slot_axes(paged)
-    check_tensor(name, cache, dtypes=[q.dtype, *FP8_DTYPES, torch.uint8, torch.int8], device=q.device)
+    quantized = CACHE_DTYPES if scale_name is None else (*FP8_DTYPES, torch.uint8, torch.int8)
+    check_tensor(name, cache, dtypes=[q.dtype, *quantized], device=q.device)
     if format is not None:
         row = check_format(format_name, format, paged)
         for option, given in ((scale_name, scale), ("cache_dtype", cache_dtype)):
@@ -93,14 +94,17 @@ def check_source(
     values: Stored,
     slots: torch.Tensor,
     counts: torch.Tensor | None,
-    queries_per_count: int = 1,
+    queries_per_count: int | None = None,
 ) -> Source:
     queries = q.shape[0]
     shapes: list[list[int | str]] = [[queries, "k"], [queries, keys.kv_heads, "k"]]
     check_tensor(f"{prefix}slots", slots, *shapes, dtypes=INDEX_DTYPES, device=q.device)
     check_sizes(f"{prefix}slots", [slots.shape[-1]])
     if counts is not None:
-        check_tensor(f"{prefix}counts", counts, [queries // queries_per_count], dtypes=INDEX_DTYPES, device=q.device)
+        shape: list[int | str] = [queries if queries_per_count is None else "requests"]
+        check_tensor(f"{prefix}counts", counts, shape, dtypes=INDEX_DTYPES, device=q.device)
+        if queries_per_count is not None and counts.shape[0] * queries_per_count < queries:
+            raise ValueError(f"{prefix}counts must have an entry for each request, got {counts.shape[0]}")
     return Source(keys, values, slots, counts, queries_per_count)
 
 

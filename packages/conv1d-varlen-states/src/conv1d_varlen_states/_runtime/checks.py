@@ -217,8 +217,7 @@ def check_cu_seqlens(cu_seqlens: torch.Tensor, device: torch.device, table_rows:
         raise ValueError("cu_seqlens must have requests + 1 entries, got none")
     if table_rows is not None and entries > table_rows + 1:
         raise ValueError(
-            f"cu_seqlens must have at most {table_rows + 1} entries for a page_table of {table_rows} rows, "
-            f"got {entries}"
+            f"cu_seqlens must have at most {table_rows + 1} entries for a table of {table_rows} rows, got {entries}"
         )
 
 

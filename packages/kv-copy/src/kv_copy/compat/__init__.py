@@ -1,16 +1,16 @@
 """Other projects' names for these operations, with their parameter names, in a module for each project."""
 
-from . import colossalai, lightllm, vllm
+from . import colossalai as colossalai
+from . import lightllm as lightllm
+from . import vllm as vllm
 from .colossalai import copy_kv_cache_to_dest
 from .lightllm import destindex_copy_kv
 from .vllm import concat_and_cache_mla, reshape_and_cache_flash
 
+# Without the modules, which a star import would put in place of the projects themselves.
 __all__ = [
-    "colossalai",
     "concat_and_cache_mla",
     "copy_kv_cache_to_dest",
     "destindex_copy_kv",
-    "lightllm",
     "reshape_and_cache_flash",
-    "vllm",
 ]

@@ -3,12 +3,16 @@
 import torch
 
 from .._mla_fp8 import scatter_mla_fp8
-from .._runtime.checks import check_bool
+from .._runtime.checks import check_bool, check_tensor
 from .._runtime.compat import engine_fp8_dtype, renaming
-from .._runtime.row_formats import FORMATS
+from .._runtime.row_formats import FORMATS, LATENT_DIM
 from .._scatter import scatter_kv, scatter_mla
 
 __all__ = ["concat_and_cache_mla", "reshape_and_cache_flash"]
+
+
+def _width(tensor: object) -> int | None:
+    return tensor.shape[-1] if isinstance(tensor, torch.Tensor) and tensor.ndim else None
 
 
 def _fp8_dtype(kv_cache_dtype: str, cache: torch.Tensor, *other_names: str) -> torch.dtype | None:
@@ -66,7 +70,9 @@ def concat_and_cache_mla(
     """
     check_bool("skip_scale", skip_scale)
     if kv_cache_dtype == "fp8_ds_mla":
-        is_short = isinstance(kv_cache, torch.Tensor) and kv_cache.shape[-1:] == (FORMATS["v32_no_rope"].row_bytes,)
+        if _width(kv_c) != LATENT_DIM:
+            check_tensor("kv_c", kv_c, ["tokens", LATENT_DIM])
+        is_short = _width(k_pe) == 0 and _width(kv_cache) == FORMATS["v32_no_rope"].row_bytes
         format = "v32_no_rope" if is_short else "v32"
         scatter_mla_fp8(kv_cache, slot_mapping, kv_c, k_pe, paged=True, format=format, ue8m0=True, min_scale=1e-4)
         return

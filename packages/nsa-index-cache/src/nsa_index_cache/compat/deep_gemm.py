@@ -9,7 +9,7 @@ from .._runtime.checks import check_int
 from .._runtime.compat import renaming
 from ._logits import empty_schedule, packed_logits, paged_logits
 
-__all__ = ["fp8_mqa_logits", "fp8_paged_mqa_logits", "get_paged_mqa_logits_metadata"]
+__all__ = ["fp8_mqa_logits", "fp8_paged_mqa_logits", "get_num_sms", "get_paged_mqa_logits_metadata"]
 
 
 @renaming(
@@ -64,3 +64,8 @@ def get_paged_mqa_logits_metadata(
 ) -> torch.Tensor:
     """Return int32 zeros `[num_sms + 1, 2]`, for `fp8_paged_mqa_logits` here. DeepGEMM's own cannot use them."""
     return empty_schedule(context_lens, block_kv, num_sms, indices)
+
+
+def get_num_sms() -> int:
+    """The current GPU's multiprocessors, which callers pass to `get_paged_mqa_logits_metadata`."""
+    return int(torch.cuda.get_device_properties().multi_processor_count)

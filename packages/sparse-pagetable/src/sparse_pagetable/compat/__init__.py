@@ -3,7 +3,8 @@
 Each project has a module. The names beside them were released before the modules were.
 """
 
-from . import sglang, vllm
+from . import sglang as sglang
+from . import vllm as vllm
 from .sglang import (
     transform_index_page_table_decode,
     transform_index_page_table_decode_fast,
@@ -14,8 +15,8 @@ from .sglang import (
 )
 from .vllm import triton_convert_req_index_to_global_index
 
+# Without the modules, which a star import would put in place of the projects themselves.
 __all__ = [
-    "sglang",
     "transform_index_page_table_decode",
     "transform_index_page_table_decode_fast",
     "transform_index_page_table_decode_ref",
@@ -23,5 +24,4 @@ __all__ = [
     "transform_index_page_table_prefill_fast",
     "transform_index_page_table_prefill_ref",
     "triton_convert_req_index_to_global_index",
-    "vllm",
 ]

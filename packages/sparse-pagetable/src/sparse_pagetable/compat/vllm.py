@@ -27,14 +27,19 @@ def _first_rows(tensor: Any, count: int) -> Any:
     return tensor[:count] if isinstance(tensor, torch.Tensor) and tensor.ndim and tensor.shape[0] > count else tensor
 
 
-def _flattened(lengths: Any) -> Any:
-    return lengths.flatten() if isinstance(lengths, torch.Tensor) and lengths.ndim == 2 else lengths
+def _flattened(lengths: Any, logits: Any) -> Any:
+    """`[requests, next_n]` as a vector."""
+    if not (isinstance(lengths, torch.Tensor) and lengths.ndim == 2):
+        return lengths
+    if isinstance(logits, torch.Tensor) and logits.ndim and lengths.numel() < logits.shape[0]:
+        raise ValueError(f"lengths must have an entry for each of {logits.shape[0]} rows, got {list(lengths.shape)}")
+    return lengths.flatten()
 
 
 def _rows_to_rank(logits: torch.Tensor, num_rows: int, stride0: int, stride1: int) -> torch.Tensor:
     """The logits that vLLM's kernel would address."""
     described = isinstance(logits, torch.Tensor) and logits.stride() == (stride0, stride1)
-    if described and isinstance(num_rows, int) and logits.shape[0] == num_rows:
+    if described and isinstance(num_rows, int) and num_rows is not True and logits.shape[0] == num_rows:
         return logits
     check_tensor("logits", logits, ["rows", "positions"])
     check_int("num_rows", num_rows, 0, logits.shape[0])
@@ -82,7 +87,7 @@ def top_k_per_row_decode(
     check_int("next_n", next_n, 1)
     logits, out = _rows_to_rank(logits, num_rows, stride0, stride1), _first_rows(raw_topk_indices, num_rows)
     if isinstance(seq_lens, torch.Tensor) and seq_lens.ndim == 2:
-        seq_lens, next_n = seq_lens.flatten(), 1
+        seq_lens, next_n = _flattened(seq_lens, logits), 1
     engine_topk(logits, topk_tokens, _first_rows(seq_lens, ceil_div(num_rows, next_n)), next_n=next_n, out=out)
 
 
@@ -92,7 +97,7 @@ def cooperative_topk(
 ) -> None:
     """Write each row's best positions. `workspace` is not used, nor is `max_seq_len`, which vLLM does not read."""
     check_given(output=output)
-    engine_topk(logits, k, _flattened(lengths), out=output)
+    engine_topk(logits, k, _flattened(lengths, logits), out=output)
 
 
 def persistent_topk(

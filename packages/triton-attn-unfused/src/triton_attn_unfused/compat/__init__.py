@@ -1,12 +1,12 @@
 """Other projects' names for these operations, with their parameter names, in a module for each project."""
 
-from . import colossalai, flash_mla, sglang
+from . import colossalai as colossalai
+from . import flash_mla as flash_mla
+from . import sglang as sglang
 from .colossalai import self_attention_compute_using_triton, self_attention_forward_without_fusion
 
+# Without the modules, which a star import would put in place of the projects themselves.
 __all__ = [
-    "colossalai",
-    "flash_mla",
     "self_attention_compute_using_triton",
     "self_attention_forward_without_fusion",
-    "sglang",
 ]

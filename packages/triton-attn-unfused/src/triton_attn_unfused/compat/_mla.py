@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .._flash_mla import flash_mla_op
-from .._runtime.checks import check_bool, check_int, check_tensor
+from .._runtime.checks import FLOAT_DTYPES, check_bool, check_int, check_tensor, check_writable
 from .._runtime.compat import renaming
 from .._runtime.row_formats import FORMATS, LATENT_DIM
 
@@ -40,8 +40,10 @@ def prefill(
     base_2: bool,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     _check_value_dim("d_v", d_v)
+    if isinstance(kv, torch.Tensor) and kv.element_size() == 1:
+        check_tensor("kv", kv, dtypes=FLOAT_DTYPES)
     results: tuple[torch.Tensor, torch.Tensor, torch.Tensor] = flash_mla_op(
-        q, kv, indices, sm_scale, attn_sink, False, None, topk_length, 1, None, None, None, None, False, base_2,
+        q, kv, indices, sm_scale, attn_sink, False, None, topk_length, None, None, None, None, None, False, base_2,
         out, "auto",
     )  # fmt: skip
     return results
@@ -54,11 +56,11 @@ def _format_of(name: str, cache: torch.Tensor, formats: Mapping[int, str]) -> st
     return formats[int(cache.shape[3])]
 
 
-def _one_row_per_query(name: str, tensor: Any, q: torch.Tensor, *row: int | str) -> torch.Tensor:
-    if not isinstance(tensor, torch.Tensor) or tensor.ndim != 2 + len(row) or tensor.shape[:2] != q.shape[:2]:
-        check_tensor(name, tensor, [*q.shape[:2], *row])
-    rows: torch.Tensor = tensor.flatten(0, 1)
-    return rows
+def _check_shape(name: str, tensor: Any, *shape: int | str) -> None:
+    """`check_tensor`, which is too slow for every call, where there is a fault to name. Only the last size is free."""
+    fixed = shape[:-1] if isinstance(shape[-1], str) else shape
+    if not isinstance(tensor, torch.Tensor) or tensor.ndim != len(shape) or tensor.shape[: len(fixed)] != fixed:
+        check_tensor(name, tensor, shape)
 
 
 @renaming(
@@ -93,16 +95,26 @@ def decode(
     _check_value_dim("head_dim_v", head_dim_v)
     if not isinstance(q, torch.Tensor) or q.ndim != 4:
         check_tensor("q", q, ["batch", "seq", "heads", "dim"])
-    batch, seq, heads, _ = q.shape
+    batch, seq, heads, dim = q.shape
     format = _format_of("k_cache", k_cache, formats)
     extra_format = None if extra_k_cache is None else _format_of("extra_k_cache", extra_k_cache, formats)
-    slots = _one_row_per_query("indices", indices, q, "topk")
-    extra_slots = None if extra_indices is None else _one_row_per_query("extra_slots", extra_indices, q, "topk")
-    rows = None if out is None else _one_row_per_query("out", out, q, heads, LATENT_DIM)
+    if dim not in (LATENT_DIM, FORMATS[format].dim):
+        check_tensor("q", q, [batch, seq, heads, FORMATS[format].dim])
+    _check_shape("indices", indices, batch, seq, "topk")
+    if extra_indices is not None:
+        _check_shape("extra_slots", extra_indices, batch, seq, "topk")
+        extra_indices = extra_indices.flatten(0, 1)
+    for name, lengths in (("counts", topk_length), ("extra_counts", extra_topk_length)):
+        if lengths is not None:
+            _check_shape(name, lengths, batch)
+    if out is not None:
+        _check_shape("out", out, batch, seq, heads, LATENT_DIM)
+        check_writable("out", out)
 
     rows, _, lse = flash_mla_op(
-        q.flatten(0, 1), k_cache, slots, softmax_scale, attn_sink, True, format, topk_length, max(seq, 1),
-        extra_k_cache, extra_slots, extra_topk_length, extra_format, batch_invariant, False, rows, "auto",
+        q.flatten(0, 1), k_cache, indices.flatten(0, 1), softmax_scale, attn_sink, True, format, topk_length,
+        max(seq, 1), extra_k_cache, extra_indices, extra_topk_length, extra_format, batch_invariant, False,
+        None if out is None else out.flatten(0, 1), "auto",
     )  # fmt: skip
     if out is None:
         out = rows.view(batch, seq, heads, LATENT_DIM)

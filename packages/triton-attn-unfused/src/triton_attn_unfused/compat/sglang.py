@@ -7,6 +7,8 @@ from ._mla import FlashMLASchedMeta, by_width, decode, prefill
 
 __all__ = ["FlashMLASchedMeta", "flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
 
+SPLIT_KV_MIN_TOPK = 641  # SGLang reads this to know which calls fill a schedule. None does here
+
 _NAMED_FORMATS = {"V32": by_width("v32"), "V32_NO_ROPE": by_width("v32_no_rope")}
 _V32_FORMATS = by_width("v32", "v32_no_rope")
 _LEGACY_FORMATS = by_width("v32", "v4", "v41_split", "v41_fp4_split")

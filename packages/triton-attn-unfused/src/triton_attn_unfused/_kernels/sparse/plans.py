@@ -86,7 +86,7 @@ def _source_group(source: Source, start: int) -> SourceGroup:
         k=slots.shape[-1],
         start=start,
         counts=indices_group(source.counts),
-        QUERIES_PER_COUNT=source.queries_per_count,
+        queries_per_count=source.queries_per_count,
     )
     return SourceGroup(_row_cache(source.keys), _row_cache(source.values), selection, _values_lie_in_keys(source))
 

@@ -26,7 +26,7 @@ class Selection(NamedTuple):
     k: Unspecialized
     start: Unspecialized  # in the run of all sources' columns
     counts: Indices | None
-    QUERIES_PER_COUNT: int
+    queries_per_count: Unspecialized  # or None, if each has its own
 
 
 @triton.jit
@@ -45,7 +45,9 @@ def split_bounds(slots, split, split_keys):
 
 @triton.jit
 def load_count(slots, query):
-    count = tl.load(slots.counts.ptr + query // slots.QUERIES_PER_COUNT * slots.counts.stride)
+    if slots.queries_per_count is not None:
+        query = (query.to(tl.int32) // slots.queries_per_count).to(tl.int64)
+    count = tl.load(slots.counts.ptr + query * slots.counts.stride)
     return tl.minimum(tl.maximum(count, 0), slots.k).to(tl.int32)
 
 
