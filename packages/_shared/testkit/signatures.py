@@ -11,7 +11,7 @@ def signature_line(name, function):
 def public_signatures(owner, prefix=""):
     """`reference` is left out, since another test ties it to the operations."""
     names = owner.__all__ if inspect.ismodule(owner) else [name for name in dir(owner) if not name.startswith("_")]
-    if prefix == "compat.":  # whose modules are public too
+    if prefix == "compat." and hasattr(owner, "__path__"):  # whose modules are public too
         names = [*names, *(name for name, _ in inspect.getmembers(owner, inspect.ismodule) if not name.startswith("_"))]
     for name in sorted(set(names) - {"reference"}):
         member = getattr(owner, name)

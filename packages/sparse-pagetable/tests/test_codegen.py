@@ -29,6 +29,13 @@ def test_topk_slots_takes_no_launch_more_than_topk(width, launches, offline):
         assert kernel.metadata.shared <= 256
 
 
+@pytest.mark.core
+def test_topk_of_strided_scores_fits_a_consumer_card(offline):
+    driver = offline("sm_86")
+    sparse_pagetable.topk(torch.zeros(1, 32768, 2)[..., 0], 2048)
+    assert driver.kernels[0].metadata.shared <= 256
+
+
 def test_the_engines_second_output_compiles_within_the_registers(offline):
     driver, (table, slots, positions) = offline(), torch.zeros(3, 1, 2048, dtype=torch.int32)
     compat.sglang.topk_transform_paged_v2(torch.zeros(1, 8192), table[:, 0], table, slots, 64, None, positions)

@@ -14,6 +14,7 @@ from ._runtime.checks import (
     check_table_rows,
     check_tensor,
     check_writable,
+    traced_int,
 )
 from ._runtime.operation import operation
 from ._runtime.parameters import WRITTEN, Batched, Table
@@ -92,6 +93,9 @@ def engine_topk(
     out: torch.Tensor | None = None,
     backend: Backend = "auto",
 ) -> torch.Tensor:
+    # Inductor cannot compile an operator that returns a tensor and may also write to `positions`.
+    if out is None and torch.compiler.is_dynamo_compiling():
+        out = topk_op.declaration.check(scores, traced_int(k), None, None).allocate(scores.device)
     return engine_topk_op(
         scores, k, starts, lengths, lengths_are_ends, next_n, offsets, page_table, page_size, cu_seqlens, rows,
         positions, out, backend,

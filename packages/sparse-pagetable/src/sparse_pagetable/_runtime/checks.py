@@ -84,7 +84,8 @@ def _has_shape(tensor: torch.Tensor, shape: Sequence[int | str]) -> bool:
 
 def check_writable(name: str, tensor: torch.Tensor) -> None:
     """Require that each dimension steps over all the finer ones, which every slice and transpose does."""
-    if not isinstance(tensor, SymbolicTensor) and tensor.is_contiguous():
+    # Dynamo cannot sort dynamic strides. An operator checks again when it runs.
+    if torch.compiler.is_dynamo_compiling() or (not isinstance(tensor, SymbolicTensor) and tensor.is_contiguous()):
         return
     reach, in_order, empty = 0, True, False
     axes = zip(tensor.stride(), tensor.shape, strict=True)

@@ -19,10 +19,12 @@ class Bitmap(NamedTuple):
 @triton.jit
 def load_tile(ptr, stride, length, THREADS: tl.constexpr, WORD: tl.constexpr):
     """Scores, with -inf from `length` on. Each group of WORD threads takes a square of places, a row at a time."""
-    thread, row = tl.arange(0, THREADS)[None, :], tl.arange(0, WORD)[:, None] * WORD
+    # It is loaded as a vector, since for strided scores Triton's releases differ in which axis they give the threads.
+    index = tl.arange(0, WORD * THREADS)
+    thread, row = index % THREADS, index // THREADS * WORD
     first = thread // WORD * WORD * WORD + thread % WORD
     ptr = ptr + first.to(tl.int64) * stride + row.to(tl.int64) * stride
-    return tl.load(ptr, mask=row < length - first, other=float("-inf"))
+    return tl.reshape(tl.load(ptr, mask=row < length - first, other=float("-inf")), [WORD, THREADS])
 
 
 @triton.jit
