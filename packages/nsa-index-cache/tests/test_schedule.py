@@ -34,5 +34,6 @@ def test_a_tile_gets_one_program_and_a_share_of_the_rest(lengths, per_tile, fill
     out = torch.empty(tiles + spare, 3, dtype=torch.int64)
     _record_kernel[(len(out),)](torch.tensor(lengths), len(lengths), per_tile, tiles, len(out), out, fill)
     counts = out[:, 0].bincount().tolist()
-    assert out.tolist() == [[tile, split, count] for tile, count in enumerate(counts) for split in range(count)]
+    in_order = [[tile, split, count] for tile, count in enumerate(counts) for split in range(count)]
+    assert out.tolist() == in_order[::-1]  # the last queries start first
     assert counts == pytest.approx([1 + spare * share / sum(shares) for share in shares], abs=1)
