@@ -156,6 +156,7 @@ def place(device):
 def trace(device):
     """`torch.compile` with no graph breaks. Inductor would need a C++ compiler on a CPU, so it runs on GPUs only."""
     torch.compiler.reset()
+    torch._dynamo.trace_rules.clear_lru_cache()  # which may know `torch.empty` as an earlier test's poisoning one
     backend = "inductor" if device.type == "cuda" else "aot_eager"
     return lambda function: torch.compile(function, fullgraph=True, dynamic=True, backend=backend)
 
