@@ -32,6 +32,15 @@ def test_keys_move_with_their_scales(pairs, disjoint, page_size, head_dim, backe
         assert_same_bits(cache.flatten(1), moved_one_by_one(before, pairs, page_size, head_dim))
 
 
+@pytest.mark.large
+def test_page_whose_offset_passes_2_to_the_32(device):
+    cache, page = torch.empty(530_000, 8448, dtype=torch.uint8, device=device), random_bits((8448,), torch.uint8)
+    cache[0], cache[-1] = page, 0
+    slots = torch.arange(64, dtype=torch.int32, device=device)
+    nsa_index_cache.move([cache], slots, slots + 64 * (len(cache) - 1), disjoint=True, backend="triton")
+    assert_same_bits(cache[-1], page)
+
+
 @pytest.mark.parametrize(
     ("other", "message"),
     [((2, 4, 132), r"caches\[1\] must have caches\[0\]'s pages"), ((4, 2, 128), r"caches\[1\] must have shape")],

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import triton_attn_unfused as attn
+from testkit.buffers import spread_past_int32
 from testkit.sparse_attention import exact, formatted_cache, half_nan, padded_slots
 from triton_attn_unfused.compat import flash_mla, sglang
 
@@ -53,6 +54,14 @@ def decode(module, q, cache, indices, schedule=None, **options):
     return module.flash_mla_with_kvcache(
         q, cache, None, None, 512, *schedule, **{"is_fp8_kvcache": True, "indices": indices, **options}
     )
+
+
+@pytest.mark.large
+def test_length_whose_offset_passes_int32(device):
+    cache, q = formatted_cache("v41", 4, 4)[0].to(device), torch.zeros(4, 1, 1, 512, device=device).bfloat16()
+    lengths = spread_past_int32(torch.arange(1, 5).int(), 0, device)
+    _, lse = decode(flash_mla, q, cache[:, :, None], torch.ones(4, 1, 8, device=device).int(), topk_length=lengths)
+    assert_close(lse.flatten().exp(), lengths.double())
 
 
 @pytest.mark.parametrize("out_layout", [None, "sliced"])
