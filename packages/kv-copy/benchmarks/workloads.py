@@ -239,7 +239,7 @@ def move_format(format, count, pairs):
         ours,
         {},
         moved_bytes=2 * count * pairs * shape[3],
-        copy_limit=None,
+        copy_limit=1.25,
     )
 
 

@@ -290,7 +290,7 @@ def move(count, pairs):
         return a.caches
 
     name = f"`move` {pairs:,} slots in {count} caches, disjoint"
-    return Workload(name, make, ours, {}, moved_bytes=2 * count * pairs * TOKEN_BYTES, copy_limit=None)
+    return Workload(name, make, ours, {}, moved_bytes=2 * count * pairs * TOKEN_BYTES, copy_limit=1.25)
 
 
 def workloads():
