@@ -1,8 +1,11 @@
 """The CUDA kernels that engines run on Hopper, from vLLM's wheel: its own operators, DeepGEMM and FlashMLA.
 
 They are called as vLLM calls them, and loaded on first use. DeepGEMM compiles with the nvcc in `CUDA_HOME`.
+So does causal-conv1d, which is built from its sdist.
 """
 
+import os
+import subprocess
 import sys
 from functools import cache, partial
 from importlib import import_module
@@ -42,6 +45,17 @@ def flash_mla():
     sys.modules.setdefault("vllm", ModuleType("vllm"))
     sys.modules["vllm._flashmla_C"] = ModuleType("vllm._flashmla_C")  # which it imports only for those operators
     return _third_party("flashmla.flash_mla_interface")
+
+
+@cache
+def causal_conv1d():
+    built = FOLDER / "built"
+    if not built.exists():
+        pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--no-cache-dir"]
+        environment = os.environ | {"CAUSAL_CONV1D_FORCE_BUILD": "TRUE"}
+        subprocess.run([*pip, "--target", built, "causal-conv1d==1.7.0"], env=environment, check=True)
+    sys.path.append(str(built))
+    return import_module("causal_conv1d")
 
 
 def paged_scores(lengths, drafts):

@@ -32,6 +32,7 @@ FILES = {
         "sglang/kernels/ops/attention/dsa/triton_sparse_mla.py",
         "sglang/kernels/ops/attention/dsa/triton_sparse_mla_decode.py",
         "sglang/kernels/ops/attention/dsa/triton_sparse_mla_prefill.py",
+        "sglang/kernels/ops/mamba/causal_conv1d_triton.py",
     ],
     "vllm==0.35.0": [
         "vllm/v1/attention/ops/triton_reshape_and_cache_flash.py",
@@ -128,6 +129,10 @@ _IMPORTS = {
     "VllmTritonJitKernel": list,  # any base class that can be subscripted
     "kernel_launcher": _launch_declared,
     "dispatch": _unchanged,
+    "deprecate_kwarg": lambda *arguments, **options: _unchanged,
+    "fla_cache_autotune": triton.autotune,
+    "autotune_cache_kwargs": {},
+    "IS_AMD": False,
     "input_guard": lambda function=None, **options: function or _unchanged,
 }
 
@@ -155,7 +160,7 @@ def load(name):
     def import_or_stub(module, *arguments):
         if module.endswith(_IMPORTED_FILES):
             return load(module.replace(".", "/") + ".py")
-        if module.partition(".")[0] in ("sglang", "vllm", "fla", "einops"):
+        if module.partition(".")[0] in ("sglang", "vllm", "fla", "einops", "causal_conv1d"):
             return stub
         return __import__(module, *arguments)
 

@@ -2,14 +2,19 @@
 
 import torch
 
+from ._checks import history_len
 from ._last_states import last_states_op
 from ._pool import causal_conv1d_op, update_states_op
-from ._runtime.torch_functions import bits, deliver, find_owners, real_slots, request_spans
+from ._runtime.parameters import is_differentiable
+from ._runtime.torch_functions import bits, deliver
+from ._torch.states import find_served, last_columns, read_states, write_states
+from ._torch.taps import convolve, find_sources, list_inputs, packed_sources, positions_read, shaped_like
+from ._varlen_conv1d import varlen_conv1d_op
 
-__all__ = ["causal_conv1d", "last_states", "update_states"]
+__all__ = ["causal_conv1d", "last_states", "update_states", "varlen_conv1d"]
 
 
-@last_states_op.reference
+@last_states_op.differentiable_reference
 def last_states(
     x: torch.Tensor,
     cu_seqlens: torch.Tensor,
@@ -19,27 +24,11 @@ def last_states(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """See `conv1d_varlen_states.last_states`."""
-    start, end, in_order = (part[:, None] for part in request_spans(cu_seqlens, len(x)))
-    token = end - state_len + torch.arange(state_len, device=x.device)  # [sequences, state_len]
-
-    states = x.new_empty(len(token), state_len, x.shape[1]).transpose(1, 2)
-    columns = bits(states).zero_().transpose(1, 2)
-    from_x = in_order & (token >= start)
-    columns[from_x] = bits(x)[token[from_x]]
-    if initial_states is not None:
-        sequence, step = (in_order & (token < start)).nonzero(as_tuple=True)
-        columns[sequence, step] = bits(initial_states)[sequence, :, step + (end - start)[sequence, 0]]
-    return deliver(states, out)
-
-
-def _old_states(
-    pool: torch.Tensor, slots: torch.Tensor, has_initial_state: bool | torch.Tensor, skip_slot: int | None
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The state before each sequence, and whether its slot is real."""
-    real = real_slots(slots.long(), len(pool), skip_slot)
-    states, continued = pool.new_empty(len(slots), *pool.shape[1:]), real & has_initial_state
-    bits(states).zero_()[continued] = bits(pool)[slots[continued].long()]
-    return states, real
+    wants_gradient = x.requires_grad or (initial_states is not None and initial_states.requires_grad)
+    if out is None and (wants_gradient or (is_differentiable(x.dtype) and x.element_size() > 1)):
+        return last_columns(x, cu_seqlens, state_len, initial_states)
+    initial_bits = None if initial_states is None else bits(initial_states)
+    return deliver(last_columns(bits(x), cu_seqlens, state_len, initial_bits).view(x.dtype), out)
 
 
 @update_states_op.reference
@@ -50,13 +39,12 @@ def update_states(
     cu_seqlens: torch.Tensor,
     *,
     has_initial_state: bool | torch.Tensor,
+    source_slots: torch.Tensor | None = None,
     skip_slot: int | None = None,
 ) -> None:
     """See `conv1d_varlen_states.update_states`."""
-    old, real = _old_states(pool, slots, has_initial_state, skip_slot)
-    start, end, in_order = request_spans(cu_seqlens, len(x))
-    updated = real & in_order & (start < end)
-    bits(pool)[slots[updated].long()] = bits(last_states(x, cu_seqlens, pool.shape[2], initial_states=old))[updated]
+    old, served = read_states(pool, slots, cu_seqlens, len(x), has_initial_state, skip_slot, source_slots)
+    write_states(pool, slots, x.to(pool.dtype), cu_seqlens, old, served)
 
 
 @causal_conv1d_op.reference
@@ -69,25 +57,36 @@ def causal_conv1d(
     bias: torch.Tensor | None = None,
     *,
     has_initial_state: bool | torch.Tensor,
+    source_slots: torch.Tensor | None = None,
+    accepted: torch.Tensor | None = None,
     activation: str | None = None,
+    dilation: int = 1,
     skip_slot: int | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """See `conv1d_varlen_states.causal_conv1d`."""
-    old, real = _old_states(pool, slots, has_initial_state, skip_slot)
-    sequence, position = find_owners(cu_seqlens, len(x))
-    (token,) = torch.cat([real, real.new_zeros(1)])[sequence].nonzero(as_tuple=True)  # sequence -1 is nobody's
-    sequence, position = sequence[token], position[token]
+    tokens, history = x.to(pool.dtype), history_len(weight, dilation)
+    old, served = read_states(
+        pool, slots, cu_seqlens, len(x), has_initial_state, skip_slot, source_slots, accepted, history
+    )
+    sequence, position = find_served(cu_seqlens, len(x), served)
+    sources = find_sources(sequence, position, positions_read(position, weight.shape[1], dilation), old)
+    result = convolve(list_inputs(tokens, old), sources, weight, bias, activation)
+    write_states(pool, slots, tokens, cu_seqlens, old, served, drafts=accepted is not None)
+    return deliver(result.to(x.dtype), out)
 
-    total = x.new_zeros(len(token), x.shape[1], dtype=torch.float32) + (0 if bias is None else bias.float())
-    for back, tap in zip(range(weight.shape[1] - 1, -1, -1), weight.float().T, strict=True):
-        earlier, in_state = x[(token - back).clamp(min=0)], position < back
-        earlier[in_state] = old[sequence[in_state], :, position[in_state] - back]
-        total += tap * earlier.float()
-    if activation == "silu":  # written out, because torch's own rounds differently at the end of a tensor
-        total /= 1 + torch.exp(-total)
 
-    result = x.new_zeros(x.shape)
-    result[token] = total.to(x.dtype)
-    update_states(pool, slots, x, cu_seqlens, has_initial_state=has_initial_state, skip_slot=skip_slot)
-    return deliver(result, out)
+@varlen_conv1d_op.differentiable_reference
+def varlen_conv1d(
+    x: torch.Tensor,
+    cu_seqlens: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    initial_states: torch.Tensor | None = None,
+    activation: str | None = None,
+    dilation: int = 1,
+) -> torch.Tensor:
+    """See `conv1d_varlen_states.varlen_conv1d`."""
+    sources = packed_sources(x, cu_seqlens, weight.shape[1], dilation, initial_states)
+    return shaped_like(convolve(list_inputs(x, initial_states), sources, weight, bias, activation), x)

@@ -5,8 +5,8 @@ from typing import Any, cast
 import torch
 
 from ._attention_backward import attention_gradients
-from ._autograd import apply, refuse_gradients, refuse_second_derivative, wants_gradient
-from ._checks import USE_REFERENCE, Mask, Sequences, check_logits, check_sizes
+from ._checks import Mask, Sequences, check_logits, check_sizes
+from ._runtime.autograd import USE_REFERENCE, apply, refuse_gradients, refuse_second_derivative, wants_gradient
 from ._runtime.backend import Backend
 from ._runtime.checks import check_tensor
 from ._runtime.operation import operation

@@ -5,8 +5,9 @@ from typing import Annotated, Any
 import torch
 
 from . import _formulas
-from ._checks import USE_REFERENCE, Mask, Sequences, check_logits, scale_or_default
+from ._checks import Mask, Sequences, check_logits, scale_or_default
 from ._formulas import CHUNK_STEP, matrix_part, query_chunks
+from ._runtime.autograd import USE_REFERENCE
 from ._runtime.operation import operation
 from ._runtime.operators import Operators
 from ._runtime.parameters import Declaration, Free

@@ -12,7 +12,6 @@ MAX_DIM = 576
 MAX_LENGTH = 2**30  # positions are 32-bit in the kernels, and two of them are added
 MAX_SINK = 1e38  # a larger sink counts as this, which stays finite in base 2
 MAX_SOFTCAP = 2.0**100  # a larger cap counts as this. Ordinary logits divided by it would be flushed to zero
-USE_REFERENCE = "use triton_attn_unfused.reference, which has every derivative"
 
 Sequences = Annotated[torch.Tensor, Free(0, 1)]  # [batch, seq, heads, dim]
 Scores = Annotated[torch.Tensor, Free(0, 2, 3)]  # [batch, heads, q_len, k_len]

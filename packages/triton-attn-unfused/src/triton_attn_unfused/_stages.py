@@ -5,9 +5,7 @@ from typing import Any, cast
 import torch
 
 from . import _formulas
-from ._autograd import apply, refuse_second_derivative, wants_gradient
 from ._checks import (
-    USE_REFERENCE,
     Mask,
     Scores,
     Sequences,
@@ -17,6 +15,7 @@ from ._checks import (
     check_sizes,
     scale_or_default,
 )
+from ._runtime.autograd import USE_REFERENCE, apply, refuse_second_derivative, wants_gradient
 from ._runtime.backend import Backend
 from ._runtime.checks import FLOAT_DTYPES, check_bool, check_dtype, check_tensor
 from ._runtime.operation import operation

@@ -1,8 +1,9 @@
-"""`out[t] = activation(bias + sum over k of weight[:, k] * x[t - WIDTH + 1 + k])`, and the new states.
+"""The convolution of sequences that have states in a pool, and their new states.
 
-Only a sequence's first `WIDTH - 1` tokens, its head, depend on the old state. For each tile of channels, one program
-computes a head and then updates that state, so no program can overwrite a state that another has yet to read. The
-other programs take a span of packed tokens each, whichever sequences it crosses, and leave the heads alone.
+Only a sequence's first `HISTORY` tokens, its head, depend on the old state. For each tile of channels, one program
+computes a head and updates that state, so no program can overwrite a state that another has yet to read. The other
+programs take runs of packed tokens, whichever sequences they cross, and leave the heads alone. In calls that are
+meant for decode, the head is the whole sequence.
 """
 
 from typing import Any, NamedTuple
@@ -12,144 +13,168 @@ import triton
 import triton.language as tl
 
 from .._pool import causal_conv1d_op
-from .._runtime.device_functions import LOG2_E, Vector, is_real, matrix, rounded_to, vector, wait_for_earlier_kernels
-from .._runtime.device_requests import find_owner
-from .._runtime.plan import Launch
+from .._runtime.device_functions import is_real, rounded_to, runtime_range, wait_for_earlier_kernels
+from .._runtime.plan import Launch, Unspecialized
 from .._runtime.sizes import ceil_div
-from .packed import as_channels, load_packed, shift_packed
-from .pool import find_sequence, pool_group, sequences_group, shift_state
-from .tiles import MAX_SPAN, conv_span, conv_tile
+from .blocks import convolve_block
+from .filter import Filter, filter_group, filtered, load_filter
+from .packed import as_channels, kept_columns, load_packed, shift_packed
+from .pool import Pool, find_update, load_earlier, pool_group, shift_state
+from .tiles import blocks_in_row, serving_tiles
+from .tokens import Sequences, Tokens, entry, in_dtype, sequences_group, token_ptr, tokens_group
 
-_MAX_SPAN = tl.constexpr(MAX_SPAN)
+WHOLE = 2**62  # as the length of a head
 
 
-class Filter(NamedTuple):
+class Windows(NamedTuple):
+    """Where to put the last `WIDTH - 1` inputs of each token, which SGLang keeps in order to roll back."""
+
     ptr: Any
+    row_stride: int
+    step_stride: int
     channel_stride: int
-    tap_stride: int
-    bias: Vector | None
-    WIDTH: int
-    IN_WORDS: bool  # whether a channel's taps are one aligned 64-bit word
-    SILU: bool
+    column_stride: int
+    num_rows: Unspecialized
 
 
 @triton.jit
-def _load_filter(conv, channel, DIM: tl.constexpr):
-    """A vector of weights for each tap, and the bias."""
-    taps = ()
-    if conv.IN_WORDS:  # the usual filter, four 16-bit taps, is one word. Decode would spend most of its loads on them
-        word = tl.load(conv.ptr.to(tl.pointer_type(tl.int64)) + channel, mask=channel < DIM)
-        for k in tl.static_range(conv.WIDTH):
-            taps += ((word >> (16 * k)).to(tl.int16).to(conv.ptr.dtype.element_ty, bitcast=True).to(tl.float32),)
-    else:
-        tap_ptr = conv.ptr + channel * conv.channel_stride
-        for _ in tl.static_range(conv.WIDTH):
-            taps += (tl.load(tap_ptr, mask=channel < DIM).to(tl.float32),)
-            tap_ptr += conv.tap_stride
-    if conv.bias is None:
-        bias = tl.zeros(channel.shape, tl.float32)
-    else:
-        bias = tl.load(conv.bias.ptr + channel * conv.bias.stride, mask=channel < DIM).to(tl.float32)
-    return taps, bias
+def store_window(windows, window_rows, sequence, step, channel, inputs, wanted):
+    if windows is not None:
+        row = sequence if window_rows is None else entry(window_rows, sequence).to(tl.int64)
+        column_ptr = windows.ptr + row * windows.row_stride + step * windows.step_stride
+        wanted = tl.where(is_real(row, windows.num_rows, -1), wanted, False)
+        for k in tl.static_range(1, len(inputs)):
+            column = rounded_to(inputs[k], windows.ptr.dtype.element_ty)
+            tl.store(column_ptr + channel * windows.channel_stride, column, mask=wanted)
+            column_ptr += windows.column_stride
 
 
 @triton.jit
-def _convolve(
-    before, x, out, start, count, stored, channel, columns, taps, bias, SILU: tl.constexpr, UNROLL: tl.constexpr
-):
-    """Slide the filter over `count` tokens from `start`, given those `before` them.
+def store_zeros(out, update, channel, DIM: tl.constexpr):
+    for position in runtime_range(update.length):
+        tl.store(token_ptr(out, update.row, update.start + position, channel), 0, mask=channel < DIM)
 
-    `stored` has a bit for each result that is stored. None stands for all, and needs an `UNROLL` of 1.
-    """
-    x_ptr, out_ptr, window = x.ptr + start * x.row_stride, out.ptr + start * out.row_stride, ()
-    for k in tl.static_range(len(before)):
-        window += (before[k].to(tl.float32),)
-    first = 0
-    while first < count:
-        rows = ()
+
+@triton.jit
+def _load_window(pool, update, conv, channel, position):
+    """What the filter reads from the state for one of a sequence's first `DILATION` tokens."""
+    window = ()
+    for back in tl.static_range(conv.HISTORY, 0, -conv.DILATION):
+        window += (load_earlier(pool, update, channel, position - back),)
+    return window
+
+
+@triton.jit
+def _slide(
+    window, position, end, pool, update, x, conv, taps, bias, out, windows, window_rows, sequence, channel,
+    UNROLL: tl.constexpr,
+):  # fmt: skip
+    """Slide the filter over every `DILATION`-th token from `position`, given the `window` of those before it."""
+    while position < end:
+        tokens = ()
+        for i in tl.static_range(0, UNROLL * conv.DILATION, conv.DILATION):
+            wanted = tl.where(position + i < end, channel < conv.DIM, False)
+            tokens += (tl.load(token_ptr(x, update.row, update.start + position + i, channel), mask=wanted),)
         for i in tl.static_range(UNROLL):
-            rows += (tl.load(x_ptr + channel * x.column_stride, mask=tl.where(first + i < count, columns, False)),)
-            x_ptr += x.row_stride
-        for i in tl.static_range(UNROLL):
-            inputs = window + (rows[i].to(tl.float32),)
-            total = bias
-            for k in tl.static_range(len(taps)):
-                total = tl.fma(taps[k], inputs[k], total)
-            if SILU:  # a division would spend three more instructions on a range that cannot matter here
-                root = tl.rsqrt(1 + tl.exp2(total * -LOG2_E))
-                total = total * root * root
-            wanted = columns if stored is None else tl.where((stored >> (first + i)) & 1 != 0, columns, False)
-            tl.store(out_ptr + channel * out.column_stride, rounded_to(total, out_ptr.dtype.element_ty), mask=wanted)
-            out_ptr += out.row_stride
+            wanted = tl.where(position < end, channel < conv.DIM, False)
+            inputs = window + (in_dtype(tokens[i], pool.ptr.dtype.element_ty).to(tl.float32),)
+            result = rounded_to(filtered(inputs, taps, bias, conv.SILU), out.ptr.dtype.element_ty)
+            tl.store(token_ptr(out, update.row, update.start + position, channel), result, mask=wanted)
+            store_window(windows, window_rows, sequence, position, channel, inputs, wanted)
             window = inputs[1:]
-        first += UNROLL
+            position += conv.DILATION
 
 
 @triton.jit
-def _bit_for_each(flags):
-    return tl.sum(flags.to(tl.int32) << tl.arange(0, flags.shape[0]))
-
-
-@triton.jit
-def _convolve_span(pool, sequences, x, conv, out, first, span, channel, TILE: tl.constexpr):
-    """The tokens from `first` that are not in a head. Those that are in no real sequence get zeros."""
-    columns = channel < pool.DIM
-    count = tl.minimum(sequences.tokens - first, span).to(tl.int32)
-    token = first + tl.arange(0, _MAX_SPAN)
-    owner, owner_start, owned = find_owner(sequences.cu_seqlens, sequences.slots.length, token, sequences.tokens)
-    owner_slot = tl.load(sequences.slots.ptr + owner.to(tl.int64) * sequences.slots.stride, mask=owned, other=-1)
-    real, in_span = is_real(owner_slot, pool.num_slots, sequences.slots.skipped), token < first + count
-    zeroed = _bit_for_each(in_span & ~real)
-    stored = _bit_for_each(in_span & real & (token - owner_start >= conv.WIDTH - 1))
-    span_ptr, target_ptr = x.ptr + first * x.row_stride, out.ptr + first * out.row_stride
-    if stored != 0:
-        before = ()
-        for back in tl.static_range(conv.WIDTH - 1, 0, -1):
-            row_ptr = span_ptr - tl.full((), back, tl.int64) * x.row_stride + channel * x.column_stride
-            before += (tl.load(row_ptr, mask=tl.where(first >= back, columns, False)),)
-        taps, bias = _load_filter(conv, channel, pool.DIM)
-        _convolve(before, x, out, first, count, stored, channel, columns, taps, bias, conv.SILU, TILE.unroll)
-    while zeroed != 0:
-        tl.store(target_ptr + channel * out.column_stride, 0, mask=tl.where(zeroed & 1 != 0, columns, False))
-        target_ptr += out.row_stride
-        zeroed >>= 1
-
-
-@triton.jit
-def _convolve_head(pool, sequences, x, conv, out, sequence, first_channel, channel, TILE: tl.constexpr):
+def _convolve_head(
+    sequences, pool, x, conv, out, windows, window_rows, program, HEAD: tl.constexpr, ZEROS: tl.constexpr,
+    TILE: tl.constexpr,
+):  # fmt: skip
     """A sequence's head, and its new state."""
-    columns = channel < pool.DIM
-    slot, start, length, continued = find_sequence(sequences, sequence, pool.num_slots)
-    taps, bias = _load_filter(conv, channel, pool.DIM)
-    if length > 0:
-        state_ptr, sequence_ptr = pool.ptr + slot * pool.slot_stride, x.ptr + start * x.row_stride
-        # The update comes before the arithmetic, so that its loads overlap those of the old state.
-        old = ()
-        if pool.PACKED:
-            words = load_packed(state_ptr, continued, first_channel, pool.DIM, pool.STATE_LEN, TILE.channels)
-            shift_packed(words, state_ptr, sequence_ptr, length, first_channel, x.row_stride, pool.DIM, TILE.channels)
-            for step in tl.static_range(pool.STATE_LEN - conv.WIDTH + 1, pool.STATE_LEN):
-                old += (as_channels(words[step], pool.ptr.dtype.element_ty),)
-        else:
-            for step in tl.static_range(pool.STATE_LEN - conv.WIDTH + 1, pool.STATE_LEN):
-                column_ptr = state_ptr + channel * pool.channel_stride + tl.full((), step, tl.int64) * pool.step_stride
-                old += (tl.load(column_ptr, mask=tl.where(continued, columns, False), other=0),)
-            shift_state(pool, state_ptr, x, sequence_ptr, length, continued, first_channel, TILE.channels)
-        count = tl.minimum(length, conv.WIDTH - 1).to(tl.int32)
-        _convolve(old, x, out, start, count, None, channel, columns, taps, bias, conv.SILU, 1)
-
-
-@triton.jit(do_not_specialize=["span", "spans"])
-def causal_conv1d_kernel(pool, sequences, x, conv, out, span, spans, TILE: tl.constexpr, OVERLAP: tl.constexpr):
-    wait_for_earlier_kernels(OVERLAP)
-    CHANNEL_TILES: tl.constexpr = (pool.DIM + TILE.channels - 1) // TILE.channels
-    item = (tl.program_id(0) // CHANNEL_TILES).to(tl.int64)
-    first_channel = (tl.program_id(0) % CHANNEL_TILES).to(tl.int64) * TILE.channels
+    CHANNEL_TILES: tl.constexpr = (conv.DIM + TILE.channels - 1) // TILE.channels
+    sequence = (program // CHANNEL_TILES).to(tl.int64)
+    first_channel = (program % CHANNEL_TILES).to(tl.int64) * TILE.channels
     channel = first_channel + tl.arange(0, TILE.channels)
-    if item < spans:
-        _convolve_span(pool, sequences, x, conv, out, item * span, span, channel, TILE)
+    update = find_update(pool, sequences, sequence)
+    taps, bias = load_filter(conv, channel)
+    if update.served:
+        end = tl.minimum(update.length, HEAD)
+        if conv.DILATION > 1:
+            for position in runtime_range(1, tl.minimum(end, conv.DILATION)):
+                start = end * 0 + position
+                _slide(
+                    _load_window(pool, update, conv, channel, start), start, end, pool, update, x, conv, taps, bias,
+                    out, windows, window_rows, sequence, channel, TILE.unroll,
+                )  # fmt: skip
+        # The update comes first, so that its loads overlap those of the old state, and so that `out` may be `x`.
+        if pool.PACKED:
+            old = load_packed(
+                pool, update, update.continued | (pool.KEPT < pool.STATE_LEN), first_channel, TILE.channels
+            )
+            shift_packed(pool, update, old, x, first_channel, TILE.channels)
+            kept, window = kept_columns(pool, update, old), ()
+            for step in tl.static_range(pool.KEPT - conv.HISTORY, pool.KEPT, conv.DILATION):
+                window += (as_channels(kept[step], pool.ptr.dtype.element_ty).to(tl.float32),)
+        else:
+            window = _load_window(pool, update, conv, channel, 0)
+            shift_state(pool, update, x, first_channel, TILE.channels)
+        _slide(window, end * 0, end, pool, update, x, conv, taps, bias, out, windows, window_rows, sequence, channel,
+               TILE.unroll)  # fmt: skip
+    elif ZEROS:
+        store_zeros(out, update, channel, conv.DIM)
+
+
+@triton.jit(do_not_specialize=["run_programs", "blocks_in_row"])
+def causal_conv1d_kernel(
+    run_programs, sequences, pool, x, conv, out, windows, window_rows, blocks_in_row, HEAD: tl.constexpr,
+    ZEROS: tl.constexpr, HEAD_TILE: tl.constexpr, RUN_TILE: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    wait_for_earlier_kernels(OVERLAP)
+    program = tl.program_id(0)
+    if run_programs is None:
+        _convolve_head(sequences, pool, x, conv, out, windows, window_rows, program, HEAD, ZEROS, HEAD_TILE)
+    elif program < run_programs:
+        convolve_block(x, out, sequences, conv, program, blocks_in_row, pool.ptr.dtype.element_ty, HEAD, RUN_TILE)
     else:
-        _convolve_head(pool, sequences, x, conv, out, item - spans, first_channel, channel, TILE)
+        _convolve_head(sequences, pool, x, conv, out, None, None, program - run_programs, HEAD, ZEROS, HEAD_TILE)
+
+
+def launch_with_pool(
+    sequences: Sequences,
+    pool: Pool,
+    x: Tokens,
+    conv: Filter,
+    out: Tokens,
+    *,
+    whole: bool = False,
+    zeros: bool = True,
+    windows: Windows | None = None,
+    window_rows: Any = None,
+) -> Launch:
+    """With `whole`, a sequence is all head. Without `zeros`, which needs that, skipped tokens get no result."""
+    head_tile, run_tile = serving_tiles(sequences, pool, x, conv, out, whole)
+    blocks, rows = blocks_in_row(sequences, conv, run_tile), sequences.total if sequences.cu_seqlens is None else 1
+    has_runs = not whole or (zeros and sequences.cu_seqlens is not None)  # then only for tokens in no sequence
+    run_programs = rows * blocks * run_tile.channel_tiles if has_runs else 0
+    return Launch(
+        causal_conv1d_kernel,
+        run_programs + sequences.total * ceil_div(conv.DIM, head_tile.channels),
+        run_programs=run_programs if has_runs else None,
+        sequences=sequences,
+        pool=pool,
+        x=x,
+        conv=conv,
+        out=out,
+        windows=windows,
+        window_rows=window_rows,
+        blocks_in_row=blocks,
+        HEAD=WHOLE if whole else conv.HISTORY,
+        ZEROS=whole and zeros,
+        HEAD_TILE=head_tile,
+        RUN_TILE=run_tile,
+        num_warps=run_tile.warps,
+        maxnreg=run_tile.registers,
+    )
 
 
 @causal_conv1d_op.plan
@@ -161,33 +186,20 @@ def plan_causal_conv1d(
     weight: torch.Tensor,
     bias: torch.Tensor | None,
     has_initial_state: bool | torch.Tensor,
+    source_slots: torch.Tensor | None,
+    accepted: torch.Tensor | None,
     activation: str | None,
+    dilation: int,
     skip_slot: int | None,
     out: torch.Tensor,
 ) -> Launch:
-    (tokens, dim), width = x.shape, weight.shape[1]
-    tile = conv_tile(pool, tokens, slots.shape[0], width)
-    channel_tiles = ceil_div(dim, tile.channels)
-    span = conv_span(tokens, channel_tiles)
-    conv = Filter(
-        ptr=weight,
-        channel_stride=weight.stride(0),
-        tap_stride=weight.stride(1),
-        bias=vector(bias),
-        WIDTH=width,
-        IN_WORDS=(width, *weight.stride(), weight.element_size()) == (4, 4, 1, 2) and weight.data_ptr() % 8 == 0,
-        SILU=activation == "silu",
-    )
-    return Launch(
-        causal_conv1d_kernel,
-        (ceil_div(tokens, span) + slots.shape[0]) * channel_tiles,
-        pool=pool_group(pool, x),
-        sequences=sequences_group(slots, x, cu_seqlens, has_initial_state, skip_slot),
-        x=matrix(x),
-        conv=conv,
-        out=matrix(out),
-        span=span,
-        spans=ceil_div(tokens, span),
-        TILE=tile,
-        num_warps=tile.warps,
+    tokens, conv = tokens_group(x, packed=True), filter_group(weight, bias, activation, dilation)
+    kept = None if accepted is None else conv.HISTORY
+    return launch_with_pool(
+        sequences_group(x, cu_seqlens, pool=pool, slots=slots, skip_slot=skip_slot),
+        pool_group(pool, tokens, has_initial_state, kept=kept, source_slots=source_slots, accepted=accepted),
+        tokens,
+        conv,
+        tokens_group(out, packed=True),
+        whole=accepted is not None,
     )

@@ -8,21 +8,19 @@ import torch
 import triton
 import triton.language as tl
 
+from .tokens import Tokens, token_ptr
+
 MAX_STATE_LEN = 8
 
 
-def is_packed(pool: torch.Tensor, x: torch.Tensor) -> bool:
+def is_packed(pool: torch.Tensor, x: Tokens) -> bool:
     _, dim, state_len = pool.shape
-    if not 1 < state_len <= MAX_STATE_LEN or (x.element_size(), *pool.stride()[1:], x.stride(1)) != (
-        2,
-        state_len,
-        1,
-        1,
-    ):
+    if not 1 < state_len <= MAX_STATE_LEN or pool.element_size() != 2 or x.ptr.dtype != pool.dtype:
         return False
-    return not any(each % 4 for each in (dim, pool.stride(0), x.stride(0))) and not (
-        pool.data_ptr() % 8 or x.data_ptr() % 8
-    )
+    if (*pool.stride()[1:], x.channel_stride) != (state_len, 1, 1):
+        return False
+    in_words = not any(each % 4 for each in (dim, pool.stride(0), x.token_stride, x.row_stride))
+    return in_words and not (pool.data_ptr() % 8 or x.ptr.address % 8)
 
 
 @triton.jit
@@ -49,13 +47,26 @@ def _groups(first_channel, DIM: tl.constexpr, CHANNELS: tl.constexpr):
 
 
 @triton.jit
-def load_packed(state_ptr, wanted, first_channel, DIM: tl.constexpr, STATE_LEN: tl.constexpr, CHANNELS: tl.constexpr):
-    """A vector of words for each column of a state, or zeros unless it is `wanted`."""
-    group, exists = _groups(first_channel, DIM, CHANNELS)
-    words_ptr, words = state_ptr.to(tl.pointer_type(tl.int64)) + group * STATE_LEN, ()
-    for i in tl.static_range(STATE_LEN):
+def load_packed(pool, update, wanted, first_channel, CHANNELS: tl.constexpr):
+    """A vector of words for each column of the old state, or zeros unless it is `wanted`."""
+    group, exists = _groups(first_channel, pool.DIM, CHANNELS)
+    words_ptr, words = update.source_ptr.to(tl.pointer_type(tl.int64)) + group * pool.STATE_LEN, ()
+    for i in tl.static_range(pool.STATE_LEN):
         words += (tl.load(words_ptr + i, mask=tl.where(wanted, exists, False), other=0),)
     return _transposed(words, 4)
+
+
+@triton.jit
+def kept_columns(pool, update, old):
+    """The `KEPT` columns from `first`, or zeros unless the sequence is continued."""
+    columns = ()
+    for step in tl.static_range(pool.KEPT):
+        column = old[step]
+        if pool.accepted is not None:
+            for first in tl.static_range(1, pool.STATE_LEN - pool.KEPT + 1):
+                column = tl.where(update.first == first, old[first + step], column)
+        columns += (tl.where(update.continued, column, 0),)
+    return columns
 
 
 @triton.jit
@@ -67,19 +78,24 @@ def as_channels(words, dtype: tl.constexpr):
 
 
 @triton.jit
-def shift_packed(old, state_ptr, x_ptr, length, first_channel, x_stride, DIM: tl.constexpr, CHANNELS: tl.constexpr):
+def shift_packed(pool, update, old, x, first_channel, CHANNELS: tl.constexpr):
     """`shift_state`, given the `old` state from `load_packed`."""
-    STATE_LEN: tl.constexpr = len(old)
-    group, exists = _groups(first_channel, DIM, CHANNELS)
-    columns = ()
-    for step in tl.static_range(STATE_LEN):
-        token = length - STATE_LEN + step
-        row_ptr = (x_ptr + token * x_stride).to(tl.pointer_type(tl.int64))
-        column = tl.load(row_ptr + group, mask=tl.where(token >= 0, exists, False))
-        for later in tl.static_range(step + 1, STATE_LEN):
-            column = tl.where(length == later - step, old[later], column)
+    group, exists = _groups(first_channel, pool.DIM, CHANNELS)
+    kept, columns = kept_columns(pool, update, old), ()
+    for step in tl.static_range(pool.STATE_LEN):
+        column = old[step]
+        if step < pool.WRITTEN:
+            position = step + update.shift - pool.KEPT
+            is_token = (position >= 0) & (position < update.length)
+            row_ptr = token_ptr(x, update.row, update.start + position, 0).to(tl.pointer_type(tl.int64))
+            column = tl.load(row_ptr + group, mask=tl.where(is_token, exists, False))
+            for later in tl.static_range(step + 1, pool.KEPT):
+                column = tl.where(update.shift == later - step, kept[later], column)
+            if pool.accepted is not None:
+                column = tl.where(position < update.length, column, old[step])
         columns += (column,)
-    words, words_ptr = _transposed(columns, STATE_LEN), state_ptr.to(tl.pointer_type(tl.int64)) + group * STATE_LEN
+    words = _transposed(columns, len(columns))
+    words_ptr = update.target_ptr.to(tl.pointer_type(tl.int64)) + group * pool.STATE_LEN
     tl.debug_barrier()  # in a small tile, several threads read the words that one of them overwrites
-    for i in tl.static_range(STATE_LEN):
+    for i in tl.static_range(pool.STATE_LEN):
         tl.store(words_ptr + i, words[i], mask=exists)

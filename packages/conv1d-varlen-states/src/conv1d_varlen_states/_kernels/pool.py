@@ -1,4 +1,15 @@
-"""A sequence's state in its pool, for the kernels that update it."""
+"""A sequence's state in its pool, for the kernels that update it.
+
+Every kind of update is one rule. Take `KEPT` columns of the old state from column `first`, append the sequence's
+tokens, drop `shift` from the front, and write the rest from column 0. Later columns stay as they are.
+
+| | `KEPT` | `first` | `shift` |
+| --- | --- | --- | --- |
+| ordinary | all columns, or for the engines `width - 1` | 0 | the number of tokens |
+| with drafts | what the filter reads | `accepted - 1` | 1 |
+
+A ring is the exception: each token overwrites the oldest column.
+"""
 
 from typing import Any, NamedTuple
 
@@ -6,92 +17,134 @@ import torch
 import triton
 import triton.language as tl
 
-from .._runtime.device_functions import Indices, Slots, indices_group, is_real, slots_group
-from .._runtime.device_requests import request_span
+from .._runtime.device_functions import Indices, indices_group, is_real
 from .._runtime.plan import Unspecialized, pointer
 from .packed import is_packed
 from .tiles import state_steps
+from .tokens import Tokens, entry, find_sequence, in_dtype, token_ptr
 
 
 class Pool(NamedTuple):
     ptr: Any
-    num_slots: Unspecialized
     slot_stride: int
     channel_stride: int
     step_stride: int
+    has_initial_state: Indices | None  # None if it is the same for all
+    all_have_initial_state: Unspecialized
+    source_slots: Indices | None
+    accepted: Indices | None
+    ring_positions: Indices | None  # where each sequence's next token goes
     DIM: int
     STATE_LEN: int
+    KEPT: int
+    WRITTEN: int  # the most columns that an update writes
     STEPS: int  # columns of a state in one tile
     PACKED: bool  # see packed.py
 
 
-class Sequences(NamedTuple):
-    slots: Slots
-    cu_seqlens: Indices | None
-    tokens: Unspecialized
-    has_initial_state: Indices | None  # None if it is the same for all
-    all_have_initial_state: Unspecialized
+class Update(NamedTuple):
+    row: Any
+    start: Any
+    length: Any
+    served: Any  # false if the sequence is skipped
+    continued: Any  # false if zeros stand for the old state
+    source_ptr: Any
+    target_ptr: Any
+    first: Any
+    shift: Any
 
 
-def pool_group(pool: torch.Tensor, x: torch.Tensor, view: Any = None) -> Pool:
-    num_slots, dim, state_len = pool.shape
+def pool_group(
+    pool: torch.Tensor,
+    x: Tokens,
+    has_initial_state: bool | torch.Tensor,
+    *,
+    kept: int | None = None,
+    source_slots: torch.Tensor | None = None,
+    accepted: torch.Tensor | None = None,
+    ring_positions: torch.Tensor | None = None,
+) -> Pool:
+    _, dim, state_len = pool.shape
+    kept = state_len if kept is None else kept
+    written = kept if accepted is None else state_len
+    # Words are written whole, and with two slots their unchanged columns would come from the wrong one.
+    in_words = ring_positions is None and (source_slots is None or accepted is None)
+    for_all = isinstance(has_initial_state, bool)
     return Pool(
-        ptr=pointer(pool, view),
-        num_slots=num_slots,
+        ptr=pointer(pool, x.ptr.view),
         slot_stride=pool.stride(0),
         channel_stride=pool.stride(1),
         step_stride=pool.stride(2),
-        DIM=dim,
-        STATE_LEN=state_len,
-        STEPS=state_steps(state_len),
-        PACKED=is_packed(pool, x),
-    )
-
-
-def sequences_group(
-    slots: torch.Tensor,
-    x: torch.Tensor,
-    cu_seqlens: torch.Tensor,
-    has_initial_state: bool | torch.Tensor,
-    skip_slot: int | None,
-) -> Sequences:
-    for_all = isinstance(has_initial_state, bool)
-    return Sequences(
-        slots=slots_group(slots, skip_slot),
-        cu_seqlens=indices_group(cu_seqlens),
-        tokens=x.shape[0],
         has_initial_state=None if isinstance(has_initial_state, bool) else indices_group(has_initial_state),
         all_have_initial_state=has_initial_state if for_all else None,
+        source_slots=indices_group(source_slots),
+        accepted=indices_group(accepted),
+        ring_positions=indices_group(ring_positions),
+        DIM=dim,
+        STATE_LEN=state_len,
+        KEPT=kept,
+        WRITTEN=written,
+        STEPS=state_steps(written),
+        PACKED=in_words and is_packed(pool, x),
     )
 
 
 @triton.jit
-def find_sequence(sequences, sequence, num_slots):
-    """A sequence's slot, first token and length, which is 0 if it is skipped, and whether its old state counts."""
-    slot = tl.load(sequences.slots.ptr + sequence * sequences.slots.stride)
-    start, end, in_order = request_span(sequences.cu_seqlens, sequence, True, sequences.tokens)
-    if sequences.has_initial_state is None:
-        continued = sequences.all_have_initial_state
-    else:
-        continued = tl.load(sequences.has_initial_state.ptr + sequence * sequences.has_initial_state.stride)
-    length = tl.where(in_order & is_real(slot, num_slots, sequences.slots.skipped), end - start, 0)
-    return slot.to(tl.int64), start.to(tl.int64), length.to(tl.int64), continued != 0
+def _in_ring(position, STATE_LEN: tl.constexpr):
+    return (position % STATE_LEN + STATE_LEN) % STATE_LEN
 
 
 @triton.jit
-def shift_state(pool, state_ptr, x, sequence_ptr, length, continued, first_channel, CHANNELS: tl.constexpr):
-    """For some channels, keep the last `STATE_LEN` of the old state followed by the `length` tokens of a sequence.
+def find_update(pool, sequences, sequence):
+    slot = sequence if sequences.slots is None else entry(sequences.slots, sequence).to(tl.int64)
+    row, start, length = find_sequence(sequences, sequence)
+    served = (length > 0) & is_real(slot, sequences.num_slots, sequences.skip_slot)
+    if pool.has_initial_state is None:
+        continued = pool.all_have_initial_state != 0
+    else:
+        continued = entry(pool.has_initial_state, sequence) != 0
+    source, first, shift = slot, length * 0, length
+    if pool.source_slots is not None:
+        source = entry(pool.source_slots, sequence).to(tl.int64)
+        continued &= is_real(source, sequences.num_slots, sequences.skip_slot)
+    if pool.accepted is not None:
+        ROOM: tl.constexpr = pool.STATE_LEN - pool.KEPT + 1
+        accepted = tl.where(continued, entry(pool.accepted, sequence), 1).to(tl.int64)
+        served &= (length <= ROOM) & (accepted >= 1) & (accepted <= ROOM)
+        first, shift = accepted - 1, first + 1
+    if pool.ring_positions is not None:  # its oldest column
+        first = _in_ring(entry(pool.ring_positions, sequence).to(tl.int64), pool.STATE_LEN)
+    source_ptr, target_ptr = pool.ptr + source * pool.slot_stride, pool.ptr + slot * pool.slot_stride
+    return Update(row, start, length, served, continued, source_ptr, target_ptr, first, shift)
 
-    No other program may touch these channels of the state.
-    """
+
+@triton.jit
+def load_earlier(pool, update, channel, position):
+    """The token at a negative position of a sequence, as float32."""
+    step = update.first + pool.KEPT + position
+    if pool.ring_positions is not None:
+        step = _in_ring(step, pool.STATE_LEN)
+    column_ptr = update.source_ptr + channel * pool.channel_stride + step * pool.step_stride
+    return tl.load(column_ptr, mask=tl.where(update.continued, channel < pool.DIM, False), other=0).to(tl.float32)
+
+
+@triton.jit
+def shift_state(pool, update, x, first_channel, CHANNELS: tl.constexpr):
+    """Update some channels of a state, which no other program may touch."""
     channel = first_channel + tl.arange(0, CHANNELS)[None, :]
-    for first_step in range(0, pool.STATE_LEN, pool.STEPS):
+    for first_step in range(0, pool.WRITTEN, pool.STEPS):
         step = first_step + tl.arange(0, pool.STEPS).to(tl.int64)[:, None]
-        exists, token = (channel < pool.DIM) & (step < pool.STATE_LEN), length - pool.STATE_LEN + step
-        token_ptr = sequence_ptr + token * x.row_stride + channel * x.column_stride
-        state = tl.load(token_ptr, mask=exists & (token >= 0), other=0)
-        target_ptr = state_ptr + channel * pool.channel_stride + step * pool.step_stride
-        is_kept = exists & tl.where(continued, token < 0, False)
-        state = tl.where(is_kept, tl.load(target_ptr + length * pool.step_stride, mask=is_kept), state)
+        if pool.ring_positions is None:
+            position = step + update.shift - pool.KEPT
+            written = (channel < pool.DIM) & (position < update.length)
+        else:
+            position = update.length - 1 - _in_ring(update.first + update.length - 1 - step, pool.STATE_LEN)
+            written = (channel < pool.DIM) & (step < pool.STATE_LEN) & (position >= 0)
+        x_ptr = token_ptr(x, update.row, update.start + position, channel)
+        state = in_dtype(tl.load(x_ptr, mask=written & (position >= 0), other=0), pool.ptr.dtype.element_ty)
+        offset = channel * pool.channel_stride + step * pool.step_stride
+        is_old = written & tl.where(update.continued, position < 0, False)
+        old = tl.load(update.source_ptr + (update.first + update.shift) * pool.step_stride + offset, mask=is_old)
+        state = tl.where(is_old, old, state)
         tl.debug_barrier()  # threads overwrite columns that other threads of this program read
-        tl.store(target_ptr, state, mask=exists)
+        tl.store(update.target_ptr + offset, state, mask=written)

@@ -5,29 +5,28 @@ import triton
 import triton.language as tl
 
 from .._pool import update_states_op
-from .._runtime.device_functions import WORD_OF_SIZE, matrix, wait_for_earlier_kernels
+from .._runtime.device_functions import WORD_OF_SIZE, wait_for_earlier_kernels
 from .._runtime.plan import Launch
 from .._runtime.sizes import ceil_div
 from .packed import load_packed, shift_packed
-from .pool import find_sequence, pool_group, sequences_group, shift_state
+from .pool import find_update, pool_group, shift_state
 from .tiles import update_tile
+from .tokens import sequences_group, tokens_group
 
 
 @triton.jit
-def update_states_kernel(pool, sequences, x, CHANNELS: tl.constexpr, OVERLAP: tl.constexpr):
+def update_states_kernel(sequences, pool, x, CHANNELS: tl.constexpr, OVERLAP: tl.constexpr):
     wait_for_earlier_kernels(OVERLAP)
     CHANNEL_TILES: tl.constexpr = (pool.DIM + CHANNELS - 1) // CHANNELS
-    sequence = (tl.program_id(0) // CHANNEL_TILES).to(tl.int64)
-    slot, start, length, continued = find_sequence(sequences, sequence, pool.num_slots)
-    if length > 0:
+    update = find_update(pool, sequences, (tl.program_id(0) // CHANNEL_TILES).to(tl.int64))
+    if update.served:
         first_channel = (tl.program_id(0) % CHANNEL_TILES).to(tl.int64) * CHANNELS
-        state_ptr, sequence_ptr = pool.ptr + slot * pool.slot_stride, x.ptr + start * x.row_stride
         if pool.PACKED:
-            keeps_some = continued & (length < pool.STATE_LEN)
-            old = load_packed(state_ptr, keeps_some, first_channel, pool.DIM, pool.STATE_LEN, CHANNELS)
-            shift_packed(old, state_ptr, sequence_ptr, length, first_channel, x.row_stride, pool.DIM, CHANNELS)
+            keeps_some = update.continued & (update.length < pool.STATE_LEN)
+            old = load_packed(pool, update, keeps_some, first_channel, CHANNELS)
+            shift_packed(pool, update, old, x, first_channel, CHANNELS)
         else:
-            shift_state(pool, state_ptr, x, sequence_ptr, length, continued, first_channel, CHANNELS)
+            shift_state(pool, update, x, first_channel, CHANNELS)
 
 
 @update_states_op.plan
@@ -37,17 +36,19 @@ def plan_update_states(
     x: torch.Tensor,
     cu_seqlens: torch.Tensor,
     has_initial_state: bool | torch.Tensor,
+    source_slots: torch.Tensor | None,
     skip_slot: int | None,
 ) -> Launch:
-    word = WORD_OF_SIZE[x.element_size()]
-    states = pool_group(pool, x, word)
+    tokens = tokens_group(x, packed=True, view=WORD_OF_SIZE[x.element_size()] if x.dtype == pool.dtype else None)
+    states = pool_group(pool, tokens, has_initial_state, source_slots=source_slots)
+    sequences = sequences_group(x, cu_seqlens, pool=pool, slots=slots, skip_slot=skip_slot)
     channels, warps = update_tile(pool, states.PACKED)
     return Launch(
         update_states_kernel,
-        slots.shape[0] * ceil_div(x.shape[1], channels),
+        sequences.total * ceil_div(x.shape[1], channels),
+        sequences=sequences,
         pool=states,
-        sequences=sequences_group(slots, x, cu_seqlens, has_initial_state, skip_slot),
-        x=matrix(x, word),
+        x=tokens,
         CHANNELS=channels,
         num_warps=warps,
     )

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from .._attention import attention, attention_op
-from .._autograd import refuse_gradients
 from .._formulas import distances
+from .._runtime.autograd import refuse_gradients
 from .._runtime.checks import FLOAT_DTYPES, check_bool, check_int, check_tensor
 from .._runtime.compat import renaming
 from .._stages import scores, softmax, weighted_sum

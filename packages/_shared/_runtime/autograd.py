@@ -1,11 +1,13 @@
-"""When a call records a gradient, and the gradients that are refused so that none is silently lost."""
+"""For operations that have a gradient: when a call records it, and what is refused so that none is silently lost."""
 
 from typing import Any
 
 import torch
 
-from ._checks import USE_REFERENCE
-from ._runtime import private
+from . import private
+from .operators import NAMESPACE
+
+USE_REFERENCE = f"use {NAMESPACE}.reference, which has every derivative"
 
 
 def wants_gradient(*inputs: Any) -> bool:

@@ -1,0 +1,97 @@
+"""Draft tokens that form a tree: the filter reads a token's ancestors, and above the root, the state."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from .._runtime.device_functions import FreeWidthMatrix, rounded_to, runtime_range, wait_for_earlier_kernels
+from .._runtime.plan import Launch
+from .._runtime.sizes import ceil_div, maximum, power_of_two_above
+from .causal_conv1d import Windows, store_window, store_zeros
+from .filter import Filter, filtered, load_filter
+from .pool import Pool, find_update, shift_state
+from .tiles import MIN_TREE_NODES, tree_tile
+from .tokens import Sequences, Tokens, load_history, token_ptr
+
+
+@triton.jit
+def _link_ptr(table, sequence, node):
+    return table.ptr + sequence * table.row_stride + node * table.column_stride
+
+
+@triton.jit
+def _parent(parents, node):
+    return tl.sum(tl.where(tl.arange(0, parents.shape[0]) == node, parents, 0))
+
+
+@triton.jit
+def draft_tree_kernel(
+    sequences, pool, x, conv, out, windows, window_rows, children, siblings, parents_out, NODES: tl.constexpr,
+    CHANNELS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    wait_for_earlier_kernels(OVERLAP)
+    CHANNEL_TILES: tl.constexpr = (conv.DIM + CHANNELS - 1) // CHANNELS
+    sequence = (tl.program_id(0) // CHANNEL_TILES).to(tl.int64)
+    first_channel = (tl.program_id(0) % CHANNEL_TILES).to(tl.int64) * CHANNELS
+    channel = first_channel + tl.arange(0, CHANNELS)
+    update = find_update(pool, sequences, sequence)
+    taps, bias = load_filter(conv, channel)
+    if update.served:
+        x_ptr, columns = token_ptr(x, update.row, update.start, channel), channel < conv.DIM
+        state_end_ptr = (
+            update.source_ptr + channel * pool.channel_stride + (update.first + pool.KEPT) * pool.step_stride
+        )
+        nodes, parents = tl.arange(0, NODES), tl.zeros([NODES], tl.int32)
+        for index in runtime_range(update.length):
+            node = update.start + index
+            inputs, ancestor = (), node
+            for _ in tl.static_range(conv.WIDTH):
+                token = load_history(x_ptr, x.token_stride, state_end_ptr, pool.step_stride, ancestor, columns, columns)
+                inputs = (token,) + inputs
+                ancestor = tl.where(ancestor > 0, _parent(parents, ancestor), ancestor - 1)
+            # Only links to later tokens count, so no value can make a cycle or name a token that does not exist.
+            child, sibling = tl.load(_link_ptr(children, sequence, node)), tl.load(_link_ptr(siblings, sequence, node))
+            parents = tl.where((nodes > node) & (nodes == child), node.to(tl.int32), parents)
+            parents = tl.where((nodes > node) & (nodes == sibling), _parent(parents, node), parents)
+            result = rounded_to(filtered(inputs, taps, bias, conv.SILU), out.ptr.dtype.element_ty)
+            tl.store(token_ptr(out, update.row, node, channel), result, mask=columns)
+            store_window(windows, window_rows, sequence, node, channel, inputs, columns)
+        if first_channel == 0:
+            tl.store(_link_ptr(parents_out, sequence, nodes.to(tl.int64)), parents, mask=nodes < update.length)
+        shift_state(pool, update, x, first_channel, CHANNELS)
+    else:
+        store_zeros(out, update, channel, conv.DIM)
+
+
+def launch_draft_tree(
+    sequences: Sequences,
+    pool: Pool,
+    x: Tokens,
+    conv: Filter,
+    out: Tokens,
+    windows: Windows | None,
+    window_rows: Any,
+    children: torch.Tensor,
+    siblings: torch.Tensor,
+    parents: torch.Tensor,
+) -> Launch:
+    channels, warps = tree_tile(conv)
+    return Launch(
+        draft_tree_kernel,
+        sequences.total * ceil_div(conv.DIM, channels),
+        sequences=sequences,
+        pool=pool,
+        x=x,
+        conv=conv,
+        out=out,
+        windows=windows,
+        window_rows=window_rows,
+        children=FreeWidthMatrix(children, *children.stride()),
+        siblings=FreeWidthMatrix(siblings, *siblings.stride()),
+        parents_out=FreeWidthMatrix(parents, *parents.stride()),
+        NODES=power_of_two_above(maximum(sequences.tokens, MIN_TREE_NODES)),
+        CHANNELS=channels,
+        num_warps=warps,
+    )

@@ -1,0 +1,148 @@
+"""Blocks of runs. A run is some tokens that a filter reads one after another, and one thread holds it in registers.
+
+A block is a tuple with a `[runs, channels]` tensor for each token of a run, so sliding a filter along it moves no data.
+With a dilation of d, a run takes every d-th token. Runs come first, because Triton spreads a warp along the first axis
+unless it sees that another is contiguous.
+"""
+
+import triton
+import triton.language as tl
+
+from .._runtime.device_functions import aligned, rounded_to
+from .links import has_bit, is_one_sequence
+from .tokens import token_ptr
+
+
+@triton.jit
+def find_channels(x, tile, TILE: tl.constexpr):
+    """A tile's channels, and by how many tokens its runs must start early to be aligned in memory."""
+    tile = tile.to(tl.int64)
+    channel = (tile // TILE.spread * TILE.channels + tl.arange(0, TILE.channels)) * TILE.spread + tile % TILE.spread
+    return channel[None, :], tile % TILE.spread * x.channel_stride % TILE.spread
+
+
+@triton.jit
+def _run_start(run, DILATION: tl.constexpr, LENGTH: tl.constexpr):
+    return run // DILATION * (DILATION * LENGTH) + run % DILATION
+
+
+@triton.jit
+def find_runs(sequences, block, blocks_in_row, lead, DILATION: tl.constexpr, TILE: tl.constexpr):
+    """A block's row, its first token, and that of each run."""
+    if sequences.cu_seqlens is None:
+        row, block = block // blocks_in_row, block % blocks_in_row
+    else:
+        row = block * 0
+    run = block.to(tl.int64) * TILE.runs
+    start = _run_start(run + tl.arange(0, TILE.runs)[:, None], DILATION, TILE.length) - lead
+    return row.to(tl.int64), _run_start(run, DILATION, TILE.length) - lead, start
+
+
+@triton.jit
+def is_plain(sequences, row, first, conv, HEAD: tl.constexpr, END: tl.constexpr, TILE: tl.constexpr):
+    """Whether every tap of a block reads, up to token `END` of its runs. Most do, and save a third of the work."""
+    REACH: tl.constexpr = (TILE.runs - 1) * TILE.length + (END + (TILE.runs > 1) * TILE.length - 1) * conv.DILATION + 1
+    TOKENS: tl.constexpr = (TILE.runs - 1) * TILE.length + END if conv.DILATION == 1 else REACH
+    plain = is_one_sequence(sequences, row, first, HEAD, conv.HISTORY, TOKENS)
+    if TILE.vector > 1:
+        BEFORE: tl.constexpr = (conv.HISTORY + TILE.vector - 1) // TILE.vector * TILE.vector
+        plain &= (first >= BEFORE) & (
+            first + (TOKENS + TILE.vector - 1) // TILE.vector * TILE.vector <= sequences.tokens
+        )
+    return plain
+
+
+@triton.jit
+def _vector_ptr(tensor, row, start, channel, VECTOR: tl.constexpr):
+    offset = row * tensor.row_stride + channel * tensor.channel_stride + start
+    return tensor.ptr + aligned(offset, VECTOR)[:, :, None] + tl.arange(0, VECTOR)[None, None, :]
+
+
+@triton.jit
+def _unstacked(vectors, HALVINGS: tl.constexpr):
+    """The entries of the last of three axes."""
+    RUNS: tl.constexpr = vectors.shape[0]
+    parts = (vectors.reshape(RUNS, vectors.numel // RUNS),)
+    for _ in tl.static_range(HALVINGS):
+        evens, odds = (), ()
+        for i in tl.static_range(len(parts)):
+            even, odd = tl.split(parts[i].reshape(RUNS, parts[i].shape[1] // 2, 2))
+            evens, odds = evens + (even,), odds + (odd,)
+        parts = evens + odds
+    return parts
+
+
+@triton.jit
+def _stacked(parts, HALVINGS: tl.constexpr):
+    """The reverse of `_unstacked`."""
+    whole = parts
+    for _ in tl.static_range(HALVINGS):
+        joined = ()
+        for i in tl.static_range(len(whole) // 2):
+            joined += (tl.interleave(whole[i], whole[i + len(whole) // 2]),)
+        whole = joined
+    return whole[0].reshape(parts[0].shape[0], parts[0].shape[1], len(parts))
+
+
+@triton.jit
+def _room(start, tokens, DILATION: tl.constexpr):
+    """The range of indices into each run that lie within its row, cut to what fits 32 bits."""
+    low, high = -(start // DILATION), (tokens - start + (DILATION - 1)) // DILATION
+    return tl.maximum(low, -1024).to(tl.int32), tl.minimum(high, 1024).to(tl.int32)
+
+
+@triton.jit
+def _load_each(tensor, row, start, tokens, channel, conv, FIRST: tl.constexpr, END: tl.constexpr):
+    low, high = _room(start, tokens, conv.DILATION)
+    each_ptr, loaded = token_ptr(tensor, row, start + FIRST * conv.DILATION, channel), ()
+    for i in tl.static_range(FIRST, END):
+        loaded += (tl.load(each_ptr, mask=(channel < conv.DIM) & (low <= i) & (high > i)),)
+        each_ptr += tl.full((), conv.DILATION, tl.int64) * tensor.token_stride
+    return loaded
+
+
+@triton.jit
+def load_runs(
+    tensor, row, first, start, tokens, channel, conv, FIRST: tl.constexpr, END: tl.constexpr, PLAIN: tl.constexpr,
+    TILE: tl.constexpr,
+):  # fmt: skip
+    """Tokens `FIRST` to `END` of each run. They are junk outside the row, and if `PLAIN` is claimed wrongly."""
+    if TILE.vector == 1:
+        loaded = _load_each(tensor, row, start, tokens, channel, conv, FIRST, END)
+    else:
+        low, high = _room(start, tokens, 1)
+        vector_ptr, loaded = _vector_ptr(tensor, row, start, channel, TILE.vector), ()
+        for index in tl.static_range(FIRST // TILE.vector * TILE.vector, END, TILE.vector):
+            whole = (channel < conv.DIM) & (low <= index) & (high >= index + TILE.vector)
+            parts = _unstacked(tl.load(vector_ptr + index, mask=whole[:, :, None]), TILE.halvings)
+            for i in tl.static_range(TILE.vector):
+                if index + i >= FIRST and index + i < END:
+                    loaded += (parts[i],)
+        if not PLAIN:  # an end of the row may cut a vector
+            cuts_start = (first + FIRST < TILE.vector) & (first % TILE.vector != 0)
+            near_end = first + (TILE.runs * TILE.length + END + TILE.vector) > tokens
+            if cuts_start | (near_end & ((tokens - first) % TILE.vector != 0)):
+                loaded = _load_each(tensor, row, start, tokens, channel, conv, FIRST, END)
+    return loaded
+
+
+@triton.jit
+def store_runs(tensor, row, start, channel, conv, results, stored, TILE: tl.constexpr):
+    """Store the float32 results that have a bit in `stored`, or with None, all."""
+    rounded, columns = (), channel < conv.DIM
+    for i in tl.static_range(TILE.length):
+        rounded += (rounded_to(results[i], tensor.ptr.dtype.element_ty),)
+    left = -1 if stored is None else stored & ((1 << TILE.length) - 1)
+    if TILE.stores_vectors:
+        vector_ptr = _vector_ptr(tensor, row, start, channel, TILE.vector)
+        for index in tl.static_range(0, TILE.length, TILE.vector):
+            bits = ((1 << TILE.vector) - 1) << index
+            whole = left & bits == bits
+            vectors = _stacked(rounded[index : index + TILE.vector], TILE.halvings)
+            tl.store(vector_ptr + index, vectors, mask=tl.where(whole, columns, False)[:, :, None])
+            left = tl.where(whole, left ^ bits, left)
+    if not TILE.stores_vectors or (stored is not None and tl.max(left) != 0):
+        each_ptr = token_ptr(tensor, row, start, channel)
+        for i in tl.static_range(TILE.length):
+            tl.store(each_ptr, rounded[i], mask=tl.where(has_bit(left, i), columns, False))
+            each_ptr += tl.full((), conv.DILATION, tl.int64) * tensor.token_stride

@@ -1,0 +1,137 @@
+"""The convolution without a pool. As in `causal_conv1d.py`, the heads that read a state have programs of their own."""
+
+import torch
+import triton
+import triton.language as tl
+
+from .._runtime.device_functions import rounded_to, runtime_range, wait_for_earlier_kernels
+from .._runtime.plan import Launch
+from .._runtime.sizes import ceil_div
+from .._varlen_conv1d import batched_conv1d_op, varlen_conv1d_op
+from .blocks import convolve_block
+from .filter import Filter, filter_group, filtered, load_filter
+from .tiles import INITIAL_CHANNELS, blocks_in_row, forward_tile
+from .tokens import (
+    Sequences,
+    find_sequence,
+    load_history,
+    load_ids,
+    sequences_group,
+    states_group,
+    token_ptr,
+    tokens_group,
+)
+
+
+@triton.jit
+def find_head(sequences, program, DIM: tl.constexpr, CHANNELS: tl.constexpr):
+    """The sequence and channels of a program that takes a head, and that sequence's row, start and length."""
+    CHANNEL_TILES: tl.constexpr = (DIM + CHANNELS - 1) // CHANNELS
+    sequence = (program // CHANNEL_TILES).to(tl.int64)
+    row, start, length = find_sequence(sequences, sequence)
+    return sequence, (program % CHANNEL_TILES).to(tl.int64) * CHANNELS + tl.arange(0, CHANNELS), row, start, length
+
+
+@triton.jit
+def reads(sequences, row, length, position, earlier):
+    """Whether a position of a sequence exists, and reads an earlier one. The state has the id of the first token."""
+    linked = (position >= 0) & (position < length)
+    if sequences.ids is not None:
+        own = load_ids(sequences.ids, row, position, linked)
+        linked = (own >= 0) & (load_ids(sequences.ids, row, tl.maximum(earlier, 0), linked) == own)
+    return linked
+
+
+@triton.jit
+def head_inputs(sequences, x, initial, conv, sequence, channel, row, start, length, position):
+    """What each tap reads for one position of a sequence."""
+    x_ptr, inputs = token_ptr(x, row, start, channel), ()
+    state_end_ptr = initial.ptr + sequence * initial.sequence_stride + channel * initial.channel_stride
+    state_end_ptr += tl.full((), conv.HISTORY, tl.int64) * initial.step_stride
+    for back in tl.static_range(conv.HISTORY, -1, -conv.DILATION):
+        wanted = tl.where(reads(sequences, row, length, position, position - back), channel < conv.DIM, False)
+        token = load_history(x_ptr, x.token_stride, state_end_ptr, initial.step_stride, position - back, wanted, wanted)
+        inputs += (token,)
+    return inputs
+
+
+@triton.jit
+def _convolve_head(sequences, x, initial, conv, out, program, CHANNELS: tl.constexpr):
+    sequence, channel, row, start, length = find_head(sequences, program, conv.DIM, CHANNELS)
+    taps, bias = load_filter(conv, channel)
+    for index in runtime_range(tl.minimum(length, conv.HISTORY)):
+        position = length * 0 + index
+        inputs = head_inputs(sequences, x, initial, conv, sequence, channel, row, start, length, position)
+        result = tl.where(reads(sequences, row, length, position, position), filtered(inputs, taps, bias, conv.SILU), 0)
+        out_ptr = token_ptr(out, row, start + position, channel)
+        tl.store(out_ptr, rounded_to(result, out.ptr.dtype.element_ty), mask=channel < conv.DIM)
+
+
+@triton.jit(do_not_specialize=["head_programs", "blocks_in_row"])
+def varlen_conv1d_kernel(
+    x, sequences, conv, out, initial, head_programs, blocks_in_row, HEAD_CHANNELS: tl.constexpr, TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):  # fmt: skip
+    wait_for_earlier_kernels(OVERLAP)
+    program = tl.program_id(0)
+    if initial is None:
+        convolve_block(x, out, sequences, conv, program, blocks_in_row, x.ptr.dtype.element_ty, 0, TILE)
+    elif program < head_programs:
+        _convolve_head(sequences, x, initial, conv, out, program, HEAD_CHANNELS)
+    else:
+        program -= head_programs
+        convolve_block(x, out, sequences, conv, program, blocks_in_row, x.ptr.dtype.element_ty, conv.HISTORY, TILE)
+
+
+def _launch(
+    x: torch.Tensor, sequences: Sequences, conv: Filter, initial_states: torch.Tensor | None, out: torch.Tensor
+) -> Launch:
+    tokens, results = (tokens_group(each, packed=x.ndim == 2) for each in (x, out))
+    tile = forward_tile(tokens, conv, results)
+    blocks, rows = blocks_in_row(sequences, conv, tile), 1 if x.ndim == 2 else x.shape[0]
+    head_programs = 0 if initial_states is None else sequences.total * ceil_div(conv.DIM, INITIAL_CHANNELS)
+    return Launch(
+        varlen_conv1d_kernel,
+        head_programs + rows * blocks * tile.channel_tiles,
+        x=tokens,
+        sequences=sequences,
+        conv=conv,
+        out=results,
+        initial=states_group(initial_states),
+        head_programs=head_programs,
+        blocks_in_row=blocks,
+        HEAD_CHANNELS=INITIAL_CHANNELS,
+        TILE=tile,
+        num_warps=tile.warps,
+        maxnreg=tile.registers,
+    )
+
+
+@varlen_conv1d_op.plan
+def plan_varlen_conv1d(
+    x: torch.Tensor,
+    cu_seqlens: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    initial_states: torch.Tensor | None,
+    activation: str | None,
+    dilation: int,
+    out: torch.Tensor,
+) -> Launch:
+    conv = filter_group(weight, bias, activation, dilation)
+    return _launch(x, sequences_group(x, cu_seqlens), conv, initial_states, out)
+
+
+@batched_conv1d_op.plan
+def plan_batched_conv1d(
+    x: torch.Tensor,
+    seq_idx: torch.Tensor | None,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    initial_states: torch.Tensor | None,
+    activation: str | None,
+    dilation: int,
+    out: torch.Tensor,
+) -> Launch:
+    conv = filter_group(weight, bias, activation, dilation)
+    return _launch(x, sequences_group(x, None, ids=seq_idx), conv, initial_states, out)
