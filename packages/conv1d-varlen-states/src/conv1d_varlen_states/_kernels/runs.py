@@ -87,7 +87,7 @@ def _stacked(parts, HALVINGS: tl.constexpr):
 @triton.jit
 def _room(start, tokens, DILATION: tl.constexpr):
     """The range of indices into each run that lie within its row, cut to what fits 32 bits."""
-    low, high = -(start // DILATION), (tokens - start + (DILATION - 1)) // DILATION
+    low, high = -(start // DILATION), tl.where(start < tokens, (tokens - start + (DILATION - 1)) // DILATION, -1024)
     return tl.maximum(low, -1024).to(tl.int32), tl.minimum(high, 1024).to(tl.int32)
 
 

@@ -19,6 +19,7 @@ MAX_STEPS = 8  # columns of a state in one tile
 
 CONV_CHANNELS = 512  # for a width of up to 4
 BUSY_PROGRAMS = 2048  # about what fills a GPU
+BACKWARD_PROGRAMS = 8192
 INITIAL_CHANNELS = 128
 PARTS_TILE = 32, 64  # parts of the filter's gradient, and their columns
 MIN_TREE_NODES = 32
@@ -173,4 +174,4 @@ def blocks_in_row(sequences: Sequences, conv: Filter, tile: RunTile) -> int:
 
 def blocks_in_part(blocks: int, tile: RunTile) -> int:
     """The blocks that one program of the backward pass takes. It depends on no GPU, so nor do the sums."""
-    return maximum(ceil_div(blocks * tile.channel_tiles, TUNE["parts"]), 1)
+    return maximum(ceil_div(blocks * tile.channel_tiles, min(TUNE["parts"], BACKWARD_PROGRAMS)), 1)
