@@ -163,6 +163,13 @@ def test_sglang_windows(overlapping, floats, ints, weight):
     assert windows[:, :, 0].tolist() == [[[0, 0]] * 3, [[2, 3], [3, 4], [4, 5]]]
 
 
+def test_sglang_windows_of_16_bits(place):
+    pool, x, windows = (place(torch.randn(shape).half()) for shape in ((2, 12, 3), (2, 2, 12), (2, 2, 12, 3)))
+    expected = torch.cat([pool, x.mT], 2).unfold(2, 3, 1)[:, :, 1:].transpose(1, 2)
+    sglang.causal_conv1d_update(x.mT, pool, place(torch.ones(12, 4)), intermediate_conv_window=windows)
+    assert torch.equal(windows, expected)
+
+
 def test_sglang_tree(floats, ints, weight):
     """In the first row, token 0 has children 1 and 2, token 1 has 3, and token 2 has 4. The second has no good link."""
     pool, windows, parents = floats([[[1, 2]]] * 3), floats([[[[0, 0]]] * 5] * 3), ints([[9] * 5] * 3)

@@ -161,7 +161,7 @@ def test_the_gradient_of_last_states(backend, place):
 def test_only_the_reference_has_second_derivatives(backend, place):
     x, totals, weight = place(torch.zeros(1, 1)).requires_grad_(), place(torch.tensor([0, 1])), place(torch.ones(1, 2))
     for result in (varlen_conv1d(x, totals, weight, backend=backend), last_states(x, totals, 1, backend=backend)):
-        with pytest.raises(RuntimeError, match="create_graph=True: use conv1d_varlen_states.reference"):
+        with pytest.raises(RuntimeError, match=r"create_graph=True: use conv1d_varlen_states\.reference"):
             torch.autograd.grad(result, x, create_graph=True)
     (slope,) = torch.autograd.grad(reference.varlen_conv1d(x, totals, weight, activation="silu"), x, create_graph=True)
     assert (slope.item(), torch.autograd.grad(slope, x)[0].item()) == (0.5, 0.5)

@@ -6,47 +6,25 @@ programs take runs of packed tokens, whichever sequences they cross, and leave t
 meant for decode, the head is the whole sequence.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
 from .._pool import causal_conv1d_op
-from .._runtime.device_functions import is_real, rounded_to, runtime_range, wait_for_earlier_kernels
-from .._runtime.plan import Launch, Unspecialized
+from .._runtime.device_functions import rounded_to, runtime_range, wait_for_earlier_kernels
+from .._runtime.plan import Launch
 from .._runtime.sizes import ceil_div
 from .blocks import convolve_block
 from .filter import Filter, filter_group, filtered, load_filter
 from .packed import as_channels, kept_columns, load_packed, shift_packed
 from .pool import Pool, find_update, load_earlier, pool_group, shift_state
 from .tiles import blocks_in_row, serving_tiles
-from .tokens import Sequences, Tokens, entry, in_dtype, sequences_group, token_ptr, tokens_group
+from .tokens import Sequences, Tokens, in_dtype, sequences_group, token_ptr, tokens_group
+from .windows import Windows, store_window
 
 WHOLE = 2**62  # as the length of a head
-
-
-class Windows(NamedTuple):
-    """Where to put the last `WIDTH - 1` inputs of each token, which SGLang keeps in order to roll back."""
-
-    ptr: Any
-    row_stride: int
-    step_stride: int
-    channel_stride: int
-    column_stride: int
-    num_rows: Unspecialized
-
-
-@triton.jit
-def store_window(windows, window_rows, sequence, step, channel, inputs, wanted):
-    if windows is not None:
-        row = sequence if window_rows is None else entry(window_rows, sequence).to(tl.int64)
-        column_ptr = windows.ptr + row * windows.row_stride + step * windows.step_stride
-        wanted = tl.where(is_real(row, windows.num_rows, -1), wanted, False)
-        for k in tl.static_range(1, len(inputs)):
-            column = rounded_to(inputs[k], windows.ptr.dtype.element_ty)
-            tl.store(column_ptr + channel * windows.channel_stride, column, mask=wanted)
-            column_ptr += windows.column_stride
 
 
 @triton.jit
@@ -65,24 +43,18 @@ def _load_window(pool, update, conv, channel, position):
 
 
 @triton.jit
-def _slide(
-    window, position, end, pool, update, x, conv, taps, bias, out, windows, window_rows, sequence, channel,
-    UNROLL: tl.constexpr,
-):  # fmt: skip
-    """Slide the filter over every `DILATION`-th token from `position`, given the `window` of those before it."""
-    while position < end:
-        tokens = ()
-        for i in tl.static_range(0, UNROLL * conv.DILATION, conv.DILATION):
-            wanted = tl.where(position + i < end, channel < conv.DIM, False)
-            tokens += (tl.load(token_ptr(x, update.row, update.start + position + i, channel), mask=wanted),)
-        for i in tl.static_range(UNROLL):
-            wanted = tl.where(position < end, channel < conv.DIM, False)
-            inputs = window + (in_dtype(tokens[i], pool.ptr.dtype.element_ty).to(tl.float32),)
-            result = rounded_to(filtered(inputs, taps, bias, conv.SILU), out.ptr.dtype.element_ty)
-            tl.store(token_ptr(out, update.row, update.start + position, channel), result, mask=wanted)
-            store_window(windows, window_rows, sequence, position, channel, inputs, wanted)
-            window = inputs[1:]
-            position += conv.DILATION
+def advance_state(pool, update, x, conv, first_channel, CHANNELS: tl.constexpr):
+    """Update a state, and return what the filter reads from the old one for the sequence's first token."""
+    if pool.PACKED:
+        old = load_packed(pool, update, update.continued | (pool.KEPT < pool.STATE_LEN), first_channel, CHANNELS)
+        shift_packed(pool, update, old, x, first_channel, CHANNELS)
+        kept, window = kept_columns(pool, update, old), ()
+        for step in tl.static_range(pool.KEPT - conv.HISTORY, pool.KEPT, conv.DILATION):
+            window += (as_channels(kept[step], pool.ptr.dtype.element_ty).to(tl.float32),)
+    else:
+        window = _load_window(pool, update, conv, first_channel + tl.arange(0, CHANNELS), 0)
+        shift_state(pool, update, x, first_channel, CHANNELS)
+    return window
 
 
 @triton.jit
@@ -99,27 +71,29 @@ def _convolve_head(
     taps, bias = load_filter(conv, channel)
     if update.served:
         end = tl.minimum(update.length, HEAD)
-        if conv.DILATION > 1:
-            for position in runtime_range(1, tl.minimum(end, conv.DILATION)):
-                start = end * 0 + position
-                _slide(
-                    _load_window(pool, update, conv, channel, start), start, end, pool, update, x, conv, taps, bias,
-                    out, windows, window_rows, sequence, channel, TILE.unroll,
-                )  # fmt: skip
-        # The update comes first, so that its loads overlap those of the old state, and so that `out` may be `x`.
-        if pool.PACKED:
-            old = load_packed(
-                pool, update, update.continued | (pool.KEPT < pool.STATE_LEN), first_channel, TILE.channels
-            )
-            shift_packed(pool, update, old, x, first_channel, TILE.channels)
-            kept, window = kept_columns(pool, update, old), ()
-            for step in tl.static_range(pool.KEPT - conv.HISTORY, pool.KEPT, conv.DILATION):
-                window += (as_channels(kept[step], pool.ptr.dtype.element_ty).to(tl.float32),)
-        else:
-            window = _load_window(pool, update, conv, channel, 0)
-            shift_state(pool, update, x, first_channel, TILE.channels)
-        _slide(window, end * 0, end, pool, update, x, conv, taps, bias, out, windows, window_rows, sequence, channel,
-               TILE.unroll)  # fmt: skip
+        # A pass takes every `DILATION`-th token. The last begins with the update, so `out` may be `x` if it is alone.
+        passes = 1 if conv.DILATION == 1 else tl.minimum(end, conv.DILATION)
+        for index in runtime_range(passes):
+            position = end * 0 + passes - 1 - index
+            if conv.DILATION == 1 or position == 0:
+                window = advance_state(pool, update, x, conv, first_channel, TILE.channels)
+            else:
+                window = _load_window(pool, update, conv, channel, position)
+            while position < end:
+                tokens = ()
+                for i in tl.static_range(0, TILE.unroll * conv.DILATION, conv.DILATION):
+                    x_ptr = token_ptr(x, update.row, update.start + position + i, channel)
+                    tokens += (tl.load(x_ptr, mask=tl.where(position + i < end, channel < conv.DIM, False)),)
+                for i in tl.static_range(TILE.unroll):
+                    inputs = window + (in_dtype(tokens[i], pool.ptr.dtype.element_ty).to(tl.float32),)
+                    result = rounded_to(filtered(inputs, taps, bias, conv.SILU), out.ptr.dtype.element_ty)
+                    out_ptr = token_ptr(out, update.row, update.start + position, channel)
+                    tl.store(out_ptr, result, mask=tl.where(position < end, channel < conv.DIM, False))
+                    store_window(
+                        windows, window_rows, sequence, position, first_channel, inputs, position < end, conv.DIM
+                    )
+                    window = inputs[1:]
+                    position += conv.DILATION
     elif ZEROS:
         store_zeros(out, update, channel, conv.DIM)
 
@@ -152,7 +126,7 @@ def launch_with_pool(
     window_rows: Any = None,
 ) -> Launch:
     """With `whole`, a sequence is all head. Without `zeros`, which needs that, skipped tokens get no result."""
-    head_tile, run_tile = serving_tiles(sequences, pool, x, conv, out, whole)
+    head_tile, run_tile = serving_tiles(sequences, pool.channel_stride == 1, x, conv, out, whole)
     blocks, rows = blocks_in_row(sequences, conv, run_tile), sequences.total if sequences.cu_seqlens is None else 1
     has_runs = not whole or (zeros and sequences.cu_seqlens is not None)  # then only for tokens in no sequence
     run_programs = rows * blocks * run_tile.channel_tiles if has_runs else 0

@@ -9,11 +9,12 @@ import triton.language as tl
 from .._runtime.device_functions import FreeWidthMatrix, rounded_to, runtime_range, wait_for_earlier_kernels
 from .._runtime.plan import Launch
 from .._runtime.sizes import ceil_div, maximum, power_of_two_above
-from .causal_conv1d import Windows, store_window, store_zeros
+from .causal_conv1d import advance_state, store_zeros
 from .filter import Filter, filtered, load_filter
-from .pool import Pool, find_update, shift_state
+from .pool import Pool, find_update
 from .tiles import MIN_TREE_NODES, tree_tile
-from .tokens import Sequences, Tokens, load_history, token_ptr
+from .tokens import Sequences, Tokens, in_dtype, token_ptr
+from .windows import Windows, store_window
 
 
 @triton.jit
@@ -39,16 +40,17 @@ def draft_tree_kernel(
     update = find_update(pool, sequences, sequence)
     taps, bias = load_filter(conv, channel)
     if update.served:
-        x_ptr, columns = token_ptr(x, update.row, update.start, channel), channel < conv.DIM
-        state_end_ptr = (
-            update.source_ptr + channel * pool.channel_stride + (update.first + pool.KEPT) * pool.step_stride
-        )
+        window, columns = advance_state(pool, update, x, conv, first_channel, CHANNELS), channel < conv.DIM
         nodes, parents = tl.arange(0, NODES), tl.zeros([NODES], tl.int32)
         for index in runtime_range(update.length):
             node = update.start + index
             inputs, ancestor = (), node
-            for _ in tl.static_range(conv.WIDTH):
-                token = load_history(x_ptr, x.token_stride, state_end_ptr, pool.step_stride, ancestor, columns, columns)
+            for generation in tl.static_range(conv.WIDTH):
+                x_ptr = token_ptr(x, update.row, ancestor, channel)
+                token = tl.load(x_ptr, mask=tl.where(ancestor >= 0, columns, False))
+                token = in_dtype(token, pool.ptr.dtype.element_ty).to(tl.float32)
+                for back in tl.static_range(1, generation + 1):
+                    token = tl.where(ancestor == -back, window[conv.WIDTH - 1 - back], token)
                 inputs = (token,) + inputs
                 ancestor = tl.where(ancestor > 0, _parent(parents, ancestor), ancestor - 1)
             # Only links to later tokens count, so no value can make a cycle or name a token that does not exist.
@@ -57,10 +59,9 @@ def draft_tree_kernel(
             parents = tl.where((nodes > node) & (nodes == sibling), _parent(parents, node), parents)
             result = rounded_to(filtered(inputs, taps, bias, conv.SILU), out.ptr.dtype.element_ty)
             tl.store(token_ptr(out, update.row, node, channel), result, mask=columns)
-            store_window(windows, window_rows, sequence, node, channel, inputs, columns)
+            store_window(windows, window_rows, sequence, node, first_channel, inputs, update.served, conv.DIM)
         if first_channel == 0:
             tl.store(_link_ptr(parents_out, sequence, nodes.to(tl.int64)), parents, mask=nodes < update.length)
-        shift_state(pool, update, x, first_channel, CHANNELS)
     else:
         store_zeros(out, update, channel, conv.DIM)
 
@@ -77,7 +78,7 @@ def launch_draft_tree(
     siblings: torch.Tensor,
     parents: torch.Tensor,
 ) -> Launch:
-    channels, warps = tree_tile(conv)
+    channels, warps, _ = tree_tile(conv)
     return Launch(
         draft_tree_kernel,
         sequences.total * ceil_div(conv.DIM, channels),

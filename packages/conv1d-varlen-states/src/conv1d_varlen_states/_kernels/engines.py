@@ -5,11 +5,12 @@ import torch
 from .._engines import count_sequences, decode_op, prefill_op
 from .._runtime.device_functions import indices_group
 from .._runtime.plan import Launch
-from .causal_conv1d import Windows, launch_with_pool
+from .causal_conv1d import launch_with_pool
 from .draft_tree import launch_draft_tree
 from .filter import filter_group
 from .pool import pool_group
 from .tokens import planes_group, sequences_group, tokens_group
+from .windows import windows_group
 
 
 @prefill_op.plan
@@ -64,8 +65,7 @@ def plan_decode(
     kept = None if project == "causal_conv1d" or cache_seqlens is not None else conv.HISTORY
     ring_positions = cache_seqlens if conv_state.shape[2] else None
     pool = pool_group(conv_state, tokens, True, kept=kept, accepted=accepted, ring_positions=ring_positions)
-    kept_windows, window_rows = intermediate_conv_window, indices_group(intermediate_state_indices)
-    windows = None if kept_windows is None else Windows(kept_windows, *kept_windows.stride(), kept_windows.shape[0])
+    windows, window_rows = windows_group(intermediate_conv_window), indices_group(intermediate_state_indices)
     if retrieve_next_token is not None:
         links = retrieve_next_token, retrieve_next_sibling, retrieve_parent_token
         return launch_draft_tree(sequences, pool, tokens, conv, results, windows, window_rows, *links)

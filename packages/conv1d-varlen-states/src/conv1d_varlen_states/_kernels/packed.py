@@ -13,14 +13,18 @@ from .tokens import Tokens, token_ptr
 MAX_STATE_LEN = 8
 
 
+def has_words(states: torch.Tensor) -> bool:
+    """Of `[..., dim, state_len]`."""
+    (*_, dim, state_len), (*outer, channel_stride, step_stride) = states.shape, states.stride()
+    if not 1 < state_len <= MAX_STATE_LEN or (states.element_size(), channel_stride, step_stride) != (2, state_len, 1):
+        return False
+    return not (any(each % 4 for each in (dim, *outer)) or states.data_ptr() % 8)
+
+
 def is_packed(pool: torch.Tensor, x: Tokens) -> bool:
-    _, dim, state_len = pool.shape
-    if not 1 < state_len <= MAX_STATE_LEN or pool.element_size() != 2 or x.ptr.dtype != pool.dtype:
+    if x.ptr.dtype != pool.dtype or not has_words(pool) or x.channel_stride != 1:
         return False
-    if (*pool.stride()[1:], x.channel_stride) != (state_len, 1, 1):
-        return False
-    in_words = not any(each % 4 for each in (dim, pool.stride(0), x.token_stride, x.row_stride))
-    return in_words and not (pool.data_ptr() % 8 or x.ptr.address % 8)
+    return not (x.token_stride % 4 or x.row_stride % 4 or x.ptr.address % 8)
 
 
 @triton.jit
@@ -78,6 +82,26 @@ def as_channels(words, dtype: tl.constexpr):
 
 
 @triton.jit
+def as_words(channels):
+    """The reverse of `as_channels`."""
+    even, odd = tl.split(channels.to(tl.uint16, bitcast=True).to(tl.int64).reshape(channels.shape[0] // 4, 2, 2))
+    low, high = tl.split(even | odd << 16)
+    return low | high << 32
+
+
+@triton.jit
+def store_packed(state_ptr, columns, wanted, first_channel, DIM: tl.constexpr, CHANNELS: tl.constexpr):
+    """Store a state, given a vector of words for each column."""
+    group, exists = _groups(first_channel, DIM, CHANNELS)
+    words, words_ptr = (
+        _transposed(columns, len(columns)),
+        state_ptr.to(tl.pointer_type(tl.int64)) + group * len(columns),
+    )
+    for i in tl.static_range(len(columns)):
+        tl.store(words_ptr + i, words[i], mask=tl.where(wanted, exists, False))
+
+
+@triton.jit
 def shift_packed(pool, update, old, x, first_channel, CHANNELS: tl.constexpr):
     """`shift_state`, given the `old` state from `load_packed`."""
     group, exists = _groups(first_channel, pool.DIM, CHANNELS)
@@ -94,8 +118,5 @@ def shift_packed(pool, update, old, x, first_channel, CHANNELS: tl.constexpr):
             if pool.accepted is not None:
                 column = tl.where(position < update.length, column, old[step])
         columns += (column,)
-    words = _transposed(columns, len(columns))
-    words_ptr = update.target_ptr.to(tl.pointer_type(tl.int64)) + group * pool.STATE_LEN
     tl.debug_barrier()  # in a small tile, several threads read the words that one of them overwrites
-    for i in tl.static_range(pool.STATE_LEN):
-        tl.store(words_ptr + i, words[i], mask=exists)
+    store_packed(update.target_ptr, columns, update.served, first_channel, pool.DIM, CHANNELS)

@@ -95,9 +95,10 @@ def _room(start, tokens, DILATION: tl.constexpr):
 def _load_each(tensor, row, start, tokens, channel, conv, FIRST: tl.constexpr, END: tl.constexpr):
     low, high = _room(start, tokens, conv.DILATION)
     each_ptr, loaded = token_ptr(tensor, row, start + FIRST * conv.DILATION, channel), ()
+    columns, step = channel < conv.DIM, tl.full((), conv.DILATION, tl.int64) * tensor.token_stride
     for i in tl.static_range(FIRST, END):
-        loaded += (tl.load(each_ptr, mask=(channel < conv.DIM) & (low <= i) & (high > i)),)
-        each_ptr += tl.full((), conv.DILATION, tl.int64) * tensor.token_stride
+        loaded += (tl.load(each_ptr, mask=columns & ((low <= i) & (high > i))),)
+        each_ptr += step
     return loaded
 
 
@@ -143,6 +144,7 @@ def store_runs(tensor, row, start, channel, conv, results, stored, TILE: tl.cons
             left = tl.where(whole, left ^ bits, left)
     if not TILE.stores_vectors or (stored is not None and tl.max(left) != 0):
         each_ptr = token_ptr(tensor, row, start, channel)
+        step = tl.full((), conv.DILATION, tl.int64) * tensor.token_stride
         for i in tl.static_range(TILE.length):
             tl.store(each_ptr, rounded[i], mask=tl.where(has_bit(left, i), columns, False))
-            each_ptr += tl.full((), conv.DILATION, tl.int64) * tensor.token_stride
+            each_ptr += step

@@ -1,28 +1,12 @@
 """Every kernel's tile. They were measured on Hopper, and fit every GPU."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from .._runtime.sizes import ceil_div, maximum, minimum, power_of_two_above
 from .filter import Filter
 from .tokens import Sequences, Tokens
-
-if TYPE_CHECKING:
-    from .pool import Pool
-
-STATE_TILE_BYTES = 4096
-STATE_WARPS = 2  # on an H100, 4 take up to 4% longer for states of 20 MB
-PACKED_WARPS = 4
-MIN_CHANNELS = 64
-MAX_STEPS = 8  # columns of a state in one tile
-
-CONV_CHANNELS = 512  # for a width of up to 4
-BUSY_PROGRAMS = 2048  # about what fills a GPU
-BACKWARD_PROGRAMS = 8192
-INITIAL_CHANNELS = 128
-PARTS_TILE = 32, 64  # parts of the filter's gradient, and their columns
-MIN_TREE_NODES = 32
 
 
 class StatesTile(NamedTuple):
@@ -33,11 +17,22 @@ class StatesTile(NamedTuple):
 
 class HeadTile(NamedTuple):
     channels: int
+    warps: int
     unroll: int  # tokens whose loads are in flight together
 
 
+class Block(NamedTuple):
+    """The shape of a block of runs, for a filter of up to four taps. See runs.py."""
+
+    channels: int
+    runs: int
+    loads: int  # for a run
+    warps: int
+    registers: int | None = None
+
+
 class RunTile(NamedTuple):
-    """See runs.py."""
+    """A `Block` as it is fitted to a call."""
 
     channels: int
     runs: int
@@ -49,7 +44,34 @@ class RunTile(NamedTuple):
     channel_tiles: int
     warps: int
     registers: int | None
-    expects_plain: bool
+    expects_plain: bool = True
+
+
+STATE_TILE_BYTES = 4096
+STATE_WARPS = 2  # on an H100, 4 take up to 4% longer for states of 20 MB
+STATES_ALONG_TOKENS = StatesTile(32, 64, 4)
+PACKED_WARPS = 4
+MIN_CHANNELS = 64
+MAX_STEPS = 8  # columns of a state in one tile
+
+FORWARD = Block(512, 1, 16, 4)
+FORWARD_ALONG_TOKENS = Block(16, 32, 1, 4)
+BACKWARD = Block(256, 1, 8, 4)
+BACKWARD_ALONG_TOKENS = Block(8, 32, 1, 4)
+TRANSPOSING = Block(64, 8, 1, 4)  # for a result that is not laid out like `x`
+UNALIGNED = Block(16, 32, 4, 4)
+DECODE_LOADS = 4
+
+PREFILL_UNROLL = 1
+DECODE = HeadTile(512, 4, 1)
+BUSY_DECODE = HeadTile(512, 2, 1)  # on an H200, 16-byte loads take 17% off decode for 256 sequences, and add 8% for 8
+BUSY_CHANNELS = 2**19  # over all sequences
+TREE = HeadTile(128, 1, 1)
+MIN_TREE_NODES = 32
+INITIAL_CHANNELS = 128
+
+BACKWARD_PROGRAMS = 4096  # more would write more parts of the filter's gradient
+PARTS_TILE = 32, 64  # those parts, and their columns
 
 
 def state_steps(state_len: int) -> int:
@@ -58,7 +80,7 @@ def state_steps(state_len: int) -> int:
 
 def last_states_tile(x: torch.Tensor) -> StatesTile:
     if x.stride(0) == 1 and x.stride(1) != 1:
-        return StatesTile(*TUNE["last"])
+        return STATES_ALONG_TOKENS
     elements = STATE_TILE_BYTES // x.element_size()
     channels = min(max(power_of_two_above(x.shape[1]), MIN_CHANNELS), elements)
     return StatesTile(elements // channels, channels, STATE_WARPS)
@@ -72,106 +94,84 @@ def update_tile(pool: torch.Tensor, packed: bool) -> tuple[int, int]:
     return min(STATE_TILE_BYTES // pool.element_size() // state_steps(state_len), power_of_two_above(dim)), STATE_WARPS
 
 
-def _channels(conv: Filter, most: int, least: int) -> int:
+def _narrowed(conv: Filter, channels: int, threads: int) -> int:
     """A thread keeps a weight and a token for each tap of each of its channels, so wide filters get fewer."""
-    return max(most // power_of_two_above(ceil_div(conv.WIDTH, 4)), least)
+    return max(channels // power_of_two_above(ceil_div(conv.WIDTH, 4)), threads)
 
 
-TUNE = dict(
-    fwd=(512, 16, 4, None),
-    fwd_t=(16, 32, 1, 4, None),
-    fwd_m=(64, 8, 1, 4, None),
-    bwd=(256, 8, 4, None),
-    bwd_t=(8, 32, 1, 4, None),
-    parts=4096,
-    head_unroll=1,
-    decode_len=4,
-    last=(32, 64, 4),
-    whole=None,
-    tree=(128, 1),
-)
-
-
-def _along_channels(
-    conv: Filter, channels: int, length: int, warps: int, registers: int | None, plain: bool = True
-) -> RunTile:
-    channels = _channels(conv, channels, 32 * warps)
-    return RunTile(channels, 1, length, 1, 0, False, 1, ceil_div(conv.DIM, channels), warps, registers, plain)
-
-
-def _has_contiguous_tokens(x: Tokens) -> bool:
-    return x.token_stride == 1 and x.channel_stride != 1
-
-
-def _aligned_alike(vector: int, x: Tokens, *others: Tokens) -> bool:
-    """Whether vectors of tokens start at the same tokens in all."""
-    if any(each.PLANE or each.token_stride != 1 for each in others):
-        return False
-    alike = True
-    for each in (x, *others):
-        alike &= (each.ptr.address % 16 == 0) & (each.row_stride % vector == 0)
-        alike &= each.channel_stride % vector == x.channel_stride % vector
-    return bool(alike)
-
-
-def _along_tokens(conv: Filter, tune, x: Tokens, grad: Tokens, out: Tokens) -> RunTile:
-    vector = 16 // x.ptr.dtype.itemsize
-    stores_vectors = conv.DILATION == 1 and _aligned_alike(vector, x, grad, out)
-    spread = vector if stores_vectors and x.channel_stride % vector else 1
-    channels, runs, vectors, warps, registers = tune if stores_vectors else TUNE["fwd_m"]
-    length = vectors * vector
-    if not stores_vectors and not (
-        conv.DILATION == 1 and _aligned_alike(vector, x, grad) and x.channel_stride % vector == 0
-    ):
-        vector, length = 1, 4
-    channels = _channels(conv, channels, 32 * warps // runs)
-    tiles = ceil_div(conv.DIM, channels * spread) * spread
+def _fitted(block: Block, conv: Filter, vector: int = 1, stores_vectors: bool = False, spread: int = 1) -> RunTile:
+    channels = _narrowed(conv, block.channels, 32 * block.warps // block.runs)
+    is_wide = conv.WIDTH > 4
     return RunTile(
-        channels, runs, length, vector, vector.bit_length() - 1, stores_vectors, spread, tiles, warps, registers, True
+        channels=channels,
+        runs=block.runs,
+        length=min(block.loads * vector, 8 if is_wide else 16),
+        vector=vector,
+        halvings=vector.bit_length() - 1,
+        stores_vectors=stores_vectors,
+        spread=spread,
+        channel_tiles=ceil_div(conv.DIM, channels * spread) * spread,
+        warps=block.warps,
+        registers=None if is_wide else block.registers,
     )
 
 
+def _aligned_alike(vector: int, x: Tokens, other: Tokens) -> bool:
+    """Whether 16-byte vectors of tokens start at the same tokens in both."""
+    if other.PLANE or other.token_stride != 1:
+        return False
+    alike = other.channel_stride % vector == x.channel_stride % vector
+    for each in (x, other):
+        alike &= (each.ptr.address % 16 == 0) & (each.row_stride % vector == 0)
+    return bool(alike)
+
+
+def _run_tile(
+    along_channels: Block, along_tokens: Block, conv: Filter, x: Tokens, grad: Tokens, out: Tokens
+) -> RunTile:
+    if not (x.token_stride == 1 and x.channel_stride != 1):
+        return _fitted(along_channels, conv)
+    vector = 16 // x.ptr.dtype.itemsize
+    if conv.DILATION == 1 and _aligned_alike(vector, x, grad):
+        spread = vector if x.channel_stride % vector else 1
+        if _aligned_alike(vector, x, out):
+            return _fitted(along_tokens, conv, vector, True, spread)
+        if spread == 1:
+            return _fitted(TRANSPOSING, conv, vector)
+    return _fitted(UNALIGNED, conv)
+
+
 def forward_tile(x: Tokens, conv: Filter, out: Tokens) -> RunTile:
-    if _has_contiguous_tokens(x):
-        return _along_tokens(conv, TUNE["fwd_t"], x, x, out)
-    return _along_channels(conv, *TUNE["fwd"])
+    return _run_tile(FORWARD, FORWARD_ALONG_TOKENS, conv, x, x, out)
 
 
 def backward_tile(x: Tokens, conv: Filter, grad: Tokens, x_grad: Tokens) -> RunTile:
-    if _has_contiguous_tokens(x):
-        return _along_tokens(conv, TUNE["bwd_t"], x, grad, x_grad)
-    return _along_channels(conv, *TUNE["bwd"])
+    return _run_tile(BACKWARD, BACKWARD_ALONG_TOKENS, conv, x, grad, x_grad)
 
 
 def serving_tiles(
-    sequences: Sequences, pool: "Pool", x: Tokens, conv: Filter, out: Tokens, whole: bool
+    sequences: Sequences, has_wide_loads: bool, x: Tokens, conv: Filter, out: Tokens, whole: bool
 ) -> tuple[HeadTile, RunTile]:
-    is_packed = sequences.cu_seqlens is not None
-    if not whole and (not is_packed or sequences.tokens > 2 * sequences.total):
-        tile = forward_tile(x, conv, out)
-        return HeadTile(_channels(conv, 128 * tile.warps, 32 * tile.warps), TUNE["head_unroll"]), tile
-    # On an H200, 16-byte loads take 17% off decode for 256 sequences, and add 8% for 8.
-    is_busy = pool.channel_stride == 1 and sequences.total * conv.DIM >= BUSY_PROGRAMS * CONV_CHANNELS // 2
-    warps = 2 if is_busy else 4
-    channels = _channels(conv, CONV_CHANNELS, 32 * warps)
-    unroll = 1
-    if TUNE["whole"]:
-        channels, warps, unroll = TUNE["whole"]
-    return HeadTile(channels, unroll), _along_channels(conv, channels, TUNE["decode_len"], warps, None, plain=False)
+    """`has_wide_loads` says that the pool's channels are contiguous."""
+    if not whole and (sequences.cu_seqlens is None or sequences.tokens > 2 * sequences.total):
+        runs = forward_tile(x, conv, out)
+        head = HeadTile(4 * 32 * runs.warps, runs.warps, PREFILL_UNROLL if conv.WIDTH <= 4 else 1)
+    else:
+        head = BUSY_DECODE if has_wide_loads and sequences.total * conv.DIM >= BUSY_CHANNELS else DECODE
+        runs = _fitted(Block(head.channels, 1, DECODE_LOADS, head.warps), conv)._replace(expects_plain=False)
+    return head._replace(channels=_narrowed(conv, head.channels, 32 * head.warps)), runs
 
 
-def tree_tile(conv: Filter) -> tuple[int, int]:
-    """Channels and warps."""
-    return TUNE["tree"]
+def tree_tile(conv: Filter) -> HeadTile:
+    return TREE._replace(channels=_narrowed(conv, TREE.channels, 32 * TREE.warps))
 
 
 def blocks_in_row(sequences: Sequences, conv: Filter, tile: RunTile) -> int:
-    """How many blocks of `tile.runs` runs cover a row."""
-    tokens = sequences.tokens + (tile.spread - 1)
-    period = tile.length * conv.DILATION
+    """How many blocks cover a row, given that their runs may start early."""
+    tokens, period = sequences.tokens + (tile.spread - 1), tile.length * conv.DILATION
     return ceil_div(tokens // period * conv.DILATION + minimum(tokens % period, conv.DILATION), tile.runs)
 
 
 def blocks_in_part(blocks: int, tile: RunTile) -> int:
     """The blocks that one program of the backward pass takes. It depends on no GPU, so nor do the sums."""
-    return maximum(ceil_div(blocks * tile.channel_tiles, min(TUNE["parts"], BACKWARD_PROGRAMS)), 1)
+    return maximum(ceil_div(blocks * tile.channel_tiles, BACKWARD_PROGRAMS), 1)

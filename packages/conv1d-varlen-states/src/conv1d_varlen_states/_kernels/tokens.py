@@ -131,14 +131,6 @@ def load_ids(ids, row, token, wanted):
 
 
 @triton.jit
-def load_history(x_ptr, token_stride, state_end_ptr, step_stride, position, in_x, in_state):
-    """The token at a position of a sequence, which is in its state if the position is negative. Masks give zeros."""
-    token = tl.load(x_ptr + position * token_stride, mask=tl.where(position >= 0, in_x, False), other=0)
-    column = tl.load(state_end_ptr + position * step_stride, mask=tl.where(position < 0, in_state, False), other=0)
-    return tl.where(position >= 0, in_dtype(token, column.dtype), column).to(tl.float32)
-
-
-@triton.jit
 def in_dtype(tokens, dtype: tl.constexpr):
     if tokens.dtype != dtype:
         tokens = rounded_to(tokens.to(tl.float32), dtype)

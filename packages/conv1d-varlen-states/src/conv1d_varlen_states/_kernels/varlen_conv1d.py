@@ -14,7 +14,6 @@ from .tiles import INITIAL_CHANNELS, blocks_in_row, forward_tile
 from .tokens import (
     Sequences,
     find_sequence,
-    load_history,
     load_ids,
     sequences_group,
     states_group,
@@ -45,13 +44,15 @@ def reads(sequences, row, length, position, earlier):
 @triton.jit
 def head_inputs(sequences, x, initial, conv, sequence, channel, row, start, length, position):
     """What each tap reads for one position of a sequence."""
-    x_ptr, inputs = token_ptr(x, row, start, channel), ()
-    state_end_ptr = initial.ptr + sequence * initial.sequence_stride + channel * initial.channel_stride
-    state_end_ptr += tl.full((), conv.HISTORY, tl.int64) * initial.step_stride
+    state_ptr = initial.ptr + sequence * initial.sequence_stride + channel * initial.channel_stride
+    inputs = ()
     for back in tl.static_range(conv.HISTORY, -1, -conv.DILATION):
-        wanted = tl.where(reads(sequences, row, length, position, position - back), channel < conv.DIM, False)
-        token = load_history(x_ptr, x.token_stride, state_end_ptr, initial.step_stride, position - back, wanted, wanted)
-        inputs += (token,)
+        read = position - back
+        wanted = tl.where(reads(sequences, row, length, position, read), channel < conv.DIM, False)
+        token = tl.load(token_ptr(x, row, start + read, channel), mask=tl.where(read >= 0, wanted, False), other=0)
+        column_ptr = state_ptr + (read + conv.HISTORY) * initial.step_stride
+        column = tl.load(column_ptr, mask=tl.where(read < 0, wanted, False), other=0)
+        inputs += (tl.where(read < 0, column, token).to(tl.float32),)
     return inputs
 
 
