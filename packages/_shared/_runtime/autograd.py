@@ -37,7 +37,7 @@ def refuse_second_derivative() -> None:
         raise RuntimeError(f"the backward pass has no gradient of its own, got create_graph=True: {USE_REFERENCE}")
 
 
-def _is_being_exported() -> bool:
+def is_being_exported() -> bool:
     if not (torch.compiler.is_dynamo_compiling() or private.count_dispatch_modes()):  # another thread may be exporting
         return False
     # Up to torch 2.11, dynamo takes `is_exporting()` to be true whatever it traces for. Torch 2.16 has no flag.
@@ -46,8 +46,15 @@ def _is_being_exported() -> bool:
 
 
 def apply(function: Any, *arguments: Any) -> Any:
-    if _is_being_exported():
+    if is_being_exported():
         raise RuntimeError(f"torch.export would lose this gradient: export under torch.no_grad(), or {USE_REFERENCE}")
     if torch.compiler.is_compiling():  # which refuses to give an autograd function one tensor twice
         arguments = tuple(each.view_as(each) if isinstance(each, torch.Tensor) else each for each in arguments)
     return function.apply(*arguments)
+
+
+def savable(indices: torch.Tensor | None) -> torch.Tensor | None:
+    """Autograd saves no tensor that was made in inference mode."""
+    if indices is None or torch.compiler.is_compiling() or not indices.is_inference():
+        return indices
+    return indices.clone()

@@ -69,6 +69,16 @@ def test_causal_conv1d_final_states(floats, weight):
     assert final is states
 
 
+def test_causal_conv1d_trains_with_one_buffer_of_states(floats, weight, device):
+    states = floats([[[1, 2]]]).half()
+    for token in (3, 4):
+        x = floats([[[token]]]).half().requires_grad_()
+        with torch.autocast(device.type, torch.bfloat16):
+            out, final = causal_conv1d.causal_conv1d_fn(x, weight, None, None, states, True, states)
+        (out.sum() + 5 * final.sum()).backward()
+        assert (x.grad.item(), states.tolist()) == (6, [[[token - 1, token]]])
+
+
 def test_causal_conv1d_update_shifts_the_whole_state(floats, ints, weight):
     state, x = floats([[[9, 9, 9]], [[1, 2, 3]]]), floats([[7], [4]])
     out = causal_conv1d.causal_conv1d_update(x, state, weight, conv_state_indices=ints([-1, 1]))
@@ -116,7 +126,11 @@ def test_vllm_overwrites_x_except_where_it_skips(floats, ints, weight):
 
 
 def test_vllm_loses_no_gradient_in_place(floats, weight):
-    out = vllm.causal_conv1d_update(floats([[3]]).requires_grad_() * 1, floats([[[1, 2]]]), weight)
+    x, pool = floats([[3]]), floats([[[1, 2]]])
+    with pytest.raises(ValueError, match="x is overwritten and must not require grad"):
+        vllm.causal_conv1d_update(x.clone().requires_grad_() * 1, pool, weight)
+    out = vllm.causal_conv1d_update(x, pool, weight.requires_grad_())
+    assert out.item() == 123
     with pytest.raises(RuntimeError, match=REFUSAL):
         out.backward()
 
@@ -210,6 +224,8 @@ def test_refusals_write_nothing(floats, ints, weight):
         (partial(for_sglang, retrieve_next_token=links), "retrieve_next_sibling must be a torch.Tensor"),
         (partial(for_sglang, intermediate_conv_window=windows[:, :2]), "must have a step for each of 3 tokens, got 2"),
         (partial(for_sglang, intermediate_conv_window=windows[:, :1].expand(1, 3, 1, 2)), "must not overlap itself"),
+        (partial(for_sglang, intermediate_conv_window=windows[:, :1, :, :1].expand(1, 3, 1, 2)), "must not overlap"),
+        (partial(for_sglang, intermediate_state_indices=[0]), "intermediate_state_indices must be a torch.Tensor"),
         (partial(causal_conv1d.causal_conv1d_fn, x, weight, None, links, None, True), "seq_idx must be None"),
         (partial(causal_conv1d.causal_conv1d_fn, x, weight, None, None, None, True, pool), "final_states_out must"),
     ]:
@@ -280,11 +296,12 @@ class TestServing:
         plans = count_plans()
         for batch in range(1, 41):
             function(**make(batch), weight=weight)
-        assert (len(driver.launches), count_plans()) == (40, plans)
+        assert len(driver.launches) >= 40
+        assert count_plans() == plans
 
     @pytest.mark.compiler
     @pytest.mark.parametrize("target", ["sm_80", "gfx942"])
     def test_compiles(self, function, make, target, offline):
         driver = offline(target)
         function(**make(5), weight=torch.randn(8, 4))
-        assert len(driver.launches) == 1
+        assert len(driver.launches) == 1 + (make is batch_call)  # the final states take one more

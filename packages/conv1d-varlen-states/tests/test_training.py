@@ -150,12 +150,21 @@ def test_gradients_flow_through_last_states(way, place, request):
 
 def test_the_gradient_of_last_states(backend, place):
     x, before = place(torch.zeros(5, 1)).requires_grad_(), place(torch.zeros(2, 1, 2)).requires_grad_()
-    totals = place(torch.tensor([0, 3, 4]))
-    states = last_states(x, totals, 2, initial_states=before, backend=backend)
-    totals.zero_()  # as an engine refills it
+    with torch.inference_mode():
+        totals = place(torch.tensor([0, 3, 4]))
+    states = last_states(x, totals, 2, initial_states=before, backend=backend).add_(1)
     states.backward(place(torch.tensor([[[1.0, 2]], [[3, 4]]])))
     assert (x.grad[:, 0].tolist(), before.grad[:, 0].tolist()) == ([0, 1, 2, 4, 0], [[0, 0], [0, 3]])
     assert last_states(x, totals, 2, out=torch.empty_like(states), backend=backend).grad_fn is None
+
+
+def test_last_states_is_exported_although_its_input_requires_grad(device):
+    class Model(torch.nn.Linear):
+        def forward(self, x, totals):
+            return last_states(super().forward(x), totals, 2)
+
+    model, inputs = Model(2, 2, device=device), (torch.randn(3, 2, device=device), torch.tensor([0, 3], device=device))
+    torch.testing.assert_close(torch.export.export(model, inputs).module()(*inputs), model(*inputs))
 
 
 def test_only_the_reference_has_second_derivatives(backend, place):

@@ -48,11 +48,10 @@ def check_pool(name: str, pool: torch.Tensor, x: torch.Tensor, history: int = 0)
 
 
 def check_room_for_drafts(name: str, pool: torch.Tensor, history: int, longest: int) -> None:
-    """`longest` is the number of tokens that some sequence is known to have."""
     if pool.shape[2] < history - 1 + longest:
         raise ValueError(
-            f"{name} must have a state_len of at least {history - 1 + longest} to keep {longest} draft tokens of a "
-            f"sequence, got {pool.shape[2]}"
+            f"{name} must have a state_len of at least {history - 1 + longest} to keep {longest} draft tokens for each "
+            f"sequence, padding included, got {pool.shape[2]}"
         )
 
 

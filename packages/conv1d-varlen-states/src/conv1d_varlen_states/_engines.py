@@ -34,7 +34,7 @@ def count_sequences(x: torch.Tensor, query_start_loc: torch.Tensor | None, slots
     return query_start_loc.shape[0] - 1 if slots is None else minimum(query_start_loc.shape[0] - 1, slots.shape[0])
 
 
-def _check_starts(query_start_loc: torch.Tensor, device: torch.device) -> None:
+def check_starts(query_start_loc: torch.Tensor, device: torch.device) -> None:
     check_tensor("query_start_loc", query_start_loc, ["sequences + 1"], dtypes=INDEX_DTYPES, device=device)
     if query_start_loc.shape[0] == 0:
         raise ValueError("query_start_loc must have sequences + 1 entries, got none")
@@ -64,7 +64,7 @@ def prefill_op(
     check_filter(x, weight, bias, activation)
     check_pool("conv_states", conv_states, x, history_len(weight))
     if query_start_loc is not None:
-        _check_starts(query_start_loc, x.device)
+        check_starts(query_start_loc, x.device)
     sequences = count_sequences(x, query_start_loc)
     _check_slots("cache_indices", cache_indices, "conv_states", conv_states, sequences)
     check_per_sequence("has_initial_state", has_initial_state, sequences, x.device, [torch.bool])
@@ -82,8 +82,9 @@ def _check_windows(windows: torch.Tensor, x: torch.Tensor, history: int, seqlen:
     if windows.shape[1] < seqlen:
         raise ValueError(f"{name} must have a step for each of {seqlen} tokens, got {windows.shape[1]}")
     # For a chain of drafts, SGLang lets each window share its columns with the next, which holds the same tokens.
-    if is_tree or windows.stride(1) != windows.stride(3):
-        check_writable(name, windows)
+    rows, steps, dim, _ = windows.shape
+    shares_columns = not is_tree and windows.stride(1) == windows.stride(3)
+    check_writable(name, windows, (rows, steps + history - 1, dim, min(history, 1)) if shares_columns else None)
 
 
 @operation(in_place="x", for_gradient=USE_VARLEN_CONV1D)
@@ -116,7 +117,7 @@ def decode_op(
         seqlen = x.shape[2] if x.ndim == 3 else 1
     else:
         check_tensor("x", x, ["tokens", "dim"])
-        _check_starts(query_start_loc, x.device)
+        check_starts(query_start_loc, x.device)
         check_int("max_query_len", max_query_len, 0)
         check_per_sequence("conv_state_indices", conv_state_indices, 0, x.device)
         seqlen = max_query_len
@@ -133,6 +134,7 @@ def decode_op(
     is_tree = retrieve_next_token is not None
     if cache_seqlens is not None and (accepted is not None or is_tree):
         raise ValueError(f"cache_seqlens must be None with {accepted_name} or retrieve_next_token, got a tensor")
+    check_per_sequence("intermediate_state_indices", intermediate_state_indices, 0, x.device)
     if intermediate_conv_window is not None:
         _check_windows(intermediate_conv_window, x, history, seqlen, is_tree)
         name = "intermediate_state_indices"

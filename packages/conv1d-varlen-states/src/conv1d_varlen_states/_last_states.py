@@ -5,7 +5,14 @@ from typing import Annotated, Any
 import torch
 
 from ._checks import check_sequences
-from ._runtime.autograd import USE_REFERENCE, apply, refuse_second_derivative, wants_gradient
+from ._runtime.autograd import (
+    USE_REFERENCE,
+    apply,
+    is_being_exported,
+    refuse_second_derivative,
+    savable,
+    wants_gradient,
+)
 from ._runtime.backend import Backend
 from ._runtime.checks import INT32_MAX, check_int, check_tensor
 from ._runtime.operation import operation
@@ -45,16 +52,16 @@ class _LastStates(torch.autograd.Function):
         backend: Backend,
     ) -> torch.Tensor:
         states = last_states_op(x, cu_seqlens, state_len, initial_states, None, backend)
-        ctx.save_for_backward(cu_seqlens.clone())  # the caller may refill it, or have made it in inference mode
+        ctx.save_for_backward(savable(cu_seqlens))
         ctx.tokens, ctx.has_initial_states, ctx.backend = x.shape[0], initial_states is not None, backend
-        return states
+        return states.detach()  # the reference gives a view, which autograd would not let the caller change
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
         refuse_second_derivative()
         (cu_seqlens,) = ctx.saved_tensors
         x_grad, initial_grad = last_states_gradient_op(
-            grad, cu_seqlens, ctx.tokens, ctx.has_initial_states, ctx.backend
+            grad.resolve_conj(), cu_seqlens, ctx.tokens, ctx.has_initial_states, ctx.backend
         )
         return x_grad, None, None, initial_grad if ctx.has_initial_states else None, None
 
@@ -81,7 +88,7 @@ def last_states(
         out: where to put the result. It must not overlap `initial_states`, and records no gradient.
         backend: `"auto"`, `"triton"` or `"torch"`.
     """
-    if out is None and wants_gradient(x, initial_states):
+    if out is None and wants_gradient(x, initial_states) and not is_being_exported():  # then `backward` raises
         states: torch.Tensor = apply(_LastStates, x, cu_seqlens, state_len, initial_states, backend)
         return states
     return last_states_op(x, cu_seqlens, state_len, initial_states, out, backend)

@@ -89,7 +89,7 @@ def causal_conv1d_op(
     sequences, history = cu_seqlens.shape[0] - 1, history_len(weight, 1 if is_traced(dilation) else dilation)
     check_pool("pool", pool, x, history)
     check_per_sequence("accepted", accepted, sequences, x.device)
-    if accepted is not None:  # only the device knows the lengths, but the longest is at least their mean
+    if accepted is not None:  # only the device knows the lengths, so every token counts, even one in no sequence
         check_room_for_drafts("pool", pool, history, ceil_div(x.shape[0], maximum(sequences, 1)))
     return Result("out", tuple(x.shape), x.dtype)
 
@@ -130,8 +130,8 @@ def causal_conv1d(
         accepted: int32 or int64 `[sequences]`, how many tokens of each sequence's last call were accepted. The
             history is then read from column `accepted - 1` on. Its last `history - 1` columns and all the new tokens
             are written from column 0 on, so a sequence may have `state_len - history + 1` tokens. A longer one is
-            skipped, and so is one with an earlier state whose `accepted` is not from 1 to that number. If `x` has
-            more tokens than all the sequences together may have, the call is refused.
+            skipped, and so is one with an earlier state whose `accepted` is not from 1 to that number. The call is
+            refused if `tokens` is more than that number times `sequences`.
         activation: None, or `"silu"`, which is also called `"swish"`.
         dilation: the distance between the tokens that the filter reads, from 1 to 4,096.
         skip_slot: as for `update_states`.

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ._checks import Tokens, check_filter, check_sequences, history_len, result_like
-from ._runtime.autograd import USE_REFERENCE, apply, refuse_second_derivative, wants_gradient
+from ._runtime.autograd import USE_REFERENCE, apply, refuse_second_derivative, savable, wants_gradient
 from ._runtime.backend import Backend
 from ._runtime.checks import INDEX_DTYPES, check_tensor, is_traced
 from ._runtime.operation import operation
@@ -96,7 +96,7 @@ class Conv1d(torch.autograd.Function):
     ) -> torch.Tensor:
         convolve = batched_conv1d_op if batched else varlen_conv1d_op
         out = convolve(x, boundaries, weight, bias, initial_states, activation, dilation, backend)
-        ctx.save_for_backward(x, boundaries, weight, bias, initial_states)
+        ctx.save_for_backward(x, savable(boundaries), weight, bias, initial_states)
         ctx.options = activation, dilation, backend
         return out
 

@@ -5,19 +5,28 @@ import triton.language as tl
 
 from .filter import filtered, load_filter
 from .links import find_links, if_linked, linked_inputs
-from .runs import find_channels, find_runs, is_plain, load_runs, store_runs
+from .runs import cuts_a_vector, find_channels, find_runs, is_plain, load_runs, store_runs
 from .tokens import in_dtype
 
 
 @triton.jit
-def _results(loaded, conv, taps, bias, links, KEPT_AS: tl.constexpr, ALL_TAPS_READ: tl.constexpr):
+def _convolve_runs(
+    x, out, sequences, conv, row, start, channel, stored, links, KEPT_AS: tl.constexpr, HEAD: tl.constexpr,
+    CUT: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    # Past the head, all taps read if the token is in a sequence at all.
+    tap_links = () if HEAD >= conv.HISTORY and sequences.ids is None else links
+    loaded = load_runs(
+        x, row, start, sequences.tokens, channel, conv, 1 - conv.WIDTH, TILE.length, stored is None, CUT, TILE
+    )
+    taps, bias = load_filter(conv, channel)
     tokens, results = (), ()
     for i in tl.static_range(len(loaded)):
         tokens += (in_dtype(loaded[i], KEPT_AS),)
-    for i in tl.static_range(len(loaded) - conv.WIDTH + 1):
-        result = filtered(linked_inputs(tokens, () if ALL_TAPS_READ else links, i, conv.WIDTH), taps, bias, conv.SILU)
+    for i in tl.static_range(TILE.length):
+        result = filtered(linked_inputs(tokens, tap_links, i, conv.WIDTH), taps, bias, conv.SILU)
         results += (if_linked(result, links, conv.WIDTH - 1, i),)
-    return results
+    store_runs(out, row, start, channel, conv, results, stored, TILE)
 
 
 @triton.jit
@@ -28,17 +37,14 @@ def convolve_block(
 
     Tokens are rounded to `KEPT_AS` first, as they would be in a state.
     """
-    FIRST: tl.constexpr = 1 - conv.WIDTH
+    REACH: tl.constexpr = TILE.gap + (TILE.length - 1) * conv.DILATION + 1
     channel, lead = find_channels(x, program % TILE.channel_tiles, TILE)
     row, first, start = find_runs(sequences, program // TILE.channel_tiles, blocks_in_row, lead, conv.DILATION, TILE)
-    taps, bias = load_filter(conv, channel)
-    if TILE.expects_plain:  # its tokens are on their way while it finds out
-        early = load_runs(x, row, first, start, sequences.tokens, channel, conv, FIRST, TILE.length, True, TILE)
     if TILE.expects_plain and is_plain(sequences, row, first, conv, HEAD, TILE.length, TILE):
-        store_runs(out, row, start, channel, conv, _results(early, conv, taps, bias, (), KEPT_AS, True), None, TILE)
+        _convolve_runs(x, out, sequences, conv, row, start, channel, None, (), KEPT_AS, HEAD, False, TILE)
     else:
-        stored, links = find_links(sequences, row, start, conv, HEAD, TILE.length)
-        if TILE.runs > 1 or stored != 0:
-            loaded = load_runs(x, row, first, start, sequences.tokens, channel, conv, FIRST, TILE.length, False, TILE)
-            results = _results(loaded, conv, taps, bias, links, KEPT_AS, HEAD >= conv.HISTORY and sequences.ids is None)
-            store_runs(out, row, start, channel, conv, results, stored, TILE)
+        stored, links = find_links(sequences, row, first, start, conv, HEAD, TILE.length, REACH)
+        if TILE.vector > 1 and cuts_a_vector(first, sequences.tokens, conv, TILE.length, TILE):
+            _convolve_runs(x, out, sequences, conv, row, start, channel, stored, links, KEPT_AS, HEAD, True, TILE)
+        elif TILE.runs > 1 or stored != 0:
+            _convolve_runs(x, out, sequences, conv, row, start, channel, stored, links, KEPT_AS, HEAD, False, TILE)

@@ -14,17 +14,18 @@ import triton.language as tl
 
 from .._pool import causal_conv1d_op
 from .._runtime.device_functions import rounded_to, runtime_range, wait_for_earlier_kernels
+from .._runtime.device_requests import find_owner
 from .._runtime.plan import Launch
 from .._runtime.sizes import ceil_div
 from .blocks import convolve_block
 from .filter import Filter, filter_group, filtered, load_filter
 from .packed import as_channels, kept_columns, load_packed, shift_packed
 from .pool import Pool, find_update, load_earlier, pool_group, shift_state
-from .tiles import blocks_in_row, serving_tiles
+from .tiles import GAP_TOKENS, blocks_in_row, serving_tiles
 from .tokens import Sequences, Tokens, in_dtype, sequences_group, token_ptr, tokens_group
 from .windows import Windows, store_window
 
-WHOLE = 2**62  # as the length of a head
+_GAP_TOKENS = tl.constexpr(GAP_TOKENS)
 
 
 @triton.jit
@@ -40,6 +41,15 @@ def _load_window(pool, update, conv, channel, position):
     for back in tl.static_range(conv.HISTORY, 0, -conv.DILATION):
         window += (load_earlier(pool, update, channel, position - back),)
     return window
+
+
+@triton.jit
+def _load_tokens(x, update, conv, channel, position, end, COUNT: tl.constexpr):
+    tokens = ()
+    for i in tl.static_range(0, COUNT * conv.DILATION, conv.DILATION):
+        x_ptr = token_ptr(x, update.row, update.start + position + i, channel)
+        tokens += (tl.load(x_ptr, mask=tl.where(position + i < end, channel < conv.DIM, False)),)
+    return tokens
 
 
 @triton.jit
@@ -59,7 +69,7 @@ def advance_state(pool, update, x, conv, first_channel, CHANNELS: tl.constexpr):
 
 @triton.jit
 def _convolve_head(
-    sequences, pool, x, conv, out, windows, window_rows, program, HEAD: tl.constexpr, ZEROS: tl.constexpr,
+    sequences, pool, x, conv, out, windows, window_rows, program, WHOLE: tl.constexpr, ZEROS: tl.constexpr,
     TILE: tl.constexpr,
 ):  # fmt: skip
     """A sequence's head, and its new state."""
@@ -70,20 +80,17 @@ def _convolve_head(
     update = find_update(pool, sequences, sequence)
     taps, bias = load_filter(conv, channel)
     if update.served:
-        end = tl.minimum(update.length, HEAD)
+        end = update.length if WHOLE else tl.minimum(update.length, conv.HISTORY)
         # A pass takes every `DILATION`-th token. The last begins with the update, so `out` may be `x` if it is alone.
-        passes = 1 if conv.DILATION == 1 else tl.minimum(end, conv.DILATION)
+        passes = 1 if conv.DILATION == 1 else tl.minimum(update.length, conv.DILATION)
         for index in runtime_range(passes):
             position = end * 0 + passes - 1 - index
+            tokens = _load_tokens(x, update, conv, channel, position, end, TILE.unroll)
             if conv.DILATION == 1 or position == 0:
                 window = advance_state(pool, update, x, conv, first_channel, TILE.channels)
             else:
                 window = _load_window(pool, update, conv, channel, position)
             while position < end:
-                tokens = ()
-                for i in tl.static_range(0, TILE.unroll * conv.DILATION, conv.DILATION):
-                    x_ptr = token_ptr(x, update.row, update.start + position + i, channel)
-                    tokens += (tl.load(x_ptr, mask=tl.where(position + i < end, channel < conv.DIM, False)),)
                 for i in tl.static_range(TILE.unroll):
                     inputs = window + (in_dtype(tokens[i], pool.ptr.dtype.element_ty).to(tl.float32),)
                     result = rounded_to(filtered(inputs, taps, bias, conv.SILU), out.ptr.dtype.element_ty)
@@ -94,23 +101,36 @@ def _convolve_head(
                     )
                     window = inputs[1:]
                     position += conv.DILATION
+                tokens = _load_tokens(x, update, conv, channel, position, end, TILE.unroll)
     elif ZEROS:
         store_zeros(out, update, channel, conv.DIM)
 
 
-@triton.jit(do_not_specialize=["run_programs", "blocks_in_row"])
+@triton.jit
+def _zero_gaps(sequences, out, program, DIM: tl.constexpr, TOKENS: tl.constexpr, CHANNELS: tl.constexpr):
+    """Give zeros to those of some packed tokens that are in no sequence."""
+    token = program.to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
+    in_gap = ~find_owner(sequences.cu_seqlens, sequences.total, token, sequences.tokens)[2] & (token < sequences.tokens)
+    for tile in runtime_range(tl.max(in_gap.to(tl.int32)) * tl.cdiv(DIM, CHANNELS)):
+        channel = tl.arange(0, CHANNELS).to(tl.int64)[None, :] + tile * CHANNELS
+        tl.store(token_ptr(out, 0, token, channel), 0, mask=in_gap & (channel < DIM))
+
+
+@triton.jit(do_not_specialize=["head_programs", "blocks_in_row"])
 def causal_conv1d_kernel(
-    run_programs, sequences, pool, x, conv, out, windows, window_rows, blocks_in_row, HEAD: tl.constexpr,
+    head_programs, sequences, pool, x, conv, out, windows, window_rows, blocks_in_row, WHOLE: tl.constexpr,
     ZEROS: tl.constexpr, HEAD_TILE: tl.constexpr, RUN_TILE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     wait_for_earlier_kernels(OVERLAP)
-    program = tl.program_id(0)
-    if run_programs is None:
-        _convolve_head(sequences, pool, x, conv, out, windows, window_rows, program, HEAD, ZEROS, HEAD_TILE)
-    elif program < run_programs:
-        convolve_block(x, out, sequences, conv, program, blocks_in_row, pool.ptr.dtype.element_ty, HEAD, RUN_TILE)
-    else:
-        _convolve_head(sequences, pool, x, conv, out, None, None, program - run_programs, HEAD, ZEROS, HEAD_TILE)
+    program = tl.program_id(0) - head_programs
+    if program < 0:  # heads take longest, so they start first
+        _convolve_head(sequences, pool, x, conv, out, windows, window_rows, tl.program_id(0), WHOLE, ZEROS, HEAD_TILE)
+    elif not WHOLE:
+        convolve_block(
+            x, out, sequences, conv, program, blocks_in_row, pool.ptr.dtype.element_ty, conv.HISTORY, RUN_TILE
+        )
+    elif ZEROS and sequences.cu_seqlens is not None:
+        _zero_gaps(sequences, out, program, conv.DIM, _GAP_TOKENS, HEAD_TILE.channels // 4)
 
 
 def launch_with_pool(
@@ -120,20 +140,26 @@ def launch_with_pool(
     conv: Filter,
     out: Tokens,
     *,
-    whole: bool = False,
+    longest: int | None = None,
     zeros: bool = True,
     windows: Windows | None = None,
     window_rows: Any = None,
 ) -> Launch:
-    """With `whole`, a sequence is all head. Without `zeros`, which needs that, skipped tokens get no result."""
-    head_tile, run_tile = serving_tiles(sequences, pool.channel_stride == 1, x, conv, out, whole)
-    blocks, rows = blocks_in_row(sequences, conv, run_tile), sequences.total if sequences.cu_seqlens is None else 1
-    has_runs = not whole or (zeros and sequences.cu_seqlens is not None)  # then only for tokens in no sequence
-    run_programs = rows * blocks * run_tile.channel_tiles if has_runs else 0
+    """Given the `longest` to expect, a sequence is all head. Then without `zeros`, skipped tokens get no result."""
+    head_tile, run_tile = serving_tiles(sequences, pool.channel_stride == 1, x, conv, out, longest)
+    head_programs, is_packed = (
+        sequences.total * ceil_div(conv.DIM, head_tile.channels),
+        sequences.cu_seqlens is not None,
+    )
+    if longest is None:
+        blocks = blocks_in_row(sequences, conv, run_tile)
+        others = (1 if is_packed else sequences.total) * blocks * run_tile.channel_tiles
+    else:
+        blocks, others = 0, ceil_div(sequences.tokens, GAP_TOKENS) if zeros and is_packed else 0
     return Launch(
         causal_conv1d_kernel,
-        run_programs + sequences.total * ceil_div(conv.DIM, head_tile.channels),
-        run_programs=run_programs if has_runs else None,
+        head_programs + others,
+        head_programs=head_programs,
         sequences=sequences,
         pool=pool,
         x=x,
@@ -142,8 +168,8 @@ def launch_with_pool(
         windows=windows,
         window_rows=window_rows,
         blocks_in_row=blocks,
-        HEAD=WHOLE if whole else conv.HISTORY,
-        ZEROS=whole and zeros,
+        WHOLE=longest is not None,
+        ZEROS=longest is not None and zeros,
         HEAD_TILE=head_tile,
         RUN_TILE=run_tile,
         num_warps=run_tile.warps,
@@ -175,5 +201,5 @@ def plan_causal_conv1d(
         tokens,
         conv,
         tokens_group(out, packed=True),
-        whole=accepted is not None,
+        longest=None if accepted is None else pool.shape[2] - conv.HISTORY + 1,
     )

@@ -14,7 +14,7 @@ from .._runtime.sizes import ceil_div
 from .._varlen_conv1d import conv1d_gradient_op
 from .filter import filter_group, load_filter, sum_gradient
 from .links import find_links, if_linked, linked_inputs
-from .runs import find_channels, find_runs, is_plain, load_runs, store_runs
+from .runs import cuts_a_vector, find_channels, find_runs, is_plain, load_runs, store_runs
 from .tiles import INITIAL_CHANNELS, PARTS_TILE, backward_tile, blocks_in_part, blocks_in_row
 from .tokens import sequences_group, states_group, token_ptr, tokens_group
 from .varlen_conv1d import find_head, head_inputs, reads
@@ -43,23 +43,31 @@ def _store_part(parts_ptr, part, channel, total, conv, INDEX: tl.constexpr):
 
 
 @triton.jit
-def _block_gradients(sums, grads, tokens, conv, taps, bias, links):
-    """The filter's `sums` with the share of a block of runs added, and the gradients of its tokens."""
-    LENGTH: tl.constexpr = len(grads) - conv.WIDTH + 1
+def _block_gradients(
+    sums, grad, x, x_grad, row_len, conv, taps, bias, row, start, channel, stored, links, CUT: tl.constexpr,
+    TILE: tl.constexpr,
+):  # fmt: skip
+    """Store the gradients of a block's tokens, and return the filter's `sums` with its share added."""
+    END: tl.constexpr = TILE.length + conv.WIDTH - 1
+    tokens = load_runs(x, row, start, row_len, channel, conv, 1 - conv.WIDTH, END, stored is None, CUT, TILE)
+    grads = load_runs(grad, row, start, row_len, channel, conv, 0, END, stored is None, CUT, TILE)
     sum_grads, x_grads = (), ()
     for i in tl.static_range(len(grads)):
         inputs = linked_inputs(tokens, links, i, conv.WIDTH)
         sum_grad = sum_gradient(grads[i].to(tl.float32), inputs, taps, bias, conv.SILU)
         sum_grads += (if_linked(sum_grad, links, conv.WIDTH - 1, i),)
-        if i < LENGTH:
+        if i < TILE.length:
             sums = _added(sums, inputs, sum_grads[i])
-    for i in tl.static_range(LENGTH):
+    for i in tl.static_range(TILE.length):
         total = taps[conv.WIDTH - 1] * sum_grads[i]
         for later in tl.static_range(1, conv.WIDTH):
-            through_tap = if_linked(sum_grads[i + later], links, conv.WIDTH - 1 - later, i + later)
+            through_tap = sum_grads[i + later]
+            if len(links) > 0:
+                through_tap = tl.where((links[conv.WIDTH - 1 - later] >> (i + later)) & 1 != 0, through_tap, 0.0)
             total = tl.fma(taps[conv.WIDTH - 1 - later], through_tap, total)
-        x_grads += (total,)
-    return sums, x_grads
+        x_grads += (if_linked(total, links, conv.WIDTH - 1, i),)
+    store_runs(x_grad, row, start, channel, conv, x_grads, stored, TILE)
+    return sums
 
 
 @triton.jit
@@ -67,25 +75,56 @@ def _runs_gradients(
     grad, x, x_grad, sequences, conv, parts_ptr, program, blocks, blocks_in_row, blocks_in_part, HEAD: tl.constexpr,
     TILE: tl.constexpr,
 ):  # fmt: skip
-    FIRST: tl.constexpr = 1 - conv.WIDTH
     END: tl.constexpr = TILE.length + conv.WIDTH - 1  # the results that read a token of a run
+    REACH: tl.constexpr = TILE.gap + (END - 1) * conv.DILATION + 1
     channel, lead = find_channels(x, program % TILE.channel_tiles, TILE)
     part = program // TILE.channel_tiles
     taps, bias = load_filter(conv, channel)
     sums, first_block = _zero_sums([TILE.runs, TILE.channels], conv.WIDTH), part * blocks_in_part
     for step in runtime_range(tl.minimum(blocks_in_part, blocks - first_block)):
         row, first, start = find_runs(sequences, first_block + step, blocks_in_row, lead, conv.DILATION, TILE)
-        tokens = load_runs(x, row, first, start, sequences.tokens, channel, conv, FIRST, END, True, TILE)
-        grads = load_runs(grad, row, first, start, sequences.tokens, channel, conv, 0, END, True, TILE)
-        if is_plain(sequences, row, first, conv, HEAD, END, TILE):
-            sums, x_grads = _block_gradients(sums, grads, tokens, conv, taps, bias, ())
-            store_runs(x_grad, row, start, channel, conv, x_grads, None, TILE)
+        if TILE.expects_plain and is_plain(sequences, row, first, conv, HEAD, END, TILE):
+            sums = _block_gradients(
+                sums, grad, x, x_grad, sequences.tokens, conv, taps, bias, row, start, channel, None, (), False, TILE
+            )
         else:
-            stored, links = find_links(sequences, row, start, conv, HEAD, END)
-            tokens = load_runs(x, row, first, start, sequences.tokens, channel, conv, FIRST, END, False, TILE)
-            grads = load_runs(grad, row, first, start, sequences.tokens, channel, conv, 0, END, False, TILE)
-            sums, x_grads = _block_gradients(sums, grads, tokens, conv, taps, bias, links)
-            store_runs(x_grad, row, start, channel, conv, x_grads, stored, TILE)
+            stored, links = find_links(sequences, row, first, start, conv, HEAD, END, REACH)
+            if TILE.vector > 1 and cuts_a_vector(first, sequences.tokens, conv, END, TILE):
+                sums = _block_gradients(
+                    sums,
+                    grad,
+                    x,
+                    x_grad,
+                    sequences.tokens,
+                    conv,
+                    taps,
+                    bias,
+                    row,
+                    start,
+                    channel,
+                    stored,
+                    links,
+                    True,
+                    TILE,
+                )
+            else:
+                sums = _block_gradients(
+                    sums,
+                    grad,
+                    x,
+                    x_grad,
+                    sequences.tokens,
+                    conv,
+                    taps,
+                    bias,
+                    row,
+                    start,
+                    channel,
+                    stored,
+                    links,
+                    False,
+                    TILE,
+                )
     for k in tl.static_range(conv.WIDTH + 1):
         _store_part(parts_ptr, part.to(tl.int64), channel, tl.sum(sums[k], 0, keep_dims=True), conv, k)
 

@@ -50,6 +50,7 @@ def plan_decode(
     cache_seqlens: torch.Tensor | None,
     accepted: torch.Tensor | None,
     query_start_loc: torch.Tensor | None,
+    max_query_len: int,
     intermediate_conv_window: torch.Tensor | None,
     intermediate_state_indices: torch.Tensor | None,
     retrieve_next_token: torch.Tensor | None,
@@ -69,7 +70,8 @@ def plan_decode(
     if retrieve_next_token is not None:
         links = retrieve_next_token, retrieve_next_sibling, retrieve_parent_token
         return launch_draft_tree(sequences, pool, tokens, conv, results, windows, window_rows, *links)
+    longest = max_query_len if packed else sequences.tokens
     zeros = project != "vllm" or x.dtype != conv_state.dtype
     return launch_with_pool(
-        sequences, pool, tokens, conv, results, whole=True, zeros=zeros, windows=windows, window_rows=window_rows
+        sequences, pool, tokens, conv, results, longest=longest, zeros=zeros, windows=windows, window_rows=window_rows
     )

@@ -41,13 +41,12 @@ def find_runs(sequences, block, blocks_in_row, lead, DILATION: tl.constexpr, TIL
 @triton.jit
 def is_plain(sequences, row, first, conv, HEAD: tl.constexpr, END: tl.constexpr, TILE: tl.constexpr):
     """Whether every tap of a block reads, up to token `END` of its runs. Most do, and save a third of the work."""
-    REACH: tl.constexpr = (TILE.runs - 1) * TILE.length + (END + (TILE.runs > 1) * TILE.length - 1) * conv.DILATION + 1
-    TOKENS: tl.constexpr = (TILE.runs - 1) * TILE.length + END if conv.DILATION == 1 else REACH
-    plain = is_one_sequence(sequences, row, first, HEAD, conv.HISTORY, TOKENS)
+    REACH: tl.constexpr = TILE.gap + (END - 1) * conv.DILATION + 1
+    plain = is_one_sequence(sequences, row, first, HEAD, conv.HISTORY, REACH)
     if TILE.vector > 1:
         BEFORE: tl.constexpr = (conv.HISTORY + TILE.vector - 1) // TILE.vector * TILE.vector
         plain &= (first >= BEFORE) & (
-            first + (TOKENS + TILE.vector - 1) // TILE.vector * TILE.vector <= sequences.tokens
+            first + (REACH + TILE.vector - 1) // TILE.vector * TILE.vector <= sequences.tokens
         )
     return plain
 
@@ -92,39 +91,46 @@ def _room(start, tokens, DILATION: tl.constexpr):
 
 
 @triton.jit
-def _load_each(tensor, row, start, tokens, channel, conv, FIRST: tl.constexpr, END: tl.constexpr):
+def _load_each(tensor, row, start, tokens, channel, conv, FIRST: tl.constexpr, END: tl.constexpr, PLAIN: tl.constexpr):
     low, high = _room(start, tokens, conv.DILATION)
     each_ptr, loaded = token_ptr(tensor, row, start + FIRST * conv.DILATION, channel), ()
     columns, step = channel < conv.DIM, tl.full((), conv.DILATION, tl.int64) * tensor.token_stride
     for i in tl.static_range(FIRST, END):
-        loaded += (tl.load(each_ptr, mask=columns & ((low <= i) & (high > i))),)
+        loaded += (tl.load(each_ptr, mask=columns if PLAIN else columns & ((low <= i) & (high > i))),)
         each_ptr += step
     return loaded
 
 
 @triton.jit
 def load_runs(
-    tensor, row, first, start, tokens, channel, conv, FIRST: tl.constexpr, END: tl.constexpr, PLAIN: tl.constexpr,
-    TILE: tl.constexpr,
+    tensor, row, start, tokens, channel, conv, FIRST: tl.constexpr, END: tl.constexpr, PLAIN: tl.constexpr,
+    CUT: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    """Tokens `FIRST` to `END` of each run. They are junk outside the row, and if `PLAIN` is claimed wrongly."""
-    if TILE.vector == 1:
-        loaded = _load_each(tensor, row, start, tokens, channel, conv, FIRST, END)
+    """Tokens `FIRST` to `END` of each run, which are junk outside the row.
+
+    Use them before any branch or loop. Across one, ptxas gives each 16-bit value a register of its own.
+    """
+    if TILE.vector == 1 or CUT:
+        loaded = _load_each(tensor, row, start, tokens, channel, conv, FIRST, END, PLAIN)
     else:
         low, high = _room(start, tokens, 1)
         vector_ptr, loaded = _vector_ptr(tensor, row, start, channel, TILE.vector), ()
         for index in tl.static_range(FIRST // TILE.vector * TILE.vector, END, TILE.vector):
-            whole = (channel < conv.DIM) & (low <= index) & (high >= index + TILE.vector)
+            whole = channel < conv.DIM
+            if not PLAIN:
+                whole &= (low <= index) & (high >= index + TILE.vector)
             parts = _unstacked(tl.load(vector_ptr + index, mask=whole[:, :, None]), TILE.halvings)
             for i in tl.static_range(TILE.vector):
                 if index + i >= FIRST and index + i < END:
                     loaded += (parts[i],)
-        if not PLAIN:  # an end of the row may cut a vector
-            cuts_start = (first + FIRST < TILE.vector) & (first % TILE.vector != 0)
-            near_end = first + (TILE.runs * TILE.length + END + TILE.vector) > tokens
-            if cuts_start | (near_end & ((tokens - first) % TILE.vector != 0)):
-                loaded = _load_each(tensor, row, start, tokens, channel, conv, FIRST, END)
     return loaded
+
+
+@triton.jit
+def cuts_a_vector(first, tokens, conv, END: tl.constexpr, TILE: tl.constexpr):
+    """Whether an end of the row does, so that the block must be loaded token by token."""
+    at_start = (first - conv.HISTORY < TILE.vector) & (first % TILE.vector != 0)
+    return at_start | (first + (TILE.gap + END + TILE.vector) > tokens) & ((tokens - first) % TILE.vector != 0)
 
 
 @triton.jit

@@ -37,6 +37,7 @@ class RunTile(NamedTuple):
     channels: int
     runs: int
     length: int  # of a run
+    gap: int  # the most tokens from the start of its first run to that of its last
     vector: int  # tokens in one load
     halvings: int  # that make single tokens of a vector
     stores_vectors: bool
@@ -44,7 +45,7 @@ class RunTile(NamedTuple):
     channel_tiles: int
     warps: int
     registers: int | None
-    expects_plain: bool = True
+    expects_plain: bool
 
 
 STATE_TILE_BYTES = 4096
@@ -54,19 +55,22 @@ PACKED_WARPS = 4
 MIN_CHANNELS = 64
 MAX_STEPS = 8  # columns of a state in one tile
 
-FORWARD = Block(512, 1, 16, 4)
-FORWARD_ALONG_TOKENS = Block(16, 32, 1, 4)
-BACKWARD = Block(256, 1, 8, 4)
-BACKWARD_ALONG_TOKENS = Block(8, 32, 1, 4)
-TRANSPOSING = Block(64, 8, 1, 4)  # for a result that is not laid out like `x`
+MAX_TUNED_WIDTH = 8  # wider filters get less code, which would otherwise take minutes to compile
+FORWARD = Block(512, 1, 8, 4)
+FORWARD_ALONG_TOKENS = Block(8, 16, 1, 1, 72)
+BACKWARD = Block(128, 1, 8, 1, 128)
+BACKWARD_ALONG_TOKENS = Block(8, 8, 1, 1, 128)
+TRANSPOSING = Block(32, 16, 1, 4)  # for a result that is not laid out like `x`
 UNALIGNED = Block(16, 32, 4, 4)
-DECODE_LOADS = 4
+DECODE_LOADS = 8
 
-PREFILL_UNROLL = 1
+PREFILL_UNROLL = 3
 DECODE = HeadTile(512, 4, 1)
 BUSY_DECODE = HeadTile(512, 2, 1)  # on an H200, 16-byte loads take 17% off decode for 256 sequences, and add 8% for 8
 BUSY_CHANNELS = 2**19  # over all sequences
-TREE = HeadTile(128, 1, 1)
+DRAFTS_UNROLL = 4
+GAP_TOKENS = 16
+TREE = HeadTile(256, 2, 1)
 MIN_TREE_NODES = 32
 INITIAL_CHANNELS = 128
 
@@ -101,18 +105,20 @@ def _narrowed(conv: Filter, channels: int, threads: int) -> int:
 
 def _fitted(block: Block, conv: Filter, vector: int = 1, stores_vectors: bool = False, spread: int = 1) -> RunTile:
     channels = _narrowed(conv, block.channels, 32 * block.warps // block.runs)
-    is_wide = conv.WIDTH > 4
+    length = block.loads * vector if conv.WIDTH <= MAX_TUNED_WIDTH else 4
     return RunTile(
         channels=channels,
         runs=block.runs,
-        length=min(block.loads * vector, 8 if is_wide else 16),
+        length=length,
+        gap=0 if block.runs == 1 else (block.runs - 1 + conv.DILATION - 1) * length,
         vector=vector,
         halvings=vector.bit_length() - 1,
         stores_vectors=stores_vectors,
         spread=spread,
         channel_tiles=ceil_div(conv.DIM, channels * spread) * spread,
         warps=block.warps,
-        registers=None if is_wide else block.registers,
+        registers=block.registers if conv.WIDTH <= 4 else None,
+        expects_plain=conv.WIDTH <= MAX_TUNED_WIDTH,
     )
 
 
@@ -132,7 +138,7 @@ def _run_tile(
     if not (x.token_stride == 1 and x.channel_stride != 1):
         return _fitted(along_channels, conv)
     vector = 16 // x.ptr.dtype.itemsize
-    if conv.DILATION == 1 and _aligned_alike(vector, x, grad):
+    if conv.DILATION == 1 and conv.WIDTH <= MAX_TUNED_WIDTH and _aligned_alike(vector, x, grad):
         spread = vector if x.channel_stride % vector else 1
         if _aligned_alike(vector, x, out):
             return _fitted(along_tokens, conv, vector, True, spread)
@@ -150,14 +156,17 @@ def backward_tile(x: Tokens, conv: Filter, grad: Tokens, x_grad: Tokens) -> RunT
 
 
 def serving_tiles(
-    sequences: Sequences, has_wide_loads: bool, x: Tokens, conv: Filter, out: Tokens, whole: bool
+    sequences: Sequences, has_wide_loads: bool, x: Tokens, conv: Filter, out: Tokens, longest: int | None
 ) -> tuple[HeadTile, RunTile]:
-    """`has_wide_loads` says that the pool's channels are contiguous."""
+    """`has_wide_loads` says that the pool's channels are contiguous. With `longest`, a sequence is all head."""
+    whole = longest is not None
     if not whole and (sequences.cu_seqlens is None or sequences.tokens > 2 * sequences.total):
         runs = forward_tile(x, conv, out)
         head = HeadTile(4 * 32 * runs.warps, runs.warps, PREFILL_UNROLL if conv.WIDTH <= 4 else 1)
     else:
         head = BUSY_DECODE if has_wide_loads and sequences.total * conv.DIM >= BUSY_CHANNELS else DECODE
+        if longest is not None and conv.WIDTH <= MAX_TUNED_WIDTH and longest > 1:
+            head = head._replace(unroll=DRAFTS_UNROLL)
         runs = _fitted(Block(head.channels, 1, DECODE_LOADS, head.warps), conv)._replace(expects_plain=False)
     return head._replace(channels=_narrowed(conv, head.channels, 32 * head.warps)), runs
 

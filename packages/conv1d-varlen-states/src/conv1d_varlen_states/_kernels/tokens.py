@@ -109,20 +109,23 @@ def find_sequence(sequences, sequence):
 
 
 @triton.jit
-def find_positions(sequences, row, token):
-    """Each token's position in its sequence, and how many tokens that has from there on.
+def find_stretch(sequences, row, token):
+    """The start and end of a token's sequence, and whether it has one with a real slot.
 
-    The position is -1 for a token in no sequence, or in one without a real slot.
+    If not, `end` is still past the token, and no token between them has one either.
     """
     if sequences.cu_seqlens is None:
-        sequence, start, end, owned = token * 0 + row, 0, sequences.tokens, (token >= 0) & (token < sequences.tokens)
+        sequence, start, end = row, token * 0, token * 0 + sequences.tokens
+        owned = (token >= 0) & (token < end)
     else:
         sequence, start, owned = find_owner(sequences.cu_seqlens, sequences.total, token, sequences.tokens)
         end = request_span(sequences.cu_seqlens, sequence, sequence < sequences.total, sequences.tokens)[1]
+        start, end = start.to(tl.int64), end.to(tl.int64)
+        end = tl.where(start > token, start, tl.where(end > token, end, sequences.tokens))
     if sequences.slots is not None:
         slot = tl.load(sequences.slots.ptr + sequence.to(tl.int64) * sequences.slots.stride, mask=owned, other=-1)
         owned = is_real(slot, sequences.num_slots, sequences.skip_slot)
-    return tl.where(owned, token - start, -1), end - token
+    return start, end, owned
 
 
 @triton.jit

@@ -31,12 +31,15 @@ def causal_conv1d_fn(
         seq_idx: integers `[batch, seqlen]`. A token reads only those of its own id, and a negative id gives zeros.
         initial_states: `[batch, dim, width - 1]`, which have the id of their row's first token.
         return_final_states: also return the last `width - 1` tokens of each row. It excludes `seq_idx`.
-        final_states_out: where to put them, if they are returned. It may be `initial_states`.
+        final_states_out: where to put them, if they are returned. It may be `initial_states`. That write records
+            no gradient, so if one is wanted, a copy that has it is returned.
         activation: None, `"silu"` or `"swish"`.
     """
     check_bool("return_final_states", return_final_states)
     if return_final_states and seq_idx is not None:
         raise ValueError("seq_idx must be None with return_final_states, got a tensor")
+    if return_final_states and final_states_out is not None and isinstance(initial_states, torch.Tensor):
+        initial_states = initial_states.clone()  # they may be the same
     call = x, seq_idx, weight, bias, initial_states, activation, 1, "auto"
     wanted = wants_gradient(x, weight, bias, initial_states)
     out: torch.Tensor = apply(Conv1d, *call, True) if wanted else batched_conv1d_op(*call)
@@ -44,13 +47,15 @@ def causal_conv1d_fn(
         return out
 
     (batch, dim, seqlen), history = x.shape, history_len(weight)
-    before = x.new_zeros(batch, history, dim) if initial_states is None else initial_states.mT
-    final_states = torch.cat([before[:, seqlen:], x.mT[:, max(seqlen - history, 0) :]], 1).contiguous().mT
-    if final_states_out is None:
-        return out, final_states
-    check_tensor("final_states_out", final_states_out, final_states.shape, dtypes=[x.dtype], device=x.device)
-    check_writable("final_states_out", final_states_out)
-    return out, final_states_out.copy_(final_states)
+    kept = min(seqlen, history)
+    tails = x[:, :, seqlen - kept :].mT.flatten(0, 1), torch.arange(batch + 1, device=x.device) * kept
+    if final_states_out is not None:
+        check_tensor("final_states_out", final_states_out, [batch, dim, history], dtypes=[x.dtype], device=x.device)
+        check_writable("final_states_out", final_states_out)
+        last_states(*tails, history, initial_states=initial_states, out=final_states_out)
+        if not wants_gradient(x, initial_states):
+            return out, final_states_out
+    return out, last_states(*tails, history, initial_states=initial_states)
 
 
 def causal_conv1d_update(
@@ -68,7 +73,7 @@ def causal_conv1d_update(
     A row whose entry of `conv_state_indices` is negative or past the end gives zeros.
     """
     result: torch.Tensor = decode_op(
-        x, conv_state, weight, bias, activation, conv_state_indices, None, cache_seqlens, None, None, -1, None, None,
+        x, conv_state, weight, bias, activation, conv_state_indices, None, cache_seqlens, None, None, 0, None, None,
         None, None, None, "causal_conv1d", None, "auto",
     )  # fmt: skip
     return result

@@ -1,15 +1,15 @@
 """SGLang's `kernels.ops.mamba.causal_conv1d_triton`, with its parameter names.
 
-Calls by keyword to `srt.layers.attention.mamba.causal_conv1d` work too. Results are new tensors. Without drafts, only
-a state's first `width - 1` columns are used. A sequence whose slot is `pad_slot_id`, negative or past the end gives
-zeros. Arguments are always checked, whatever `validate_data` says.
+Results are new tensors. Without drafts, only a state's first `width - 1` columns are used. A sequence whose slot is
+`pad_slot_id`, negative or past the end gives zeros.
+Arguments are always checked, whatever `validate_data` says.
 """
 
 from typing import Any
 
 import torch
 
-from .._engines import decode_op, prefill_op
+from .._engines import check_starts, decode_op, prefill_op
 from .._varlen_conv1d import varlen_conv1d
 from . import causal_conv1d
 from ._options import activation_name, packed_tokens, slot_to_skip
@@ -46,6 +46,7 @@ def causal_conv1d_fn(
             raise ValueError("conv_states must be given with cache_indices, has_initial_state or output_split_size")
         if query_start_loc is None:
             return causal_conv1d.causal_conv1d_fn(x, weight, bias, activation=activation)
+        check_starts(query_start_loc, x.device)
         return varlen_conv1d(tokens, query_start_loc, weight, bias, activation=activation).T
     out = prefill_op(
         tokens, weight, bias, conv_states, query_start_loc, cache_indices, has_initial_state, activation,
@@ -96,7 +97,7 @@ def causal_conv1d_update(
     """
     result: torch.Tensor = decode_op(
         x, conv_state, weight, bias, activation_name(activation), conv_state_indices,
-        slot_to_skip("pad_slot_id", pad_slot_id, conv_state_indices), cache_seqlens, num_accept_tokens, None, -1,
+        slot_to_skip("pad_slot_id", pad_slot_id, conv_state_indices), cache_seqlens, num_accept_tokens, None, 0,
         intermediate_conv_window, intermediate_state_indices, retrieve_next_token, retrieve_next_sibling,
         retrieve_parent_token, "sglang", None, "auto",
     )  # fmt: skip

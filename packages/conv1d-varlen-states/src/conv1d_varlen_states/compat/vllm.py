@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 from .._engines import decode_op, prefill_op
-from .._runtime.gradients import followed_inputs, refuse_backward
+from .._runtime.autograd import wants_gradient
+from .._runtime.gradients import refuse_backward
+from .._runtime.parameters import tensors_in
 from ._options import activation_name, packed_tokens, slot_to_skip
 
 __all__ = ["causal_conv1d_fn", "causal_conv1d_update"]
@@ -68,16 +70,19 @@ def causal_conv1d_update(
 
     Without `out` it overwrites `x`, and a skipped sequence's result is left as it is. If the state has another dtype
     than `x`, the result is a new tensor instead, and a skipped sequence's is zeros.
-    `num_accepted_tokens` is `accepted`, for which the state must have `width - 2 + max_query_len` columns.
+    `num_accepted_tokens` is `accepted`, for which the state must have `width - 2 + max_query_len` columns. A
+    sequence is also skipped if its tokens, or its number of accepted ones, do not fit the state.
     """
     _check_width(weight)
-    in_place = out is None and getattr(x, "dtype", None) == getattr(conv_state, "dtype", None)
+    if out is None and getattr(x, "dtype", None) == getattr(conv_state, "dtype", None):
+        out = x
+    if out is x and wants_gradient(x):  # its gradient would pass for that of the result
+        raise ValueError("x is overwritten and must not require grad, got a tensor that does: detach it")
     result: torch.Tensor = decode_op(
         x, conv_state, weight, bias, activation_name(activation), _first_column(conv_state_indices),
         slot_to_skip("null_block_id", null_block_id, conv_state_indices), None, num_accepted_tokens, query_start_loc,
-        max_query_len, None, None, None, None, None, "vllm", x if in_place else out, "auto",
+        0 if query_start_loc is None else max_query_len, None, None, None, None, None, "vllm", out, "auto",
     )  # fmt: skip
-    if in_place and torch.is_grad_enabled():  # the gradient of `x` would pass for that of the result
-        followed = followed_inputs(decode_op.declaration, [x, weight, bias], None)
-        result = refuse_backward(decode_op.declaration, result, None, followed)
+    if out is x and wants_gradient(weight, bias):
+        result = refuse_backward(decode_op.declaration, result, None, tensors_in([weight, bias]))
     return result

@@ -82,13 +82,16 @@ def _has_shape(tensor: torch.Tensor, shape: Sequence[int | str]) -> bool:
     )
 
 
-def check_writable(name: str, tensor: torch.Tensor) -> None:
-    """Require that each dimension steps over all the finer ones, which every slice and transpose does."""
+def check_writable(name: str, tensor: torch.Tensor, shape: Sequence[int] | None = None) -> None:
+    """Require that each dimension steps over all the finer ones, which every slice and transpose does.
+
+    With `shape`, this holds for a view of that shape with the same strides.
+    """
     # Dynamo cannot sort dynamic strides. An operator checks again when it runs.
     if torch.compiler.is_dynamo_compiling() or (not isinstance(tensor, SymbolicTensor) and tensor.is_contiguous()):
         return
     reach, in_order, empty = 0, True, False
-    axes = zip(tensor.stride(), tensor.shape, strict=True)
+    axes = zip(tensor.stride(), shape or tensor.shape, strict=True)
     for stride, size in sorted(axes, key=lambda axis: current_value(axis[0])):
         in_order, empty = in_order & ((stride > reach) | (size <= 1)), empty | (size == 0)
         reach += stride * (size - 1)
