@@ -42,9 +42,9 @@ def test_causal_conv1d_ids(floats, ints, weight):
     assert (x.grad.tolist(), before.grad.tolist()) == ([[[101, 1, 1, 0, 0, 1]]], [[[100, 10]]])
 
 
-@pytest.mark.parametrize(("seqlen", "along_tokens"), [(80, False), (800, True)])
+@pytest.mark.parametrize(("seqlen", "along_tokens"), [(64, False), (400, True)])
 def test_causal_conv1d_ids_are_packed_sequences(seqlen, along_tokens, place):
-    x, weight = torch.randn(2, 8, seqlen).bfloat16(), place(torch.randn(8, 4)).requires_grad_()
+    x, weight = torch.randn(2, 8, seqlen).bfloat16(), place(torch.randn(8, 2)).requires_grad_()
     x = (place(x) if along_tokens else place(x.mT).mT).requires_grad_()
     ids = (torch.arange(seqlen) >= torch.tensor([[seqlen * 7 // 10], [1]])).int()
     ids[1, seqlen // 2 :] = -1

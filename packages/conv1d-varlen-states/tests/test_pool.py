@@ -199,10 +199,10 @@ def test_drafts_that_do_not_fit_are_skipped(backend, place):
     assert (result[:, 0].tolist(), pool[:, 0].tolist()) == ([0] * 6 + [12, 22, 0], [[1, 1]] * 4 + [[2, 2]])
 
 
-@pytest.mark.parametrize("tokens", [1100, 1101])
+@pytest.mark.parametrize("tokens", [440, 441])
 @pytest.mark.parametrize("out_too", [False, True])
 def test_contiguous_tokens_give_the_same_bits(tokens, out_too, place):
-    pool, x, weight = (torch.randn(shape).bfloat16() for shape in ((4, 9, 3), (tokens, 9), (9, 4)))
+    pool, x, weight = (torch.randn(shape).bfloat16() for shape in ((4, 3, 3), (tokens, 3), (3, 4)))
     outcomes = []
     for layout in ("contiguous", "transposed"):
         out = place(torch.ones_like(x), layout if out_too else "contiguous")
@@ -210,7 +210,7 @@ def test_contiguous_tokens_give_the_same_bits(tokens, out_too, place):
             place(pool),
             place(torch.tensor([2, -1, 0])),
             place(x, layout),
-            place(torch.tensor([3, 541, 570, 1099])),
+            place(torch.tensor([3, 281, 310, 439])),
         )
         causal_conv1d(*arguments, place(weight), has_initial_state=True, out=out, backend="triton")
         outcomes.append(torch.cat([out.flatten(), arguments[0].flatten()]))

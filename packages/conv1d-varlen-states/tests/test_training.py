@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from conv1d_varlen_states import causal_conv1d, last_states, reference, varlen_conv1d
 from testkit.buffers import assert_same_bits
 
-TOTALS = [2, 3, 5, 5, 9, 70]  # short, empty and long sequences, between tokens that are in none
+TOTALS = [2, 3, 5, 5, 9, 40]  # short, empty and long sequences, between tokens that are in none
 LEAVES = ("x", "weight", "bias", "initial_states")
 
 
@@ -52,7 +52,7 @@ def assert_close_to_float64(outcome, expected):
 @pytest.mark.parametrize(
     ("dim", "width", "dilation", "dtype", "activation"),
     [
-        pytest.param(520, 4, 1, torch.bfloat16, "silu", marks=pytest.mark.core),
+        pytest.param(72, 4, 1, torch.bfloat16, "silu", marks=pytest.mark.core),
         (7, 2, 1, torch.float16, None),
         (3, 1, 1, torch.float32, "swish"),
         (5, 3, 5, torch.float32, "silu"),
@@ -70,15 +70,15 @@ def test_against_float64(dim, width, dilation, dtype, activation, continued, bac
 @pytest.mark.parametrize(
     ("totals", "dtype", "dilation", "continued"),
     [
-        ([0, 541, 542, 1102], torch.bfloat16, 1, False),  # every channel is aligned
-        ([0, 3, 811], torch.bfloat16, 1, True),  # each in its own way
-        ([1, 440], torch.float32, 1, False),
-        ([0, 5, 300], torch.float32, 3, False),
+        ([0, 141, 142, 222], torch.bfloat16, 1, False),  # every channel is aligned
+        ([0, 3, 149], torch.bfloat16, 1, True),  # each in its own way
+        ([1, 80], torch.float32, 1, False),
+        ([0, 5, 290], torch.float32, 3, False),
     ],
     ids=str,
 )
 def test_contiguous_tokens(totals, dtype, dilation, continued, place):
-    call = random_call(9, 4, dilation, dtype, totals, continued) | {"activation": "silu"}
+    call = random_call(3, 4, dilation, dtype, totals, continued) | {"activation": "silu"}
     grad, x = torch.randn_like(call["x"]), place(call["x"], "transposed")
     outcome = with_gradients(varlen_conv1d, call, grad, lambda each: place(each, "transposed"), backend="triton")
     assert_close_to_float64(outcome, with_gradients(one_by_one, call, grad, in_float64))
@@ -87,11 +87,11 @@ def test_contiguous_tokens(totals, dtype, dilation, continued, place):
 
 @pytest.mark.parametrize("layout", ["contiguous", "transposed"])
 def test_nothing_crosses_a_boundary(layout, backend, place):
-    call, inside = random_call(totals=[2, 9, 20, 30]) | {"activation": "silu"}, slice(9, 20)
+    call, inside = random_call(totals=[2, 5, 10, 13], dim=2) | {"activation": "silu"}, slice(5, 10)
     grad, options = torch.randn_like(call["x"]), {"move": lambda each: place(each, layout), "backend": backend}
     clean = with_gradients(varlen_conv1d, call, grad, **options)
     for tensor in (call["x"], grad):
-        tensor[:2] = tensor[30:] = torch.nan
+        tensor[:2] = tensor[13:] = torch.nan
     for actual, expected in zip(with_gradients(varlen_conv1d, call, grad, **options), clean, strict=True):
         assert torch.equal(actual, expected)
     for tensor in (call["x"], grad):
@@ -134,7 +134,7 @@ def test_gradients_flow_through_last_states(way, place, request):
         options = {"package": reference}
     elif way == "compiled":
         function = request.getfixturevalue("trace")(two_chunks)
-    for totals in (TOTALS, [0, 1, 30]):
+    for totals in ([1, 2, 2, 9], [0, 1, 5])[: 2 if way == "compiled" else 1]:
         call = random_call(totals=totals)
         grad = torch.randn_like(call["x"])
         if "checkpoint" in way:

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from .filter import filtered, load_filter
 from .links import find_links, if_linked, linked_inputs
-from .runs import cuts_a_vector, find_channels, find_runs, is_plain, load_runs, store_runs
+from .runs import cuts_a_vector, find_channels, find_runs, is_plain, load_runs, split_program, store_runs
 from .tokens import in_dtype
 
 
@@ -38,8 +38,10 @@ def convolve_block(
     Tokens are rounded to `KEPT_AS` first, as they would be in a state.
     """
     REACH: tl.constexpr = TILE.gap + (TILE.length - 1) * conv.DILATION + 1
-    channel, lead = find_channels(x, program % TILE.channel_tiles, TILE)
-    row, first, start = find_runs(sequences, program // TILE.channel_tiles, blocks_in_row, lead, conv.DILATION, TILE)
+    blocks = blocks_in_row * sequences.total if sequences.cu_seqlens is None else blocks_in_row
+    channel_tile, block = split_program(program, blocks, TILE)
+    channel, lead = find_channels(x, channel_tile, TILE)
+    row, first, start = find_runs(sequences, block, blocks_in_row, lead, conv.DILATION, TILE)
     if TILE.expects_plain and is_plain(sequences, row, first, conv, HEAD, TILE.length, TILE):
         _convolve_runs(x, out, sequences, conv, row, start, channel, None, (), KEPT_AS, HEAD, False, TILE)
     else:

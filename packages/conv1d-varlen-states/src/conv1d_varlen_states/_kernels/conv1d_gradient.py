@@ -14,8 +14,8 @@ from .._runtime.sizes import ceil_div
 from .._varlen_conv1d import conv1d_gradient_op
 from .filter import filter_group, load_filter, sum_gradient
 from .links import find_links, if_linked, linked_inputs
-from .runs import cuts_a_vector, find_channels, find_runs, is_plain, load_runs, store_runs
-from .tiles import INITIAL_CHANNELS, PARTS_TILE, backward_tile, blocks_in_part, blocks_in_row
+from .runs import cuts_a_vector, find_channels, find_runs, is_plain, load_runs, split_program, store_runs
+from .tiles import INITIAL_CHANNELS, PARTS_TILE, backward_tile, blocks_in_row, count_parts
 from .tokens import sequences_group, states_group, token_ptr, tokens_group
 from .varlen_conv1d import find_head, head_inputs, reads
 
@@ -72,59 +72,29 @@ def _block_gradients(
 
 @triton.jit
 def _runs_gradients(
-    grad, x, x_grad, sequences, conv, parts_ptr, program, blocks, blocks_in_row, blocks_in_part, HEAD: tl.constexpr,
+    grad, x, x_grad, sequences, conv, parts_ptr, program, parts, blocks, blocks_in_row, HEAD: tl.constexpr,
     TILE: tl.constexpr,
 ):  # fmt: skip
+    """Every `parts`-th block of a tile of channels, so that the programs go through memory side by side."""
     END: tl.constexpr = TILE.length + conv.WIDTH - 1  # the results that read a token of a run
     REACH: tl.constexpr = TILE.gap + (END - 1) * conv.DILATION + 1
-    channel, lead = find_channels(x, program % TILE.channel_tiles, TILE)
-    part = program // TILE.channel_tiles
+    channel_tile, part = split_program(program, parts, TILE)
+    channel, lead = find_channels(x, channel_tile, TILE)
     taps, bias = load_filter(conv, channel)
-    sums, first_block = _zero_sums([TILE.runs, TILE.channels], conv.WIDTH), part * blocks_in_part
-    for step in runtime_range(tl.minimum(blocks_in_part, blocks - first_block)):
-        row, first, start = find_runs(sequences, first_block + step, blocks_in_row, lead, conv.DILATION, TILE)
+    sums, row_len = _zero_sums([TILE.runs, TILE.channels], conv.WIDTH), sequences.tokens
+    for block in runtime_range(part, blocks, parts):
+        row, first, start = find_runs(sequences, part * 0 + block, blocks_in_row, lead, conv.DILATION, TILE)
         if TILE.expects_plain and is_plain(sequences, row, first, conv, HEAD, END, TILE):
-            sums = _block_gradients(
-                sums, grad, x, x_grad, sequences.tokens, conv, taps, bias, row, start, channel, None, (), False, TILE
-            )
+            sums = _block_gradients(sums, grad, x, x_grad, row_len, conv, taps, bias, row, start, channel, None, (),
+                                    False, TILE)  # fmt: skip
         else:
             stored, links = find_links(sequences, row, first, start, conv, HEAD, END, REACH)
-            if TILE.vector > 1 and cuts_a_vector(first, sequences.tokens, conv, END, TILE):
-                sums = _block_gradients(
-                    sums,
-                    grad,
-                    x,
-                    x_grad,
-                    sequences.tokens,
-                    conv,
-                    taps,
-                    bias,
-                    row,
-                    start,
-                    channel,
-                    stored,
-                    links,
-                    True,
-                    TILE,
-                )
+            if TILE.vector > 1 and cuts_a_vector(first, row_len, conv, END, TILE):
+                sums = _block_gradients(sums, grad, x, x_grad, row_len, conv, taps, bias, row, start, channel, stored,
+                                        links, True, TILE)  # fmt: skip
             else:
-                sums = _block_gradients(
-                    sums,
-                    grad,
-                    x,
-                    x_grad,
-                    sequences.tokens,
-                    conv,
-                    taps,
-                    bias,
-                    row,
-                    start,
-                    channel,
-                    stored,
-                    links,
-                    False,
-                    TILE,
-                )
+                sums = _block_gradients(sums, grad, x, x_grad, row_len, conv, taps, bias, row, start, channel, stored,
+                                        links, False, TILE)  # fmt: skip
     for k in tl.static_range(conv.WIDTH + 1):
         _store_part(parts_ptr, part.to(tl.int64), channel, tl.sum(sums[k], 0, keep_dims=True), conv, k)
 
@@ -161,10 +131,10 @@ def _head_gradients(
         _store_part(parts_ptr, first_part + sequence, channel, sums[k], conv, k)
 
 
-@triton.jit(do_not_specialize=["head_programs", "run_parts", "blocks", "blocks_in_row", "blocks_in_part"])
+@triton.jit(do_not_specialize=["head_programs", "run_parts", "blocks", "blocks_in_row"])
 def conv1d_gradient_kernel(
     grad, x, x_grad, sequences, conv, initial, initial_grad, parts_ptr, head_programs, run_parts, blocks,
-    blocks_in_row, blocks_in_part, HEAD: tl.constexpr, HEAD_CHANNELS: tl.constexpr, TILE: tl.constexpr,
+    blocks_in_row, HEAD: tl.constexpr, HEAD_CHANNELS: tl.constexpr, TILE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
     wait_for_earlier_kernels(OVERLAP)
@@ -172,7 +142,7 @@ def conv1d_gradient_kernel(
     if program >= head_programs:
         program -= head_programs
         _runs_gradients(
-            grad, x, x_grad, sequences, conv, parts_ptr, program, blocks, blocks_in_row, blocks_in_part, HEAD, TILE
+            grad, x, x_grad, sequences, conv, parts_ptr, program, run_parts, blocks, blocks_in_row, HEAD, TILE
         )
     elif initial is not None:
         _head_gradients(
@@ -220,8 +190,7 @@ def plan_conv1d_gradient(
     tile = backward_tile(tokens, conv, grads, x_grads)
     in_row = blocks_in_row(sequences, conv, tile)
     blocks = in_row if packed else in_row * x.shape[0]
-    in_part = blocks_in_part(blocks, tile)
-    run_parts, heads = ceil_div(blocks, in_part), 0 if initial_states is None else sequences.total
+    run_parts, heads = count_parts(blocks, tile), 0 if initial_states is None else sequences.total
     head_programs, part_len = heads * ceil_div(conv.DIM, INITIAL_CHANNELS), (conv.WIDTH + 1) * conv.DIM
     parts = scratch("parts", (run_parts + heads) * part_len, torch.float32)
     return [
@@ -240,7 +209,6 @@ def plan_conv1d_gradient(
             run_parts=run_parts,
             blocks=blocks,
             blocks_in_row=in_row,
-            blocks_in_part=in_part,
             HEAD=0 if initial_states is None else conv.HISTORY,
             HEAD_CHANNELS=INITIAL_CHANNELS,
             TILE=tile,

@@ -14,6 +14,16 @@ from .tokens import token_ptr
 
 
 @triton.jit
+def split_program(program, others, TILE: tl.constexpr):
+    """A program's tile of channels, and which of the `others` it is for that tile. Neighbours are so in memory too."""
+    if TILE.runs > 1:  # on an H100, the other order takes 5% longer
+        tile, other = program // others, program % others
+    else:
+        tile, other = program % TILE.channel_tiles, program // TILE.channel_tiles
+    return tile, other
+
+
+@triton.jit
 def find_channels(x, tile, TILE: tl.constexpr):
     """A tile's channels, and by how many tokens its runs must start early to be aligned in memory."""
     tile = tile.to(tl.int64)

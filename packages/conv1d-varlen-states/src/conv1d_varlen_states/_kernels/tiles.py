@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._runtime.sizes import ceil_div, maximum, minimum, power_of_two_above
+from .._runtime.sizes import ceil_div, minimum, power_of_two_above
 from .filter import Filter
 from .tokens import Sequences, Tokens
 
@@ -58,7 +58,7 @@ MAX_STEPS = 8  # columns of a state in one tile
 MAX_TUNED_WIDTH = 8  # wider filters get less code, which would otherwise take minutes to compile
 FORWARD = Block(512, 1, 8, 4)
 FORWARD_ALONG_TOKENS = Block(8, 16, 1, 1, 72)
-BACKWARD = Block(128, 1, 8, 1, 128)
+BACKWARD = Block(64, 1, 16, 1, 128)
 BACKWARD_ALONG_TOKENS = Block(8, 8, 1, 1, 128)
 TRANSPOSING = Block(32, 16, 1, 4)  # for a result that is not laid out like `x`
 UNALIGNED = Block(16, 32, 4, 4)
@@ -74,7 +74,7 @@ TREE = HeadTile(256, 2, 1)
 MIN_TREE_NODES = 32
 INITIAL_CHANNELS = 128
 
-BACKWARD_PROGRAMS = 4096  # more would write more parts of the filter's gradient
+BACKWARD_PROGRAMS = 2112  # more would write more parts of the filter's gradient
 PARTS_TILE = 32, 64  # those parts, and their columns
 
 
@@ -181,6 +181,6 @@ def blocks_in_row(sequences: Sequences, conv: Filter, tile: RunTile) -> int:
     return ceil_div(tokens // period * conv.DILATION + minimum(tokens % period, conv.DILATION), tile.runs)
 
 
-def blocks_in_part(blocks: int, tile: RunTile) -> int:
-    """The blocks that one program of the backward pass takes. It depends on no GPU, so nor do the sums."""
-    return maximum(ceil_div(blocks * tile.channel_tiles, BACKWARD_PROGRAMS), 1)
+def count_parts(blocks: int, tile: RunTile) -> int:
+    """The programs of the backward pass for a tile of channels. It depends on no GPU, so nor do the sums."""
+    return minimum(blocks, max(BACKWARD_PROGRAMS // max(tile.channel_tiles, 1), 1))
