@@ -40,6 +40,7 @@ CASES = {
     "last_states": (CONV, lambda b, n: b.last_states(256 * n, 8192, 3), 1, 1),
     "update_states": (CONV, lambda b, n: b.update_states(256 * n, 8192, 3), 1, 1),
     "causal_conv1d": (CONV, lambda b, n: b.convolve("", [1024 * n] * 16, 8192), 1, 1),
+    "varlen_conv1d and backward": (CONV, lambda b, n: b.train("", [512 * n] * 16, 4096, backward=True), 1, 1),
     "attention": (DENSE, lambda b, n: b.attention((2, 32, 2048 * n, 128)), 2, 1),
     "key_mass": (DENSE, lambda b, n: b.key_mass((2, 32, 2048 * n, 128)), 2, 1),
     "attention_with_probs": (DENSE, lambda b, n: b.with_probs((1, 8, 2048 * n, 128)), 2, 2),

@@ -1,6 +1,6 @@
 """bf16 sequences, of 8 to 16 tokens unless the name says, and pools with their slots in random order."""
 
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from types import SimpleNamespace
 
@@ -216,8 +216,16 @@ def train(name, lengths, dim, along_tokens=False, backward=False):
         options = {"activation": "silu", "backend": backend}
         return differentiated(lambda x, *rest: conv1d_varlen_states.varlen_conv1d(x, cu_seqlens, *rest, **options), a)
 
-    def fla(a):
+    @cache
+    def untuned_fla():
+        """It would otherwise keep the tiles that it chose for another layout or length."""
         module = peers.load("causal_conv1d/ops.py")
+        for kernel in (module.causal_conv1d_fwd_kernel, module.causal_conv1d_bwd_kernel):
+            kernel.fn.cache.clear()
+        return module
+
+    def fla(a):
+        module = untuned_fla()
         out = module.causal_conv1d_fwd(a.x[None], weight, bias, None, **for_fla)[0][0]
         if not backward:
             return out
