@@ -1,4 +1,4 @@
-"""Mamba2 and Qwen3-Next give their eager logits and gradients when switched over as conv1d-varlen-states' README says."""
+"""Mamba2 and Qwen3-Next give their eager logits and gradients when switched over as the conv's README says."""
 
 import re
 from pathlib import Path

@@ -61,7 +61,7 @@ def _block_gradients(
     for i in tl.static_range(TILE.length):
         total = taps[conv.WIDTH - 1] * sum_grads[i]
         for later in tl.static_range(1, conv.WIDTH):
-            through_tap = sum_grads[i + later]
+            through_tap: tl.tensor = sum_grads[i + later]
             if len(links) > 0:
                 through_tap = tl.where((links[conv.WIDTH - 1 - later] >> (i + later)) & 1 != 0, through_tap, 0.0)
             total = tl.fma(taps[conv.WIDTH - 1 - later], through_tap, total)

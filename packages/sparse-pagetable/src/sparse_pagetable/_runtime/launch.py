@@ -60,6 +60,8 @@ def _overlaps(device: torch.device) -> bool:
 
 def compiler_options(launch: Launch, device: torch.device) -> dict[str, Any]:
     options = {"enable_fp_fusion": True, **launch.options}  # Triton 3.9 warns unless it is told
+    if not cuda_arch(device):
+        options.pop("maxnreg", None)  # which ROCm refuses
     return options | {"launch_pdl": True} if _overlaps(device) else options
 
 
