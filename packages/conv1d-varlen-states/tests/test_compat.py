@@ -7,6 +7,7 @@ import torch
 
 from conv1d_varlen_states import precompile, varlen_conv1d
 from conv1d_varlen_states.compat import causal_conv1d, sglang, vllm
+from testkit.buffers import spread_past_int32
 from testkit.examples import map_tensors, tensors_of, to_device
 from testkit.mode_rules import REFUSAL
 from testkit.runtime import count_plans, forget_plans
@@ -266,6 +267,40 @@ CALLS = {
     "sglang fn": (sglang.causal_conv1d_fn, lambda n: prefill_call(n) | {"output_split_size": 4}),
     "sglang update": (sglang.causal_conv1d_update, tree_call),
 }
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("_each_backend", ["triton"], indirect=True)
+@pytest.mark.parametrize("case", ["ids", "tree"])
+def test_offsets_past_int32(case, device):
+    """For the tensors that only the drop-ins take."""
+    if case == "ids":
+        function, ids = causal_conv1d.causal_conv1d_fn, torch.tensor([[0, 1, 1, 1], [0, 0, 1, 1], [0, 0, 0, 1]])
+        call = spread = {"x": torch.randn(3, 8, 4), "seq_idx": ids.int()}
+    else:
+        function, rows = sglang.causal_conv1d_update, torch.tensor([0, 2, 1]).int()
+        spread = {
+            "x": torch.randn(3, 8, 3).half(),
+            "intermediate_conv_window": torch.randn(3, 3, 8, 3).half(),
+            "retrieve_next_token": torch.tensor([[1, 2, -1], [1, -1, -1], [1, 2, -1]]).int(),
+            "retrieve_parent_token": torch.full((3, 3), 9).int(),
+        }
+        call = spread | {"conv_state": torch.randn(3, 8, 3).half(), "intermediate_state_indices": rows}
+        call["retrieve_next_sibling"] = torch.tensor([[-1, 2, -1]] * 3).int()
+    call = call | {"weight": torch.randn(8, 4)}
+    plain = to_device(call, device)
+    expected = function(**plain)
+    for name, tensor in spread.items():
+        for axis in range(tensor.ndim):
+            moved = to_device(call, device) | {name: spread_past_int32(tensor, axis, device)}
+            torch.testing.assert_close((function(**moved), moved), (expected, plain), rtol=0, atol=0)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(("option", "value"), [("cache_seqlens", 0), ("num_accept_tokens", 3)])
+def test_columns_past_int32(option, value, floats, ints, weight, device):
+    state = spread_past_int32(torch.tensor([[[1.0, 2, 3, 4]]]).half(), 2, device)
+    assert sglang.causal_conv1d_update(floats([[9]]), state, weight, **{option: ints([value])}).item() == 349
 
 
 @pytest.mark.parametrize(("function", "make"), CALLS.values(), ids=CALLS)

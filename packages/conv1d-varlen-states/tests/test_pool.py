@@ -286,3 +286,11 @@ def test_a_sequence_that_starts_past_int32(device):
     slots, cu_seqlens = torch.tensor([0], device=device), torch.tensor([7, 8], dtype=torch.int32, device=device)
     update_states(pool, slots, x, cu_seqlens, has_initial_state=False, backend="triton")
     assert pool.item() == 7
+
+
+@pytest.mark.large
+def test_a_source_past_int32(place, device):
+    pool = spread_past_int32(torch.tensor([[[0.0, 0]], [[0, 0]], [[1, 2]]]).half(), 0, device)
+    slots, sources, totals = (place(torch.tensor(each).int()) for each in ([0], [2], [0, 1]))
+    update_states(pool, slots, place(torch.tensor([[3.0]])), totals, has_initial_state=True, source_slots=sources)
+    assert pool[0].tolist() == [[2, 3]]
