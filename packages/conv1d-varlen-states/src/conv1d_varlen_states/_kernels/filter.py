@@ -32,7 +32,7 @@ def filter_group(weight: torch.Tensor, bias: torch.Tensor | None, activation: st
         bias=vector(bias),
         DIM=dim,
         WIDTH=width,
-        DILATION=dilation,
+        DILATION=dilation if width > 1 else 1,  # Triton 3.6 cannot compile an `if` that gives only an empty window
         HISTORY=history_len(weight, dilation),
         IN_WORDS=(width, *weight.stride(), weight.element_size()) == (4, 4, 1, 2) and weight.data_ptr() % 8 == 0,
         SILU=activation is not None,
