@@ -58,6 +58,7 @@ def test_update_against_a_loop(dim, state_len, dtype, backend, place, place_pool
         (600, 4, 1, 3, torch.bfloat16, "silu"),
         (80, 4, 1, 6, torch.float32, "swish"),
         (33, 2, 1, 1, torch.float16, None),
+        (5, 1, 1, 0, torch.float32, None),
         (5, 1, 2, 0, torch.float32, None),
         (5, 11, 1, 10, torch.float32, None),
         (8, 4, 2, 7, torch.float16, "silu"),
