@@ -223,12 +223,14 @@ def test_refusals_write_nothing(floats, ints, weight):
         (partial(for_sglang, num_accept_tokens=one[:0]), "num_accept_tokens must have an entry for each"),
         (partial(for_sglang, cache_seqlens=one, retrieve_next_token=links), "cache_seqlens must be None"),
         (partial(for_sglang, retrieve_next_token=links), "retrieve_next_sibling must be a torch.Tensor"),
+        (partial(for_sglang, retrieve_parent_token=links), "retrieve_next_token must be a torch.Tensor"),
         (partial(for_sglang, intermediate_conv_window=windows[:, :2]), "must have a step for each of 3 tokens, got 2"),
         (partial(for_sglang, intermediate_conv_window=windows[:, :1].expand(1, 3, 1, 2)), "must not overlap itself"),
         (partial(for_sglang, intermediate_conv_window=windows[:, :1, :, :1].expand(1, 3, 1, 2)), "must not overlap"),
         (partial(for_sglang, intermediate_state_indices=[0]), "intermediate_state_indices must be a torch.Tensor"),
         (partial(causal_conv1d.causal_conv1d_fn, x, weight, None, links, None, True), "seq_idx must be None"),
         (partial(causal_conv1d.causal_conv1d_fn, x, weight, None, None, None, True, pool), "final_states_out must"),
+        (partial(causal_conv1d.causal_conv1d_fn, x, weight, final_states_out=pool), "return_final_states must be True"),
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             call()

@@ -139,7 +139,7 @@ def decode_op(
         _check_windows(intermediate_conv_window, x, history, seqlen, is_tree)
         name = "intermediate_state_indices"
         _check_slots(name, intermediate_state_indices, "intermediate_conv_window", intermediate_conv_window, sequences)
-    if is_tree or retrieve_next_sibling is not None:
+    if is_tree or retrieve_next_sibling is not None or retrieve_parent_token is not None:
         links = {"next_token": retrieve_next_token, "next_sibling": retrieve_next_sibling}
         for link, table in (links | {"parent_token": retrieve_parent_token}).items():
             check_tensor(f"retrieve_{link}", table, ["batch", seqlen], dtypes=INDEX_DTYPES, device=x.device)

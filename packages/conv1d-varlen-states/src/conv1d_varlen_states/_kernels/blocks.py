@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 
 from .filter import filtered, load_filter
-from .links import find_links, if_linked, linked_inputs
-from .runs import cuts_a_vector, find_channels, find_runs, is_plain, load_runs, split_program, store_runs
-from .tokens import in_dtype
+from .links import find_links, if_linked, taps_that_read
+from .runs import cuts_a_vector, find_channels, find_runs, is_plain, load_runs, load_vectors, split_program, store_runs
+from .tokens import as_float32, find_stretch
 
 
 @triton.jit
@@ -14,17 +14,17 @@ def _convolve_runs(
     x, out, sequences, conv, row, start, channel, stored, links, KEPT_AS: tl.constexpr, HEAD: tl.constexpr,
     CUT: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    # Past the head, all taps read if the token is in a sequence at all.
-    tap_links = () if HEAD >= conv.HISTORY and sequences.ids is None else links
-    loaded = load_runs(
-        x, row, start, sequences.tokens, channel, conv, 1 - conv.WIDTH, TILE.length, stored is None, CUT, TILE
-    )
+    # If a token is in a sequence at all, its last tap reads. Past the head, so do the others.
+    tap_links = () if HEAD >= conv.HISTORY and sequences.ids is None else links[:-1]
+    FIRST: tl.constexpr = 1 - conv.WIDTH
+    PLAIN: tl.constexpr = stored is None
+    row_len = sequences.tokens
+    vectors = () if CUT else load_vectors(x, row, start, row_len, channel, conv, FIRST, TILE.length, PLAIN, TILE)
+    loaded = load_runs(x, vectors, row, start, row_len, channel, conv, FIRST, TILE.length, PLAIN, TILE)
     taps, bias = load_filter(conv, channel)
-    tokens, results = (), ()
-    for i in tl.static_range(len(loaded)):
-        tokens += (in_dtype(loaded[i], KEPT_AS),)
+    tokens, results = as_float32(loaded, KEPT_AS), ()
     for i in tl.static_range(TILE.length):
-        result = filtered(linked_inputs(tokens, tap_links, i, conv.WIDTH), taps, bias, conv.SILU)
+        result = filtered(tokens[i : i + conv.WIDTH], taps_that_read(tap_links, i), taps, bias, conv.SILU)
         results += (if_linked(result, links, conv.WIDTH - 1, i),)
     store_runs(out, row, start, channel, conv, results, stored, TILE)
 
@@ -42,10 +42,11 @@ def convolve_block(
     channel_tile, block = split_program(program, blocks, TILE)
     channel, lead = find_channels(x, channel_tile, TILE)
     row, first, start = find_runs(sequences, block, blocks_in_row, lead, conv.DILATION, TILE)
-    if TILE.expects_plain and is_plain(sequences, row, first, conv, HEAD, TILE.length, TILE):
+    stretch = find_stretch(sequences, row, tl.maximum(first, 0))
+    if TILE.expects_plain and is_plain(sequences, stretch, row, first, conv, HEAD, TILE.length, TILE):
         _convolve_runs(x, out, sequences, conv, row, start, channel, None, (), KEPT_AS, HEAD, False, TILE)
     else:
-        stored, links = find_links(sequences, row, first, start, conv, HEAD, TILE.length, REACH)
+        stored, links = find_links(sequences, stretch, row, first, start, conv, HEAD, TILE.length, REACH)
         if TILE.vector > 1 and cuts_a_vector(first, sequences.tokens, conv, TILE.length, TILE):
             _convolve_runs(x, out, sequences, conv, row, start, channel, stored, links, KEPT_AS, HEAD, True, TILE)
         elif TILE.runs > 1 or stored != 0:

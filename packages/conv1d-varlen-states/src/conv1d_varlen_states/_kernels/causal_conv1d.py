@@ -93,7 +93,7 @@ def _convolve_head(
             while position < end:
                 for i in tl.static_range(TILE.unroll):
                     inputs = window + (in_dtype(tokens[i], pool.ptr.dtype.element_ty).to(tl.float32),)
-                    result = rounded_to(filtered(inputs, taps, bias, conv.SILU), out.ptr.dtype.element_ty)
+                    result = rounded_to(filtered(inputs, (), taps, bias, conv.SILU), out.ptr.dtype.element_ty)
                     out_ptr = token_ptr(out, update.row, update.start + position, channel)
                     tl.store(out_ptr, result, mask=tl.where(position < end, channel < conv.DIM, False))
                     store_window(

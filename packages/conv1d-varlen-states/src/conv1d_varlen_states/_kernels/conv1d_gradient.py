@@ -13,10 +13,10 @@ from .._runtime.plan import Launch, scratch
 from .._runtime.sizes import ceil_div
 from .._varlen_conv1d import conv1d_gradient_op
 from .filter import filter_group, load_filter, sum_gradient
-from .links import find_links, if_linked, linked_inputs
-from .runs import cuts_a_vector, find_channels, find_runs, is_plain, load_runs, split_program, store_runs
+from .links import find_links, if_linked, taps_that_read
+from .runs import cuts_a_vector, find_channels, find_runs, is_plain, load_runs, load_vectors, split_program, store_runs
 from .tiles import INITIAL_CHANNELS, PARTS_TILE, backward_tile, blocks_in_row, count_parts
-from .tokens import sequences_group, states_group, token_ptr, tokens_group
+from .tokens import as_float32, follow_stretch, no_stretch, sequences_group, states_group, token_ptr, tokens_group
 from .varlen_conv1d import find_head, head_inputs, reads
 
 
@@ -30,10 +30,11 @@ def _zero_sums(shape, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _added(sums, inputs, grad):
+def _added(sums, inputs, reads, grad):
     added = ()
     for k in tl.static_range(len(inputs)):
-        added += (tl.fma(inputs[k], grad, sums[k]),)
+        total = tl.fma(inputs[k], grad, sums[k])
+        added += (tl.where(reads[k], total, sums[k]) if len(reads) > 0 else total,)
     return added + (sums[len(inputs)] + grad,)
 
 
@@ -44,27 +45,27 @@ def _store_part(parts_ptr, part, channel, total, conv, INDEX: tl.constexpr):
 
 @triton.jit
 def _block_gradients(
-    sums, grad, x, x_grad, row_len, conv, taps, bias, row, start, channel, stored, links, CUT: tl.constexpr,
-    TILE: tl.constexpr,
-):  # fmt: skip
+    sums, grad, x, vectors, x_grad, row_len, conv, taps, bias, row, start, channel, stored, links, TILE: tl.constexpr
+):
     """Store the gradients of a block's tokens, and return the filter's `sums` with its share added."""
     END: tl.constexpr = TILE.length + conv.WIDTH - 1
-    tokens = load_runs(x, row, start, row_len, channel, conv, 1 - conv.WIDTH, END, stored is None, CUT, TILE)
-    grads = load_runs(grad, row, start, row_len, channel, conv, 0, END, stored is None, CUT, TILE)
+    tokens = load_runs(x, vectors[0], row, start, row_len, channel, conv, 1 - conv.WIDTH, END, stored is None, TILE)
+    grads = load_runs(grad, vectors[1], row, start, row_len, channel, conv, 0, END, stored is None, TILE)
+    tokens, grads = as_float32(tokens, x.ptr.dtype.element_ty), as_float32(grads, grad.ptr.dtype.element_ty)
     sum_grads, x_grads = (), ()
     for i in tl.static_range(len(grads)):
-        inputs = linked_inputs(tokens, links, i, conv.WIDTH)
-        sum_grad = sum_gradient(grads[i].to(tl.float32), inputs, taps, bias, conv.SILU)
+        inputs, reads = tokens[i : i + conv.WIDTH], taps_that_read(links, i)
+        sum_grad = sum_gradient(grads[i], inputs, reads[:-1], taps, bias, conv.SILU)
         sum_grads += (if_linked(sum_grad, links, conv.WIDTH - 1, i),)
         if i < TILE.length:
-            sums = _added(sums, inputs, sum_grads[i])
+            sums = _added(sums, inputs, reads, sum_grads[i])
     for i in tl.static_range(TILE.length):
         total = taps[conv.WIDTH - 1] * sum_grads[i]
         for later in tl.static_range(1, conv.WIDTH):
-            through_tap: tl.tensor = sum_grads[i + later]
+            added = tl.fma(taps[conv.WIDTH - 1 - later], sum_grads[i + later], total)
             if len(links) > 0:
-                through_tap = tl.where((links[conv.WIDTH - 1 - later] >> (i + later)) & 1 != 0, through_tap, 0.0)
-            total = tl.fma(taps[conv.WIDTH - 1 - later], through_tap, total)
+                added = tl.where((links[conv.WIDTH - 1 - later] >> (i + later)) & 1 != 0, added, total)
+            total = added
         x_grads += (if_linked(total, links, conv.WIDTH - 1, i),)
     store_runs(x_grad, row, start, channel, conv, x_grads, stored, TILE)
     return sums
@@ -81,20 +82,27 @@ def _runs_gradients(
     channel_tile, part = split_program(program, parts, TILE)
     channel, lead = find_channels(x, channel_tile, TILE)
     taps, bias = load_filter(conv, channel)
-    sums, row_len = _zero_sums([TILE.runs, TILE.channels], conv.WIDTH), sequences.tokens
+    sums, stretch, row_len = _zero_sums([TILE.runs, TILE.channels], conv.WIDTH), no_stretch(), sequences.tokens
     for block in runtime_range(part, blocks, parts):
         row, first, start = find_runs(sequences, part * 0 + block, blocks_in_row, lead, conv.DILATION, TILE)
-        if TILE.expects_plain and is_plain(sequences, row, first, conv, HEAD, END, TILE):
-            sums = _block_gradients(sums, grad, x, x_grad, row_len, conv, taps, bias, row, start, channel, None, (),
-                                    False, TILE)  # fmt: skip
+        # Within a branch, ptxas would put some of these loads off until the others have arrived.
+        vectors = (
+            load_vectors(x, row, start, row_len, channel, conv, 1 - conv.WIDTH, END, False, TILE),
+            load_vectors(grad, row, start, row_len, channel, conv, 0, END, False, TILE),
+        )
+        stretch = follow_stretch(sequences, stretch, row, tl.maximum(first, 0))
+        # With one `find_links` for the last two branches, LLVM would work out all their masks first, and spill them.
+        if TILE.expects_plain and is_plain(sequences, stretch, row, first, conv, HEAD, END, TILE):
+            sums = _block_gradients(sums, grad, x, vectors, x_grad, row_len, conv, taps, bias, row, start, channel,
+                                    None, (), TILE)  # fmt: skip
+        elif TILE.vector > 1 and cuts_a_vector(first, row_len, conv, END, TILE):
+            stored, links = find_links(sequences, stretch, row, first, start, conv, HEAD, END, REACH)
+            sums = _block_gradients(sums, grad, x, ((), ()), x_grad, row_len, conv, taps, bias, row, start, channel,
+                                    stored, links, TILE)  # fmt: skip
         else:
-            stored, links = find_links(sequences, row, first, start, conv, HEAD, END, REACH)
-            if TILE.vector > 1 and cuts_a_vector(first, row_len, conv, END, TILE):
-                sums = _block_gradients(sums, grad, x, x_grad, row_len, conv, taps, bias, row, start, channel, stored,
-                                        links, True, TILE)  # fmt: skip
-            else:
-                sums = _block_gradients(sums, grad, x, x_grad, row_len, conv, taps, bias, row, start, channel, stored,
-                                        links, False, TILE)  # fmt: skip
+            stored, links = find_links(sequences, stretch, row, first, start, conv, HEAD, END, REACH)
+            sums = _block_gradients(sums, grad, x, vectors, x_grad, row_len, conv, taps, bias, row, start, channel,
+                                    stored, links, TILE)  # fmt: skip
     for k in tl.static_range(conv.WIDTH + 1):
         _store_part(parts_ptr, part.to(tl.int64), channel, tl.sum(sums[k], 0, keep_dims=True), conv, k)
 
@@ -115,13 +123,13 @@ def _head_gradients(
             if reads(sequences, row, length, reader, position):
                 inputs = head_inputs(sequences, x, initial, conv, sequence, channel, row, start, length, reader)
                 result_grad = tl.load(token_ptr(grad, row, start + reader, channel), mask=columns).to(tl.float32)
-                sum_grad = sum_gradient(result_grad, inputs, taps, bias, conv.SILU)
+                sum_grad = sum_gradient(result_grad, inputs, (), taps, bias, conv.SILU)
                 tap = taps[0]
                 for k in tl.static_range(1, conv.WIDTH):
                     tap = tl.where(later == conv.WIDTH - 1 - k, taps[k], tap)
                 total = tl.fma(tap, sum_grad, total)
                 if later == 0:
-                    sums = _added(sums, inputs, sum_grad)
+                    sums = _added(sums, inputs, (), sum_grad)
         rounded = rounded_to(total, x_grad.ptr.dtype.element_ty)
         column_ptr = state_ptr + (position + conv.HISTORY) * initial_grad.step_stride
         tl.store(column_ptr, rounded, mask=tl.where(position < 0, columns, False))

@@ -57,7 +57,7 @@ def draft_tree_kernel(
             child, sibling = tl.load(_link_ptr(children, sequence, node)), tl.load(_link_ptr(siblings, sequence, node))
             parents = tl.where((nodes > node) & (nodes == child), node.to(tl.int32), parents)
             parents = tl.where((nodes > node) & (nodes == sibling), _parent(parents, node), parents)
-            result = rounded_to(filtered(inputs, taps, bias, conv.SILU), out.ptr.dtype.element_ty)
+            result = rounded_to(filtered(inputs, (), taps, bias, conv.SILU), out.ptr.dtype.element_ty)
             tl.store(token_ptr(out, update.row, node, channel), result, mask=columns)
             store_window(windows, window_rows, sequence, node, first_channel, inputs, update.served, conv.DIM)
         if first_channel == 0:

@@ -60,10 +60,12 @@ def load_filter(conv, channel):
 
 
 @triton.jit
-def _weighted_sum(inputs, taps, bias):
+def _weighted_sum(inputs, reads, taps, bias):
+    """A tap is skipped if it has a false flag in `reads`. ptxas predicates its FMA, which costs no instruction."""
     total = bias
     for k in tl.static_range(len(taps)):
-        total = tl.fma(taps[k], inputs[k], total)
+        added = tl.fma(taps[k], inputs[k], total)
+        total = tl.where(reads[k], added, total) if k < len(reads) else added
     return total
 
 
@@ -74,9 +76,9 @@ def _root_of_sigmoid(total):
 
 
 @triton.jit
-def filtered(inputs, taps, bias, SILU: tl.constexpr):
+def filtered(inputs, reads, taps, bias, SILU: tl.constexpr):
     """The result for a float32 input to each tap."""
-    total = _weighted_sum(inputs, taps, bias)
+    total = _weighted_sum(inputs, reads, taps, bias)
     if SILU:
         root = _root_of_sigmoid(total)
         total = total * root * root
@@ -84,10 +86,10 @@ def filtered(inputs, taps, bias, SILU: tl.constexpr):
 
 
 @triton.jit
-def sum_gradient(grad, inputs, taps, bias, SILU: tl.constexpr):
+def sum_gradient(grad, inputs, reads, taps, bias, SILU: tl.constexpr):
     """The gradient of the sum that `filtered` activates, given that of its result."""
     if SILU:
-        total = _weighted_sum(inputs, taps, bias)
+        total = _weighted_sum(inputs, reads, taps, bias)
         root = _root_of_sigmoid(total)
         sigmoid = root * root
         grad *= sigmoid * (1 + total * (1 - sigmoid))

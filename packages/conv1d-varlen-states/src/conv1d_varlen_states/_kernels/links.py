@@ -6,13 +6,13 @@ Each such fact about a run is an int32, with a bit for each token.
 import triton
 import triton.language as tl
 
-from .tokens import find_stretch, load_ids
+from .tokens import find_stretch, follow_stretch, load_ids
 
 
 @triton.jit
-def is_one_sequence(sequences, row, first, HEAD: tl.constexpr, HISTORY: tl.constexpr, COUNT: tl.constexpr):
+def is_one_sequence(sequences, stretch, row, first, HEAD: tl.constexpr, HISTORY: tl.constexpr, COUNT: tl.constexpr):
     """Whether `COUNT` tokens and the `HISTORY` before them lie in one sequence, and none is among its first `HEAD`."""
-    start, end, owned = find_stretch(sequences, row, first)
+    start, end, owned = stretch
     within = owned & (first - start >= HEAD) & (first - start >= HISTORY) & (end - first >= COUNT)
     if sequences.ids is not None:
         own = load_ids(sequences.ids, row, first, within)
@@ -35,27 +35,37 @@ def _bits_from(token, first, offset, DILATION: tl.constexpr):
 
 
 @triton.jit
-def _with_same_ids(links, sequences, row, start, conv, COUNT: tl.constexpr):
-    index = tl.arange(0, triton.next_power_of_2(COUNT))[None, :]
-    token, narrowed = start + index, ()
-    exists = (token >= 0) & (token < sequences.tokens)
+def _as_bits(flags):
+    """Of `[runs, tokens]`. A single run gets a scalar, which needs no layout."""
+    bits = flags.to(tl.int32) << tl.arange(0, flags.shape[1])[None, :]
+    return tl.sum(bits) if flags.shape[0] == 1 else tl.sum(bits, 1)[:, None]
+
+
+@triton.jit
+def _with_same_ids(links, sequences, row, token, conv):
+    exists, narrowed = (token >= 0) & (token < sequences.tokens), ()
     own = load_ids(sequences.ids, row, token, exists)
     for k in tl.static_range(conv.WIDTH):
         read = token - (conv.WIDTH - 1 - k)
         same = (own >= 0) & (load_ids(sequences.ids, row, read, exists & (read >= 0)) == own)
-        bits = same.to(tl.int32) << index
-        narrowed += (links[k] & (tl.sum(bits) if start.shape[0] == 1 else tl.sum(bits, 1)[:, None]),)
+        narrowed += (links[k] & _as_bits(same),)
     return narrowed
 
 
 @triton.jit
-def find_links(sequences, row, first, start, conv, HEAD: tl.constexpr, COUNT: tl.constexpr, REACH: tl.constexpr):
-    """For `COUNT` tokens of each run: which this program stores, and for each tap, for which it reads.
+def _search_each_token(sequences, row, token, conv, HEAD: tl.constexpr):
+    """All tokens of one run at once. In decode, each is a sequence of its own."""
+    begin, _, owned = find_stretch(sequences, row + token * 0, token)
+    links = ()
+    for k in tl.static_range(conv.WIDTH):
+        links += (_as_bits(owned & (token - begin >= max(HEAD, conv.HISTORY - k * conv.DILATION))),)
+    return _as_bits((token < sequences.tokens) & ~(owned & (token - begin < HEAD))), links
 
-    The runs lie within `REACH` tokens from `first`. Other programs see to the first `HEAD` tokens of each sequence.
-    The last tap reads the token itself.
-    """
-    offset = (first * 0 if start.shape[0] == 1 else start - first).to(tl.int32)  # a scalar needs no layout
+
+@triton.jit
+def _search_each_sequence(sequences, stretch, row, first, start, conv, HEAD: tl.constexpr, REACH: tl.constexpr):
+    """One sequence after another, since many runs have far more tokens than sequences."""
+    offset = (start - first).to(tl.int32)
     token, links = tl.maximum(first, 0), ()
     stored = _bits_from(token, first, offset, conv.DILATION) & ~_bits_from(
         sequences.tokens, first, offset, conv.DILATION
@@ -63,7 +73,8 @@ def find_links(sequences, row, first, start, conv, HEAD: tl.constexpr, COUNT: tl
     for _ in tl.static_range(conv.WIDTH):
         links += (offset * 0,)
     while token < tl.minimum(first + REACH, sequences.tokens):
-        begin, token, owned = find_stretch(sequences, row, token)
+        stretch = follow_stretch(sequences, stretch, row, token)
+        begin, token, owned = stretch
         if owned:
             before_end = ~_bits_from(token, first, offset, conv.DILATION)
             past_head = before_end & _bits_from(begin + HEAD, first, offset, conv.DILATION)
@@ -73,8 +84,25 @@ def find_links(sequences, row, first, start, conv, HEAD: tl.constexpr, COUNT: tl
                 reaches = _bits_from(begin + (conv.HISTORY - k * conv.DILATION), first, offset, conv.DILATION)
                 found += (links[k] | past_head & reaches,)
             links = found
+    return stored, links
+
+
+@triton.jit
+def find_links(
+    sequences, stretch, row, first, start, conv, HEAD: tl.constexpr, COUNT: tl.constexpr, REACH: tl.constexpr
+):
+    """For `COUNT` tokens of each run: which this program stores, and for each tap, for which it reads.
+
+    The runs lie within `REACH` tokens from `first`. Other programs see to the first `HEAD` tokens of each sequence.
+    The last tap reads the token itself.
+    """
+    token = start + tl.arange(0, triton.next_power_of_2(COUNT))[None, :] * conv.DILATION
+    if start.shape[0] == 1:
+        stored, links = _search_each_token(sequences, row, token, conv, HEAD)
+    else:
+        stored, links = _search_each_sequence(sequences, stretch, row, first, start, conv, HEAD, REACH)
     if sequences.ids is not None:
-        links = _with_same_ids(links, sequences, row, start, conv, COUNT)
+        links = _with_same_ids(links, sequences, row, token, conv)
     return stored & ~(tl.full((), -1, tl.int32) << COUNT), links
 
 
@@ -87,12 +115,9 @@ def if_linked(value, links, TAP: tl.constexpr, INDEX: tl.constexpr):
 
 
 @triton.jit
-def linked_inputs(tokens, links, INDEX: tl.constexpr, WIDTH: tl.constexpr):
-    """What each tap reads for one token of a run. `tokens` start with those before the run."""
-    inputs = ()
-    for k in tl.static_range(WIDTH):
-        token = tokens[INDEX + k].to(tl.float32)
-        if len(links) > 0:  # `if_linked`, which Triton would compile anew for each tap of each token
-            token = tl.where((links[k] >> INDEX) & 1 != 0, token, 0.0)
-        inputs += (token,)
-    return inputs
+def taps_that_read(links, INDEX: tl.constexpr):
+    """A flag for each tap of one token, or none if `links` is empty."""
+    flags = ()
+    for k in tl.static_range(len(links)):
+        flags += ((links[k] >> INDEX) & 1 != 0,)
+    return flags

@@ -93,19 +93,9 @@ def as_words(channels):
 def store_packed(state_ptr, columns, wanted, first_channel, DIM: tl.constexpr, CHANNELS: tl.constexpr):
     """Store a state, given a vector of words for each column."""
     group, exists = _groups(first_channel, DIM, CHANNELS)
-    words, words_ptr = (
-        _transposed(columns, len(columns)),
-        state_ptr.to(tl.pointer_type(tl.int64)) + group * len(columns),
-    )
-    mask = tl.where(wanted, exists, False)
-    if len(columns) % 2 == 0:  # two words at a time write half as many parts of sectors
-        for i in tl.static_range(0, len(columns), 2):
-            tl.store(
-                words_ptr[:, None] + i + tl.arange(0, 2)[None, :], tl.join(words[i], words[i + 1]), mask=mask[:, None]
-            )
-    else:
-        for i in tl.static_range(len(columns)):
-            tl.store(words_ptr + i, words[i], mask=mask)
+    words, words_ptr = _transposed(columns, len(columns)), state_ptr.to(tl.pointer_type(tl.int64))
+    for i in tl.static_range(len(columns)):
+        tl.store(words_ptr + group * len(columns) + i, words[i], mask=tl.where(wanted, exists, False))
 
 
 @triton.jit

@@ -32,6 +32,12 @@ def find_channels(x, tile, TILE: tl.constexpr):
 
 
 @triton.jit
+def _exists(channel, conv, TILE: tl.constexpr):
+    """With whole tiles this is known when compiling, which saves a twentieth of a block's instructions."""
+    return (channel < conv.DIM) | (TILE.channel_tiles * TILE.channels == conv.DIM)
+
+
+@triton.jit
 def _run_start(run, DILATION: tl.constexpr, LENGTH: tl.constexpr):
     return run // DILATION * (DILATION * LENGTH) + run % DILATION
 
@@ -49,10 +55,10 @@ def find_runs(sequences, block, blocks_in_row, lead, DILATION: tl.constexpr, TIL
 
 
 @triton.jit
-def is_plain(sequences, row, first, conv, HEAD: tl.constexpr, END: tl.constexpr, TILE: tl.constexpr):
-    """Whether every tap of a block reads, up to token `END` of its runs. Most do, and save a third of the work."""
+def is_plain(sequences, stretch, row, first, conv, HEAD: tl.constexpr, END: tl.constexpr, TILE: tl.constexpr):
+    """Whether every tap of a block reads, up to token `END` of its runs. Most do, and need no masks."""
     REACH: tl.constexpr = TILE.gap + (END - 1) * conv.DILATION + 1
-    plain = is_one_sequence(sequences, row, first, HEAD, conv.HISTORY, REACH)
+    plain = is_one_sequence(sequences, stretch, row, first, HEAD, conv.HISTORY, REACH)
     if TILE.vector > 1:
         BEFORE: tl.constexpr = (conv.HISTORY + TILE.vector - 1) // TILE.vector * TILE.vector
         plain &= (first >= BEFORE) & (
@@ -64,7 +70,7 @@ def is_plain(sequences, row, first, conv, HEAD: tl.constexpr, END: tl.constexpr,
 @triton.jit
 def _vector_ptr(tensor, row, start, channel, VECTOR: tl.constexpr):
     offset = row * tensor.row_stride + channel * tensor.channel_stride + start
-    return tensor.ptr + aligned(offset, VECTOR)[:, :, None] + tl.arange(0, VECTOR)[None, None, :]
+    return tensor.ptr + aligned(offset, VECTOR)[:, :, None]
 
 
 @triton.jit
@@ -101,10 +107,13 @@ def _room(start, tokens, DILATION: tl.constexpr):
 
 
 @triton.jit
-def _load_each(tensor, row, start, tokens, channel, conv, FIRST: tl.constexpr, END: tl.constexpr, PLAIN: tl.constexpr):
+def _load_each(
+    tensor, row, start, tokens, channel, conv, FIRST: tl.constexpr, END: tl.constexpr, PLAIN: tl.constexpr,
+    TILE: tl.constexpr,
+):  # fmt: skip
     low, high = _room(start, tokens, conv.DILATION)
     each_ptr, loaded = token_ptr(tensor, row, start + FIRST * conv.DILATION, channel), ()
-    columns, step = channel < conv.DIM, tl.full((), conv.DILATION, tl.int64) * tensor.token_stride
+    columns, step = _exists(channel, conv, TILE), tl.full((), conv.DILATION, tl.int64) * tensor.token_stride
     for i in tl.static_range(FIRST, END):
         loaded += (tl.load(each_ptr, mask=columns if PLAIN else columns & ((low <= i) & (high > i))),)
         each_ptr += step
@@ -112,27 +121,43 @@ def _load_each(tensor, row, start, tokens, channel, conv, FIRST: tl.constexpr, E
 
 
 @triton.jit
-def load_runs(
+def load_vectors(
     tensor, row, start, tokens, channel, conv, FIRST: tl.constexpr, END: tl.constexpr, PLAIN: tl.constexpr,
-    CUT: tl.constexpr, TILE: tl.constexpr,
+    TILE: tl.constexpr,
 ):  # fmt: skip
-    """Tokens `FIRST` to `END` of each run, which are junk outside the row.
+    """The whole vectors that hold tokens `FIRST` to `END` of each run, or none if the tile has no vectors.
 
-    Use them before any branch or loop. Across one, ptxas gives each 16-bit value a register of its own.
+    They come as 32-bit words, which ptxas keeps packed across a branch.
     """
-    if TILE.vector == 1 or CUT:
-        loaded = _load_each(tensor, row, start, tokens, channel, conv, FIRST, END, PLAIN)
-    else:
+    vectors = ()
+    if TILE.vector > 1:
         low, high = _room(start, tokens, 1)
-        vector_ptr, loaded = _vector_ptr(tensor, row, start, channel, TILE.vector), ()
+        vector_ptr = _vector_ptr(tensor, row, start, channel, TILE.vector)
         for index in tl.static_range(FIRST // TILE.vector * TILE.vector, END, TILE.vector):
-            whole = channel < conv.DIM
+            whole = _exists(channel, conv, TILE)
             if not PLAIN:
                 whole &= (low <= index) & (high >= index + TILE.vector)
-            parts = _unstacked(tl.load(vector_ptr + index, mask=whole[:, :, None]), TILE.halvings)
-            for i in tl.static_range(TILE.vector):
-                if index + i >= FIRST and index + i < END:
-                    loaded += (parts[i],)
+            word_ptr = (vector_ptr + index).to(tl.pointer_type(tl.int32)) + tl.arange(0, 4)[None, None, :]
+            vectors += (tl.load(word_ptr, mask=whole[:, :, None]),)
+    return vectors
+
+
+@triton.jit
+def load_runs(
+    tensor, vectors, row, start, tokens, channel, conv, FIRST: tl.constexpr, END: tl.constexpr, PLAIN: tl.constexpr,
+    TILE: tl.constexpr,
+):  # fmt: skip
+    """Tokens `FIRST` to `END` of each run, taken from `vectors` if there are any. They are junk outside the row."""
+    if len(vectors) == 0:
+        loaded = _load_each(tensor, row, start, tokens, channel, conv, FIRST, END, PLAIN, TILE)
+    else:
+        values, loaded = (), ()
+        for i in tl.static_range(len(vectors)):
+            words = _unstacked(vectors[i], 2)
+            for k in tl.static_range(4):
+                values += (words[k],) if TILE.vector == 4 else (words[k].to(tl.int16), (words[k] >> 16).to(tl.int16))
+        for i in tl.static_range(END - FIRST):
+            loaded += (values[FIRST % TILE.vector + i].to(tensor.ptr.dtype.element_ty, bitcast=True),)
     return loaded
 
 
@@ -146,12 +171,12 @@ def cuts_a_vector(first, tokens, conv, END: tl.constexpr, TILE: tl.constexpr):
 @triton.jit
 def store_runs(tensor, row, start, channel, conv, results, stored, TILE: tl.constexpr):
     """Store the float32 results that have a bit in `stored`, or with None, all."""
-    rounded, columns = (), channel < conv.DIM
+    rounded, columns = (), _exists(channel, conv, TILE)
     for i in tl.static_range(TILE.length):
         rounded += (rounded_to(results[i], tensor.ptr.dtype.element_ty),)
     left = -1 if stored is None else stored & ((1 << TILE.length) - 1)
     if TILE.stores_vectors:
-        vector_ptr = _vector_ptr(tensor, row, start, channel, TILE.vector)
+        vector_ptr = _vector_ptr(tensor, row, start, channel, TILE.vector) + tl.arange(0, TILE.vector)[None, None, :]
         for index in tl.static_range(0, TILE.length, TILE.vector):
             bits = ((1 << TILE.vector) - 1) << index
             whole = left & bits == bits

@@ -57,12 +57,12 @@ MAX_STEPS = 8  # columns of a state in one tile
 
 MAX_TUNED_WIDTH = 8  # wider filters get less code, which would otherwise take minutes to compile
 FORWARD = Block(512, 1, 8, 4)
-FORWARD_ALONG_TOKENS = Block(8, 16, 1, 1, 72)
-BACKWARD = Block(64, 1, 16, 1, 128)
+FORWARD_ALONG_TOKENS = Block(16, 8, 1, 1, 72)
+BACKWARD = Block(128, 1, 8, 1, 128)
 BACKWARD_ALONG_TOKENS = Block(8, 8, 1, 1, 128)
 TRANSPOSING = Block(32, 16, 1, 4)  # for a result that is not laid out like `x`
 UNALIGNED = Block(16, 32, 4, 4)
-DECODE_LOADS = 8
+DECODE_LOADS, BUSY_DECODE_LOADS = 2, 8  # on an H200, 8 add a fifth for 8 sequences, and take 8% off for 256
 
 PREFILL_UNROLL = 3
 DECODE = HeadTile(512, 4, 1)
@@ -164,10 +164,12 @@ def serving_tiles(
         runs = forward_tile(x, conv, out)
         head = HeadTile(4 * 32 * runs.warps, runs.warps, PREFILL_UNROLL if conv.WIDTH <= 4 else 1)
     else:
-        head = BUSY_DECODE if has_wide_loads and sequences.total * conv.DIM >= BUSY_CHANNELS else DECODE
+        is_busy = sequences.total * conv.DIM >= BUSY_CHANNELS
+        head = BUSY_DECODE if has_wide_loads and is_busy else DECODE
+        loads = BUSY_DECODE_LOADS if not whole and is_busy else DECODE_LOADS
         if longest is not None and conv.WIDTH <= MAX_TUNED_WIDTH and longest > 1:
             head = head._replace(unroll=DRAFTS_UNROLL)
-        runs = _fitted(Block(head.channels, 1, DECODE_LOADS, head.warps), conv)._replace(expects_plain=False)
+        runs = _fitted(Block(head.channels, 1, loads, head.warps), conv)._replace(expects_plain=False)
     return head._replace(channels=_narrowed(conv, head.channels, 32 * head.warps)), runs
 
 
@@ -178,7 +180,8 @@ def tree_tile(conv: Filter) -> HeadTile:
 def blocks_in_row(sequences: Sequences, conv: Filter, tile: RunTile) -> int:
     """How many blocks cover a row, given that their runs may start early."""
     tokens, period = sequences.tokens + (tile.spread - 1), tile.length * conv.DILATION
-    return ceil_div(tokens // period * conv.DILATION + minimum(tokens % period, conv.DILATION), tile.runs)
+    runs = tokens // period * conv.DILATION + minimum(tokens % period, conv.DILATION)
+    return ceil_div(runs, tile.runs)
 
 
 def count_parts(blocks: int, tile: RunTile) -> int:

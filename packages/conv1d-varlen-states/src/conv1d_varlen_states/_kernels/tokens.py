@@ -129,6 +129,20 @@ def find_stretch(sequences, row, token):
 
 
 @triton.jit
+def no_stretch():
+    """What `follow_stretch` takes before there is an earlier token."""
+    return tl.full((), 0, tl.int64), tl.full((), 0, tl.int64), tl.full((), False, tl.int1)
+
+
+@triton.jit
+def follow_stretch(sequences, stretch, row, token):
+    """`find_stretch`, given that of an earlier token. The search would be a quarter of a block's instructions."""
+    if sequences.cu_seqlens is None or token >= stretch[1]:
+        stretch = find_stretch(sequences, row, token)
+    return stretch
+
+
+@triton.jit
 def load_ids(ids, row, token, wanted):
     return tl.load(ids.ptr + row * ids.row_stride + token * ids.column_stride, mask=wanted, other=-1)
 
@@ -138,3 +152,12 @@ def in_dtype(tokens, dtype: tl.constexpr):
     if tokens.dtype != dtype:
         tokens = rounded_to(tokens.to(tl.float32), dtype)
     return tokens
+
+
+@triton.jit
+def as_float32(tokens, KEPT_AS: tl.constexpr):
+    """Some tokens, rounded to `KEPT_AS` on the way."""
+    widened = ()
+    for i in tl.static_range(len(tokens)):
+        widened += (in_dtype(tokens[i], KEPT_AS).to(tl.float32),)
+    return widened

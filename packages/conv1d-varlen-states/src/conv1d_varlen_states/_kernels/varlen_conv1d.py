@@ -63,7 +63,9 @@ def _convolve_head(sequences, x, initial, conv, out, program, CHANNELS: tl.const
     for index in runtime_range(tl.minimum(length, conv.HISTORY)):
         position = length * 0 + index
         inputs = head_inputs(sequences, x, initial, conv, sequence, channel, row, start, length, position)
-        result = tl.where(reads(sequences, row, length, position, position), filtered(inputs, taps, bias, conv.SILU), 0)
+        result = tl.where(
+            reads(sequences, row, length, position, position), filtered(inputs, (), taps, bias, conv.SILU), 0
+        )
         out_ptr = token_ptr(out, row, start + position, channel)
         tl.store(out_ptr, rounded_to(result, out.ptr.dtype.element_ty), mask=channel < conv.DIM)
 

@@ -31,14 +31,16 @@ def causal_conv1d_fn(
         seq_idx: integers `[batch, seqlen]`. A token reads only those of its own id, and a negative id gives zeros.
         initial_states: `[batch, dim, width - 1]`, which have the id of their row's first token.
         return_final_states: also return the last `width - 1` tokens of each row. It excludes `seq_idx`.
-        final_states_out: where to put them, if they are returned. It may be `initial_states`. That write records
-            no gradient, so if one is wanted, a copy that has it is returned.
+        final_states_out: where to put them, with `return_final_states`. It may be `initial_states`. That write
+            records no gradient, so if one is wanted, a copy that has it is returned.
         activation: None, `"silu"` or `"swish"`.
     """
     check_bool("return_final_states", return_final_states)
     if return_final_states and seq_idx is not None:
         raise ValueError("seq_idx must be None with return_final_states, got a tensor")
-    if return_final_states and final_states_out is not None and isinstance(initial_states, torch.Tensor):
+    if final_states_out is not None and not return_final_states:
+        raise ValueError("return_final_states must be True with final_states_out, got False")
+    if final_states_out is not None and isinstance(initial_states, torch.Tensor):
         initial_states = initial_states.clone()  # they may be the same
     call = x, seq_idx, weight, bias, initial_states, activation, 1, "auto"
     wanted = wants_gradient(x, weight, bias, initial_states)

@@ -90,7 +90,7 @@ def causal_conv1d_update(
             reads a token's ancestors. Only links to later tokens count, and a token with no link to it is a child of
             token 0.
         retrieve_next_sibling: `[batch, seqlen]`, each token's next sibling.
-        retrieve_parent_token: `[batch, seqlen]`, which gets each token's parent.
+        retrieve_parent_token: `[batch, seqlen]`, which gets each token's parent. A tree needs all three.
         pad_slot_id: one more slot whose sequence is skipped.
         metadata: not needed.
         validate_data: not needed.
