@@ -113,6 +113,12 @@ def test_serving_gives_the_same_bits(continued, backend, place):
     )
 
 
+def test_a_bias_of_negative_zero_gives_the_bits_of_reading_zeros(backend, place):
+    x, weight, bias = torch.zeros(1, 1), torch.tensor([[1.0, 1.0, -1.0]]), torch.tensor([-0.0])
+    result = varlen_conv1d(place(x), place(torch.tensor([0, 1])), place(weight), place(bias), backend=backend)
+    assert_same_bits(result, torch.zeros(1, 1))
+
+
 def two_chunks(x, cu_seqlens, weight, bias, initial_states, dilation, package=None, **options):
     """Every sequence twice, so that the second chunk's gradient flows back through `last_states`."""
     convolve, states_of = (package.varlen_conv1d, package.last_states) if package else (varlen_conv1d, last_states)

@@ -30,11 +30,11 @@ def _zero_sums(shape, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _added(sums, inputs, reads, grad):
+def _added(sums, inputs, tap_reads, grad):
     added = ()
     for k in tl.static_range(len(inputs)):
         total = tl.fma(inputs[k], grad, sums[k])
-        added += (tl.where(reads[k], total, sums[k]) if len(reads) > 0 else total,)
+        added += (tl.where(tap_reads[k], total, sums[k]) if len(tap_reads) > 0 else total,)
     return added + (sums[len(inputs)] + grad,)
 
 
@@ -45,25 +45,26 @@ def _store_part(parts_ptr, part, channel, total, conv, INDEX: tl.constexpr):
 
 @triton.jit
 def _block_gradients(
-    sums, grad, x, vectors, x_grad, row_len, conv, taps, bias, row, start, channel, stored, links, TILE: tl.constexpr
-):
+    sums, grad, grad_vectors, x, x_vectors, x_grad, row_len, conv, taps, bias, row, start, channel, stored, links,
+    TILE: tl.constexpr,
+):  # fmt: skip
     """Store the gradients of a block's tokens, and return the filter's `sums` with its share added."""
     END: tl.constexpr = TILE.length + conv.WIDTH - 1
-    tokens = load_runs(x, vectors[0], row, start, row_len, channel, conv, 1 - conv.WIDTH, END, stored is None, TILE)
-    grads = load_runs(grad, vectors[1], row, start, row_len, channel, conv, 0, END, stored is None, TILE)
+    tokens = load_runs(x, x_vectors, row, start, row_len, channel, conv, 1 - conv.WIDTH, END, stored is None, TILE)
+    grads = load_runs(grad, grad_vectors, row, start, row_len, channel, conv, 0, END, stored is None, TILE)
     tokens, grads = as_float32(tokens, x.ptr.dtype.element_ty), as_float32(grads, grad.ptr.dtype.element_ty)
     sum_grads, x_grads = (), ()
     for i in tl.static_range(len(grads)):
-        inputs, reads = tokens[i : i + conv.WIDTH], taps_that_read(links, i)
-        sum_grad = sum_gradient(grads[i], inputs, reads[:-1], taps, bias, conv.SILU)
+        inputs, tap_reads = tokens[i : i + conv.WIDTH], taps_that_read(links, i)
+        sum_grad = sum_gradient(grads[i], inputs, tap_reads[:-1], taps, bias, conv.SILU)
         sum_grads += (if_linked(sum_grad, links, conv.WIDTH - 1, i),)
         if i < TILE.length:
-            sums = _added(sums, inputs, reads, sum_grads[i])
+            sums = _added(sums, inputs, tap_reads, sum_grads[i])
     for i in tl.static_range(TILE.length):
         total = taps[conv.WIDTH - 1] * sum_grads[i]
         for later in tl.static_range(1, conv.WIDTH):
             added = tl.fma(taps[conv.WIDTH - 1 - later], sum_grads[i + later], total)
-            if len(links) > 0:
+            if len(links) > 0:  # `has_bit`, which Triton would compile anew for each tap of each token
                 added = tl.where((links[conv.WIDTH - 1 - later] >> (i + later)) & 1 != 0, added, total)
             total = added
         x_grads += (if_linked(total, links, conv.WIDTH - 1, i),)
@@ -86,23 +87,21 @@ def _runs_gradients(
     for block in runtime_range(part, blocks, parts):
         row, first, start = find_runs(sequences, part * 0 + block, blocks_in_row, lead, conv.DILATION, TILE)
         # Within a branch, ptxas would put some of these loads off until the others have arrived.
-        vectors = (
-            load_vectors(x, row, start, row_len, channel, conv, 1 - conv.WIDTH, END, False, TILE),
-            load_vectors(grad, row, start, row_len, channel, conv, 0, END, False, TILE),
-        )
+        x_vectors = load_vectors(x, row, start, row_len, channel, conv, 1 - conv.WIDTH, END, False, TILE)
+        grad_vectors = load_vectors(grad, row, start, row_len, channel, conv, 0, END, False, TILE)
         stretch = follow_stretch(sequences, stretch, row, tl.maximum(first, 0))
         # With one `find_links` for the last two branches, LLVM would work out all their masks first, and spill them.
         if TILE.expects_plain and is_plain(sequences, stretch, row, first, conv, HEAD, END, TILE):
-            sums = _block_gradients(sums, grad, x, vectors, x_grad, row_len, conv, taps, bias, row, start, channel,
-                                    None, (), TILE)  # fmt: skip
+            sums = _block_gradients(sums, grad, grad_vectors, x, x_vectors, x_grad, row_len, conv, taps, bias, row,
+                                    start, channel, None, (), TILE)  # fmt: skip
         elif TILE.vector > 1 and cuts_a_vector(first, row_len, conv, END, TILE):
             stored, links = find_links(sequences, stretch, row, first, start, conv, HEAD, END, REACH)
-            sums = _block_gradients(sums, grad, x, ((), ()), x_grad, row_len, conv, taps, bias, row, start, channel,
-                                    stored, links, TILE)  # fmt: skip
+            sums = _block_gradients(sums, grad, (), x, (), x_grad, row_len, conv, taps, bias, row,
+                                    start, channel, stored, links, TILE)  # fmt: skip
         else:
             stored, links = find_links(sequences, stretch, row, first, start, conv, HEAD, END, REACH)
-            sums = _block_gradients(sums, grad, x, vectors, x_grad, row_len, conv, taps, bias, row, start, channel,
-                                    stored, links, TILE)  # fmt: skip
+            sums = _block_gradients(sums, grad, grad_vectors, x, x_vectors, x_grad, row_len, conv, taps, bias, row,
+                                    start, channel, stored, links, TILE)  # fmt: skip
     for k in tl.static_range(conv.WIDTH + 1):
         _store_part(parts_ptr, part.to(tl.int64), channel, tl.sum(sums[k], 0, keep_dims=True), conv, k)
 

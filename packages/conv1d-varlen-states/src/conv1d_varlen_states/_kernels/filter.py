@@ -56,16 +56,17 @@ def load_filter(conv, channel):
         bias = tl.zeros(channel.shape, tl.float32)
     else:
         bias = tl.load(conv.bias.ptr + channel * conv.bias.stride, mask=channel < conv.DIM).to(tl.float32)
+        bias += 0.0  # from -0.0, skipping a tap would not give the bits of reading a zero
     return taps, bias
 
 
 @triton.jit
-def _weighted_sum(inputs, reads, taps, bias):
-    """A tap is skipped if it has a false flag in `reads`. ptxas predicates its FMA, which costs no instruction."""
+def _weighted_sum(inputs, tap_reads, taps, bias):
+    """A tap with a false flag in `tap_reads` is skipped. ptxas predicates its FMA, which costs no instruction."""
     total = bias
     for k in tl.static_range(len(taps)):
         added = tl.fma(taps[k], inputs[k], total)
-        total = tl.where(reads[k], added, total) if k < len(reads) else added
+        total = tl.where(tap_reads[k], added, total) if k < len(tap_reads) else added
     return total
 
 
@@ -76,9 +77,9 @@ def _root_of_sigmoid(total):
 
 
 @triton.jit
-def filtered(inputs, reads, taps, bias, SILU: tl.constexpr):
+def filtered(inputs, tap_reads, taps, bias, SILU: tl.constexpr):
     """The result for a float32 input to each tap."""
-    total = _weighted_sum(inputs, reads, taps, bias)
+    total = _weighted_sum(inputs, tap_reads, taps, bias)
     if SILU:
         root = _root_of_sigmoid(total)
         total = total * root * root
@@ -86,10 +87,10 @@ def filtered(inputs, reads, taps, bias, SILU: tl.constexpr):
 
 
 @triton.jit
-def sum_gradient(grad, inputs, reads, taps, bias, SILU: tl.constexpr):
+def sum_gradient(grad, inputs, tap_reads, taps, bias, SILU: tl.constexpr):
     """The gradient of the sum that `filtered` activates, given that of its result."""
     if SILU:
-        total = _weighted_sum(inputs, reads, taps, bias)
+        total = _weighted_sum(inputs, tap_reads, taps, bias)
         root = _root_of_sigmoid(total)
         sigmoid = root * root
         grad *= sigmoid * (1 + total * (1 - sigmoid))

@@ -36,7 +36,7 @@ def _bits_from(token, first, offset, DILATION: tl.constexpr):
 
 @triton.jit
 def _as_bits(flags):
-    """Of `[runs, tokens]`. A single run gets a scalar, which needs no layout."""
+    """Flags `[runs, tokens]` as an int32 for each run. A single run gets a scalar, which needs no layout."""
     bits = flags.to(tl.int32) << tl.arange(0, flags.shape[1])[None, :]
     return tl.sum(bits) if flags.shape[0] == 1 else tl.sum(bits, 1)[:, None]
 
@@ -93,8 +93,8 @@ def find_links(
 ):
     """For `COUNT` tokens of each run: which this program stores, and for each tap, for which it reads.
 
-    The runs lie within `REACH` tokens from `first`. Other programs see to the first `HEAD` tokens of each sequence.
-    The last tap reads the token itself.
+    The runs lie within `REACH` tokens from `first`, and `stretch` is that of the first of those in the row. Other
+    programs see to the first `HEAD` tokens of each sequence. The last tap reads the token itself.
     """
     token = start + tl.arange(0, triton.next_power_of_2(COUNT))[None, :] * conv.DILATION
     if start.shape[0] == 1:
@@ -119,5 +119,5 @@ def taps_that_read(links, INDEX: tl.constexpr):
     """A flag for each tap of one token, or none if `links` is empty."""
     flags = ()
     for k in tl.static_range(len(links)):
-        flags += ((links[k] >> INDEX) & 1 != 0,)
+        flags += (has_bit(links[k], INDEX),)
     return flags

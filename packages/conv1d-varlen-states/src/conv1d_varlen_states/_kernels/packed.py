@@ -93,9 +93,20 @@ def as_words(channels):
 def store_packed(state_ptr, columns, wanted, first_channel, DIM: tl.constexpr, CHANNELS: tl.constexpr):
     """Store a state, given a vector of words for each column."""
     group, exists = _groups(first_channel, DIM, CHANNELS)
-    words, words_ptr = _transposed(columns, len(columns)), state_ptr.to(tl.pointer_type(tl.int64))
-    for i in tl.static_range(len(columns)):
-        tl.store(words_ptr + group * len(columns) + i, words[i], mask=tl.where(wanted, exists, False))
+    words, words_ptr = (
+        _transposed(columns, len(columns)),
+        state_ptr.to(tl.pointer_type(tl.int64)) + group * len(columns),
+    )
+    mask = tl.where(wanted, exists, False)
+    # On an H200, storing two words at a time takes a third off drafts with 6 columns, and adds 6% with 4.
+    if len(columns) % 2 == 0 and len(columns) > 4:
+        for i in tl.static_range(0, len(columns), 2):
+            tl.store(
+                words_ptr[:, None] + i + tl.arange(0, 2)[None, :], tl.join(words[i], words[i + 1]), mask=mask[:, None]
+            )
+    else:
+        for i in tl.static_range(len(columns)):
+            tl.store(words_ptr + i, words[i], mask=mask)
 
 
 @triton.jit

@@ -33,7 +33,7 @@ def find_channels(x, tile, TILE: tl.constexpr):
 
 @triton.jit
 def _exists(channel, conv, TILE: tl.constexpr):
-    """With whole tiles this is known when compiling, which saves a twentieth of a block's instructions."""
+    """Which channels exist. If the tiles divide them, Triton sees that all do, and drops the masks."""
     return (channel < conv.DIM) | (TILE.channel_tiles * TILE.channels == conv.DIM)
 
 
@@ -151,13 +151,17 @@ def load_runs(
     if len(vectors) == 0:
         loaded = _load_each(tensor, row, start, tokens, channel, conv, FIRST, END, PLAIN, TILE)
     else:
+        DTYPE: tl.constexpr = tensor.ptr.dtype.element_ty
         values, loaded = (), ()
         for i in tl.static_range(len(vectors)):
             words = _unstacked(vectors[i], 2)
             for k in tl.static_range(4):
-                values += (words[k],) if TILE.vector == 4 else (words[k].to(tl.int16), (words[k] >> 16).to(tl.int16))
+                if DTYPE.primitive_bitwidth == 32:
+                    values += (words[k],)
+                else:
+                    values += (words[k].to(tl.int16), (words[k] >> 16).to(tl.int16))
         for i in tl.static_range(END - FIRST):
-            loaded += (values[FIRST % TILE.vector + i].to(tensor.ptr.dtype.element_ty, bitcast=True),)
+            loaded += (values[FIRST % TILE.vector + i].to(DTYPE, bitcast=True),)
     return loaded
 
 

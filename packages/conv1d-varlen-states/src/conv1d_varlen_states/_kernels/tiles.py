@@ -62,7 +62,8 @@ BACKWARD = Block(128, 1, 8, 1, 128)
 BACKWARD_ALONG_TOKENS = Block(8, 8, 1, 1, 128)
 TRANSPOSING = Block(32, 16, 1, 4)  # for a result that is not laid out like `x`
 UNALIGNED = Block(16, 32, 4, 4)
-DECODE_LOADS, BUSY_DECODE_LOADS = 2, 8  # on an H200, 8 add a fifth for 8 sequences, and take 8% off for 256
+DECODE_LOADS = 2
+BUSY_DECODE_LOADS = 8  # on an H200, these longer runs take 8% off decode for 256 sequences, and add 19% for 8
 
 PREFILL_UNROLL = 3
 DECODE = HeadTile(512, 4, 1)
@@ -180,8 +181,7 @@ def tree_tile(conv: Filter) -> HeadTile:
 def blocks_in_row(sequences: Sequences, conv: Filter, tile: RunTile) -> int:
     """How many blocks cover a row, given that their runs may start early."""
     tokens, period = sequences.tokens + (tile.spread - 1), tile.length * conv.DILATION
-    runs = tokens // period * conv.DILATION + minimum(tokens % period, conv.DILATION)
-    return ceil_div(runs, tile.runs)
+    return ceil_div(tokens // period * conv.DILATION + minimum(tokens % period, conv.DILATION), tile.runs)
 
 
 def count_parts(blocks: int, tile: RunTile) -> int:

@@ -136,7 +136,7 @@ def no_stretch():
 
 @triton.jit
 def follow_stretch(sequences, stretch, row, token):
-    """`find_stretch`, given that of an earlier token. The search would be a quarter of a block's instructions."""
+    """Keep an earlier token's `stretch` if it covers `token` too. A search is a quarter of a block's instructions."""
     if sequences.cu_seqlens is None or token >= stretch[1]:
         stretch = find_stretch(sequences, row, token)
     return stretch
