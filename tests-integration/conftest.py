@@ -1,15 +1,17 @@
-import pytest
+"""Pytest loads this before the plugin turns Triton's interpreter on, so only the fixtures may import Triton."""
 
-import benchkit.cuda_peers
-import benchkit.peers
+from importlib import import_module
+
+import pytest
 
 
 @pytest.fixture(scope="session")
 def peers():
-    benchkit.peers.fetch()
-    return benchkit.peers
+    module = import_module("benchkit.peers")
+    module.fetch()
+    return module
 
 
 @pytest.fixture(scope="session")
 def cuda_peers(peers):
-    return benchkit.cuda_peers
+    return import_module("benchkit.cuda_peers")
