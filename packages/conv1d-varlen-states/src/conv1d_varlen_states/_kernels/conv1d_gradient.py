@@ -13,7 +13,7 @@ from .._runtime.plan import Launch, scratch
 from .._runtime.sizes import ceil_div
 from .._varlen_conv1d import conv1d_gradient_op
 from .filter import filter_group, load_filter, sum_gradient
-from .links import find_links, if_linked, taps_that_read
+from .links import find_links, has_bit, if_linked, taps_that_read
 from .runs import cuts_a_vector, find_channels, find_runs, is_plain, load_runs, load_vectors, split_program, store_runs
 from .tiles import INITIAL_CHANNELS, PARTS_TILE, backward_tile, blocks_in_row, count_parts
 from .tokens import as_float32, follow_stretch, no_stretch, sequences_group, states_group, token_ptr, tokens_group
@@ -64,8 +64,8 @@ def _block_gradients(
         total = taps[conv.WIDTH - 1] * sum_grads[i]
         for later in tl.static_range(1, conv.WIDTH):
             added = tl.fma(taps[conv.WIDTH - 1 - later], sum_grads[i + later], total)
-            if len(links) > 0:  # `has_bit`, which Triton would compile anew for each tap of each token
-                added = tl.where((links[conv.WIDTH - 1 - later] >> (i + later)) & 1 != 0, added, total)
+            if len(links) > 0:
+                added = tl.where(has_bit(links[conv.WIDTH - 1 - later], i + later), added, total)
             total = added
         x_grads += (if_linked(total, links, conv.WIDTH - 1, i),)
     store_runs(x_grad, row, start, channel, conv, x_grads, stored, TILE)
@@ -86,7 +86,7 @@ def _runs_gradients(
     sums, stretch, row_len = _zero_sums([TILE.runs, TILE.channels], conv.WIDTH), no_stretch(), sequences.tokens
     for block in runtime_range(part, blocks, parts):
         row, first, start = find_runs(sequences, part * 0 + block, blocks_in_row, lead, conv.DILATION, TILE)
-        # Within a branch, ptxas would put some of these loads off until the others have arrived.
+        # Within a branch, ptxas would delay some of these loads until the others have arrived.
         x_vectors = load_vectors(x, row, start, row_len, channel, conv, 1 - conv.WIDTH, END, False, TILE)
         grad_vectors = load_vectors(grad, row, start, row_len, channel, conv, 0, END, False, TILE)
         stretch = follow_stretch(sequences, stretch, row, tl.maximum(first, 0))

@@ -56,13 +56,13 @@ def load_filter(conv, channel):
         bias = tl.zeros(channel.shape, tl.float32)
     else:
         bias = tl.load(conv.bias.ptr + channel * conv.bias.stride, mask=channel < conv.DIM).to(tl.float32)
-        bias += 0.0  # from -0.0, skipping a tap would not give the bits of reading a zero
+        bias += 0.0  # turns -0.0 into 0.0, so that skipping a tap gives the same bits as reading a zero
     return taps, bias
 
 
 @triton.jit
 def _weighted_sum(inputs, tap_reads, taps, bias):
-    """A tap with a false flag in `tap_reads` is skipped. ptxas predicates its FMA, which costs no instruction."""
+    """A tap with a false flag in `tap_reads` is skipped. ptxas predicates its FMA, so no select is needed."""
     total = bias
     for k in tl.static_range(len(taps)):
         added = tl.fma(taps[k], inputs[k], total)

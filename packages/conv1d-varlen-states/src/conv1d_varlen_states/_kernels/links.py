@@ -54,7 +54,7 @@ def _with_same_ids(links, sequences, row, token, conv):
 
 @triton.jit
 def _search_each_token(sequences, row, token, conv, HEAD: tl.constexpr):
-    """All tokens of one run at once. In decode, each is a sequence of its own."""
+    """For a block of one run, search for all its tokens in parallel. In decode, each has a different sequence."""
     begin, _, owned = find_stretch(sequences, row + token * 0, token)
     links = ()
     for k in tl.static_range(conv.WIDTH):
@@ -64,7 +64,7 @@ def _search_each_token(sequences, row, token, conv, HEAD: tl.constexpr):
 
 @triton.jit
 def _search_each_sequence(sequences, stretch, row, first, start, conv, HEAD: tl.constexpr, REACH: tl.constexpr):
-    """One sequence after another, since many runs have far more tokens than sequences."""
+    """For a block of many runs, visit its sequences in turn. It usually has far fewer of them than tokens."""
     offset = (start - first).to(tl.int32)
     token, links = tl.maximum(first, 0), ()
     stored = _bits_from(token, first, offset, conv.DILATION) & ~_bits_from(
@@ -93,8 +93,8 @@ def find_links(
 ):
     """For `COUNT` tokens of each run: which this program stores, and for each tap, for which it reads.
 
-    The runs lie within `REACH` tokens from `first`, and `stretch` is that of the first of those in the row. Other
-    programs see to the first `HEAD` tokens of each sequence. The last tap reads the token itself.
+    The runs lie within `REACH` tokens from `first`, and `stretch` is `find_stretch` of token `max(first, 0)`. Other
+    programs compute the first `HEAD` tokens of each sequence. The last tap reads the token itself.
     """
     token = start + tl.arange(0, triton.next_power_of_2(COUNT))[None, :] * conv.DILATION
     if start.shape[0] == 1:

@@ -33,7 +33,7 @@ def find_channels(x, tile, TILE: tl.constexpr):
 
 @triton.jit
 def _exists(channel, conv, TILE: tl.constexpr):
-    """Which channels exist. If the tiles divide them, Triton sees that all do, and drops the masks."""
+    """Which channels exist. If `DIM` is a whole number of tiles, this is constant and the compiler drops the masks."""
     return (channel < conv.DIM) | (TILE.channel_tiles * TILE.channels == conv.DIM)
 
 

@@ -130,7 +130,7 @@ def find_stretch(sequences, row, token):
 
 @triton.jit
 def no_stretch():
-    """What `follow_stretch` takes before there is an earlier token."""
+    """An empty stretch, which makes the first `follow_stretch` search."""
     return tl.full((), 0, tl.int64), tl.full((), 0, tl.int64), tl.full((), False, tl.int1)
 
 
@@ -156,7 +156,7 @@ def in_dtype(tokens, dtype: tl.constexpr):
 
 @triton.jit
 def as_float32(tokens, KEPT_AS: tl.constexpr):
-    """Some tokens, rounded to `KEPT_AS` on the way."""
+    """Round each of a tuple of tokens to `KEPT_AS`, then widen it."""
     widened = ()
     for i in tl.static_range(len(tokens)):
         widened += (in_dtype(tokens[i], KEPT_AS).to(tl.float32),)
