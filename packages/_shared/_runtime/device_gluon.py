@@ -4,12 +4,14 @@ import os
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
 from .gpu import TRITON_RELEASE
 
 barrier = gl.barrier if TRITON_RELEASE >= (3, 7) else gl.thread_barrier
 async_load = async_copy.async_load if TRITON_RELEASE >= (3, 8) else async_copy.async_copy_global_to_shared
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 
 _FOR_RACECHECK = gl.constexpr(os.environ.get("COMPILE_FOR_RACECHECK") == "1")  # the `sanitizer` session sets it
 

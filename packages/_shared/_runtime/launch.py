@@ -14,7 +14,7 @@ from . import private
 from .backend import interpreting
 from .checks import INT32_MAX
 from .gpu import TRITON_RELEASE, cuda_arch, on
-from .plan import Launch, Ref, Unspecialized, leaves, map_leaves, rebuilt
+from .plan import Descriptor, Launch, Ref, Unspecialized, leaves, map_leaves, rebuilt
 from .sizes import Size, current_value
 
 # The releases whose launchers, and whose rules for specialising a kernel, have been read.
@@ -26,12 +26,24 @@ runtime_knobs = triton.knobs.runtime
 kept_loaded: set[Any] = set()
 
 
+class BareDescriptor(NamedTuple):
+    """What a launcher reads of a `Descriptor`. Triton's own class checks its fields, which takes several µs."""
+
+    base: torch.Tensor
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    padding: str = "zero"
+    round_f32_to_tf32: bool = False
+
+
 def kernel_arguments(launch: Launch, device: torch.device) -> tuple[Any, ...]:
     """A launch's arguments in order, with `OVERLAP`, and with constants marked as Triton needs them."""
     return (*map(_marked, launch.arguments, launch.arguments.values()), _overlaps(device))
 
 
 def _marked(name: str, argument: Any, in_group: bool = False) -> Any:
+    if isinstance(argument, Descriptor):
+        return argument
     if not isinstance(argument, tuple):
         if name.isupper():
             return tl.constexpr(argument) if in_group and argument is not None else argument
@@ -95,6 +107,8 @@ def record_specialization(launch: Launch) -> None:
         return
     unspecialized = getattr(launch.kernel, "do_not_specialize", ())
     for name, argument in launch.arguments.items():
+        if isinstance(argument, Descriptor):
+            continue
         for each in leaves(argument):
             if isinstance(each, Size) and type(each.value) is int:
                 bool((each <= INT32_MAX) & (each >= -INT32_MAX - 1 if each.signed else True))
@@ -114,12 +128,16 @@ def _example(argument: Any) -> Any:
     return _fake_pointer(argument.dtype, current_value(argument.address), ptr_range=lambda: argument.storage_bytes)
 
 
+def _for_triton(arguments: tuple[Any, ...]) -> list[Any]:
+    return [each.for_triton() if isinstance(each, Descriptor) else each for each in arguments]
+
+
 def compile_kernel(launch: Launch, device: torch.device, arguments: tuple[Any, ...] | None = None) -> Any:
     """The loaded kernel for these arguments, or for those of the call that was planned. Triton caches it."""
     if arguments is None:
         arguments = map_leaves(_example, for_compiling(kernel_arguments(launch, device)))
     with on(device):
-        compiled = launch.kernel.warmup(*arguments, grid=(1,), **compiler_options(launch, device))
+        compiled = launch.kernel.warmup(*_for_triton(arguments), grid=(1,), **compiler_options(launch, device))
         compiled = compiled.result() if hasattr(compiled, "result") else compiled  # under `AsyncCompileMode`
         compiled[1, 1, 1]  # loads it
     kept_loaded.add(compiled)
@@ -134,7 +152,7 @@ def ordinary_launcher(launch: Launch, device: torch.device) -> Callable[[int, An
             if interpreting():
                 launch.kernel[(programs,)](*arguments)
             else:
-                compile_kernel(launch, device, compiled_for)[programs, 1, 1](*arguments)
+                compile_kernel(launch, device, compiled_for)[programs, 1, 1](*_for_triton(arguments))
 
     return run
 

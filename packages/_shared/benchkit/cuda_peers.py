@@ -1,4 +1,4 @@
-"""The CUDA kernels that engines run on Hopper, from vLLM's wheel: its own operators, DeepGEMM and FlashMLA.
+"""The CUDA kernels that engines run on Hopper, from vLLM's wheel: its own, DeepGEMM, FlashMLA and FlashAttention 3.
 
 They are called as vLLM calls them, and loaded on first use. DeepGEMM compiles with the nvcc in `CUDA_HOME`.
 So does causal-conv1d, which is built from its sdist.
@@ -45,6 +45,12 @@ def flash_mla():
     sys.modules.setdefault("vllm", ModuleType("vllm"))
     sys.modules["vllm._flashmla_C"] = ModuleType("vllm._flashmla_C")  # which it imports only for those operators
     return _third_party("flashmla.flash_mla_interface")
+
+
+@cache
+def flash_attention_3():
+    torch.ops.load_library(FOLDER / "vllm" / "vllm_flash_attn" / "_vllm_fa3_C.abi3.so")
+    return torch.ops._vllm_fa3_C
 
 
 @cache
@@ -122,5 +128,33 @@ def sparse_attention():
         return flash_mla().flash_mla_with_kvcache(
             q[:, None], pages, None, None, 512, schedule(), None, scale, is_fp8_kvcache=True, indices=slots
         )[0][:, 0]
+
+    return attend
+
+
+def dense_mla():
+    """A function for causal calls of one shape and lengths. The first makes a schedule, which the rest reuse."""
+    schedule = cache(lambda: flash_mla().get_mla_metadata()[0])
+
+    def attend(q, pages, page_table, lengths):
+        out, _ = flash_mla().flash_mla_with_kvcache(q, pages, page_table, lengths, 512, schedule(), causal=True)
+        return out.flatten(0, 1)
+
+    return attend
+
+
+def paged_attention():
+    """Likewise for FlashAttention 3. `longest` is the most queries, and the most keys, that a request has."""
+    schedules = []
+
+    def attend(q, k_cache, v_cache, page_table, lengths, cu_seqlens, longest):
+        (_, heads, dim), (_, page_size, kv_heads, _), operators = q.shape, k_cache.shape, flash_attention_3()
+        if not schedules:
+            sizes = len(lengths), *longest, heads, kv_heads, dim, dim, q.dtype, lengths, cu_seqlens, *[None] * 4
+            schedules.append(operators.get_scheduler_metadata(*sizes, page_size, 0, True, -1, -1, False, 0, None, 0))
+        return operators.fwd(
+            q, k_cache, v_cache, *[None] * 4, cu_seqlens, *[None] * 3, lengths, *longest, page_table, *[None] * 8,
+            dim**-0.5, True, -1, -1, 0.0, True, schedules[0], 0, None, 0, None, 1, 0, None,
+        )[0]  # fmt: skip
 
     return attend

@@ -79,7 +79,7 @@ def measure(workload):
     targets = {peer: 1 / speedup for peer, speedup in workload.speedups.items()}
     for name in yardsticks:
         row[name], targets[name] = times[name], DROP_IN_LIMIT if name == NATIVE else 1.0
-    if peers and (workload.data_movement or workload.keeps_up):
+    if peers and (workload.data_movement if workload.keeps_up is None else workload.keeps_up):
         targets.setdefault(min(peers, key=peers.get), 1.03)
     if workload.data_movement:
         row["copy"] = min(times["torch copy"], times["triton copy"])

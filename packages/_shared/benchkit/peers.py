@@ -36,6 +36,8 @@ FILES = {
     ],
     "vllm==0.35.0": [
         "vllm/v1/attention/ops/triton_reshape_and_cache_flash.py",
+        "vllm/v1/attention/ops/triton_attention_helpers.py",
+        "vllm/v1/attention/ops/triton_unified_attention.py",
         "vllm/v1/attention/backends/mla/sparse_utils.py",
         "vllm/model_executor/layers/mamba/ops/causal_conv1d.py",
         "vllm/models/deepseek_v4/common/ops/cache_utils.py",
@@ -43,6 +45,7 @@ FILES = {
         # For `cuda_peers.py`.
         "vllm/_C_stable_libtorch.abi3.so",
         "vllm/_flashmla_C.abi3.so",
+        "vllm/vllm_flash_attn/_vllm_fa3_C.abi3.so",
         "vllm/third_party/flashmla/",
         "vllm/third_party/deep_gemm/",
     ],
@@ -95,7 +98,13 @@ def _sglang_arch():
     )
 
 
-_IMPORTED_FILES = (".paged_rows", ".triton_sparse_mla", ".fp4_fake_quant", "deepseek_v4.common.ops.cache_utils")
+_IMPORTED_FILES = (
+    ".paged_rows",
+    ".triton_sparse_mla",
+    ".fp4_fake_quant",
+    "deepseek_v4.common.ops.cache_utils",
+    ".triton_attention_helpers",
+)
 # What these files take from their frameworks, as it is on an NVIDIA GPU. Any other import gets a mock.
 _IMPORTS = {
     "triton": triton,
@@ -122,10 +131,13 @@ _IMPORTS = {
         is_xpu=_no,
         is_cpu=_no,
         is_arch_support_pdl=_has_pdl,
+        is_device_capability_family=lambda family: torch.cuda.get_device_capability()[0] == family // 10,
         has_device_capability=lambda wanted: torch.cuda.get_device_capability() >= divmod(wanted, 10),
         fp8_dtype=lambda: torch.float8_e4m3fn,
         capabilities=SimpleNamespace(supports_triton=True),
     ),
+    "envs.VLLM_BATCH_INVARIANT": False,
+    "KVQuantMode.NONE": 0,
     "VllmTritonJitKernel": list,  # any base class that can be subscripted
     "kernel_launcher": _launch_declared,
     "dispatch": _unchanged,
@@ -148,6 +160,19 @@ def vllm_v4_read(cache, page_table, lengths):
     out = torch.empty(len(page_table), page_table.shape[1] * cache.shape[1], 512, dtype=torch.bfloat16, device="cuda")
     read = load("deepseek_v41/common/ops/cache_utils.py").dequantize_and_gather_k_cache_triton
     read(out, cache, lengths, None, page_table, cache.shape[1], 0, max_gather_len=out.shape[1])
+    return out
+
+
+def vllm_paged_attention(q, k_cache, v_cache, page_table, lengths, cu_seqlens, longest, scale):
+    """Causal, with the scratch for split-K that its back end gives it. `scale` is that of an fp8 cache, or None."""
+    out, few_requests, splits = torch.empty_like(q), 128 // k_cache.shape[2], 16
+    sums = q.new_empty(few_requests, q.shape[1], splits, q.shape[2], dtype=torch.float32)
+    maxima, totals = sums.new_empty(2, *sums.shape[:3])
+    load("triton_unified_attention.py").unified_attention(
+        q, k_cache, v_cache, out, cu_seqlens, longest[0], lengths, longest[1], q.shape[2] ** -0.5, True, (-1, -1),
+        page_table, 0, None, scale, scale, few_requests, splits, sums, maxima, totals,
+        kv_quant_mode=int(scale is not None),
+    )  # fmt: skip
     return out
 
 

@@ -33,8 +33,8 @@ class Workload:
     ours: Callable[[SimpleNamespace, str], object]  # takes the back end; returns its results, or the caches it wrote
     peers: dict[str, Contender]
     moved_bytes: int  # read plus written
-    data_movement: bool = True  # whether it is compared with a copy, and must keep up with every peer
-    keeps_up: bool = False  # whether it must do that even so
+    data_movement: bool = True  # whether it is compared with a copy
+    keeps_up: bool | None = None  # whether it must keep up with every peer; by default, if it moves data
     copy_limit: float | None = 1.12  # its target from 16 MB up; None if something else bounds it
     decode_write: bool = False  # its target is 1.1 x the copy, however small
     inputs_in_l2: bool = False  # reuse one set, as when the kernel before has just produced it

@@ -24,6 +24,8 @@ _handles, _unloaded = itertools.count(1), set()
 
 
 def _flat(value):
+    if hasattr(value, "base") and hasattr(value, "strides"):  # a TMA descriptor
+        return _flat((value.base, *value.shape, *value.strides))
     if isinstance(value, tuple):
         return [item for part in value for item in _flat(part)]
     if isinstance(value, tl.constexpr):

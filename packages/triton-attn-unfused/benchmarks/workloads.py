@@ -1,9 +1,9 @@
-"""The dense workloads, then the sparse ones."""
+"""The dense workloads, then the paged ones, then the sparse ones."""
 
 import runpy
 from pathlib import Path
 
-PARTS = [runpy.run_path(str(Path(__file__).with_name(name))) for name in ("dense.py", "sparse.py")]
+PARTS = [runpy.run_path(str(Path(__file__).with_name(name))) for name in ("dense.py", "paged.py", "sparse.py")]
 
 
 def workloads():

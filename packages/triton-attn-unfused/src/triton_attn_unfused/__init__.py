@@ -1,8 +1,9 @@
-"""Attention that you can see into: with its probabilities, as three stages, or over selected slots of a cache."""
+"""Attention that you can see into: with its probabilities, as three stages, or over a paged or sparse cache."""
 
 from . import compat, reference
 from ._attention import attention, attention_with_probs, key_mass
 from ._merge import merge
+from ._paged import paged_attention, paged_key_mass
 from ._runtime.precompile import precompile
 from ._sparse import sparse_attention, sparse_attention_with_probs
 from ._stages import scores, softmax, weighted_sum
@@ -13,6 +14,8 @@ __all__ = [
     "compat",
     "key_mass",
     "merge",
+    "paged_attention",
+    "paged_key_mass",
     "precompile",
     "reference",
     "scores",

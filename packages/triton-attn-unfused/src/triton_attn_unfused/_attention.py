@@ -6,9 +6,10 @@ import torch
 
 from ._attention_backward import attention_gradients
 from ._checks import Mask, Sequences, check_logits, check_sizes
+from ._formulas import without_padding
 from ._runtime.autograd import USE_REFERENCE, apply, refuse_gradients, refuse_second_derivative, wants_gradient
 from ._runtime.backend import Backend
-from ._runtime.checks import check_tensor
+from ._runtime.checks import check_bool, check_tensor
 from ._runtime.operation import operation
 from ._runtime.plan import Result
 from ._stages import WeightedSum
@@ -34,8 +35,10 @@ def attention_op(
     alibi: torch.Tensor | None,
     softcap: float | None,
     sinks: torch.Tensor | None,
+    batch_invariant: bool,
 ) -> Result:
     check_logits(q, k, mask, causal, scale, window, alibi, softcap, sinks)
+    check_bool("batch_invariant", batch_invariant)
     return _check_values(v, q, k)
 
 
@@ -51,8 +54,10 @@ def attention_with_probs_op(
     alibi: torch.Tensor | None,
     softcap: float | None,
     sinks: torch.Tensor | None,
+    batch_invariant: bool,
 ) -> tuple[Result, Result]:
     shape = check_logits(q, k, mask, causal, scale, window, alibi, softcap, sinks)
+    check_bool("batch_invariant", batch_invariant)
     return _check_values(v, q, k), Result("probs", shape, q.dtype)
 
 
@@ -91,10 +96,11 @@ class _Attention(torch.autograd.Function):
         alibi: torch.Tensor | None,
         softcap: float | None,
         sinks: torch.Tensor | None,
+        batch_invariant: bool,
         with_probs: bool,
         backend: Backend,
     ) -> Any:
-        inputs = q, k, v, mask, causal, scale, window, alibi, softcap, sinks
+        inputs = q, k, v, mask, causal, scale, window, alibi, softcap, sinks, batch_invariant
         results = attention_with_probs_op(*inputs, backend) if with_probs else attention_op(*inputs, None, backend)
         ctx.save_for_backward(q, k, v, mask, alibi, sinks)
         ctx.options = causal, scale, window, softcap, with_probs, backend
@@ -109,7 +115,7 @@ class _Attention(torch.autograd.Function):
         inputs = q, k, v, mask, causal, scale, window, alibi, softcap, sinks
         wanted = for_q, for_k, for_v and not with_probs, for_mask
         found = attention_gradients((grads[-1], *inputs, with_probs, *wanted, backend))
-        return *[grad if needed else None for grad, needed in zip(found, wanted, strict=True)], *[None] * 8
+        return *[grad if needed else None for grad, needed in zip(found, wanted, strict=True)], *[None] * 9
 
 
 def attention(
@@ -124,6 +130,7 @@ def attention(
     alibi: torch.Tensor | None = None,
     softcap: float | None = None,
     sinks: torch.Tensor | None = None,
+    batch_invariant: bool = False,
     out: torch.Tensor | None = None,
     backend: Backend = "auto",
 ) -> torch.Tensor:
@@ -144,17 +151,17 @@ def attention(
         alibi: `[heads]`, a slope per head.
         softcap: a positive bound on the scaled product, or None for none.
         sinks: `[heads]`, a logit for each head that is neither scaled nor capped, and joins the denominator.
+        batch_invariant: make a query's bits independent of the rest of the batch. Small batches then take longer.
         out: where to put the result, if no gradient is needed.
         backend: `"auto"`, `"triton"` or `"torch"`.
     """
     if not wants_gradient(q, k, v, mask, alibi, sinks, out):
-        return attention_op(q, k, v, mask, causal, scale, window, alibi, softcap, sinks, out, backend)
+        return attention_op(q, k, v, mask, causal, scale, window, alibi, softcap, sinks, batch_invariant, out, backend)
     refuse_gradients(alibi=alibi, sinks=sinks, out=out)
     if out is not None:
         raise ValueError("out must be None when an input requires grad, got one: leave it out, or use torch.no_grad()")
-    return cast(
-        torch.Tensor, apply(_Attention, q, k, v, mask, causal, scale, window, alibi, softcap, sinks, False, backend)
-    )
+    inputs = q, k, v, mask, causal, scale, window, alibi, softcap, sinks, batch_invariant
+    return cast(torch.Tensor, apply(_Attention, *inputs, False, backend))
 
 
 def attention_with_probs(
@@ -169,6 +176,7 @@ def attention_with_probs(
     alibi: torch.Tensor | None = None,
     softcap: float | None = None,
     sinks: torch.Tensor | None = None,
+    batch_invariant: bool = False,
     backend: Backend = "auto",
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return `attention`'s output, and the probabilities `[batch, heads, q_len, k_len]` in q's dtype.
@@ -176,11 +184,12 @@ def attention_with_probs(
     They are written once, and nothing else of their size is. There is no column for a sink, so with one a row sums to
     less than 1. Gradients flow through both results, and those of the output pass through `probs`.
     """
+    inputs = q, k, v, mask, causal, scale, window, alibi, softcap, sinks, batch_invariant
     if not wants_gradient(q, k, v, mask, alibi, sinks):
-        return attention_with_probs_op(q, k, v, mask, causal, scale, window, alibi, softcap, sinks, backend)
+        return attention_with_probs_op(*inputs, backend)
     refuse_gradients(alibi=alibi, sinks=sinks)
-    out, probs = apply(_Attention, q, k, v, mask, causal, scale, window, alibi, softcap, sinks, True, backend)
-    return apply(WeightedSum, probs, v, None, backend, out.detach()), probs
+    out, probs = apply(_Attention, *inputs, True, backend)
+    return apply(WeightedSum, probs, without_padding(v, mask), None, backend, out.detach()), probs
 
 
 def key_mass(

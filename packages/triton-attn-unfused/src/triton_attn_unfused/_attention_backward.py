@@ -6,7 +6,7 @@ import torch
 
 from . import _formulas
 from ._checks import Mask, Sequences, check_logits, scale_or_default
-from ._formulas import CHUNK_STEP, matrix_part, query_chunks
+from ._formulas import CHUNK_STEP, matrix_part, query_chunks, without_padding
 from ._runtime.autograd import USE_REFERENCE
 from ._runtime.operation import operation
 from ._runtime.operators import Operators
@@ -68,7 +68,7 @@ def _gradients(call: tuple[Any, ...]) -> tuple[torch.Tensor, ...]:
     results, (for_q, for_k, for_v, for_mask) = attention_gradients_op(*call[:-1]), wanted
     q_grad, k_grad, v_grad, mask_grad = totals = [q.new_zeros(each.shape, dtype=torch.float32) for each in results]
     (batch, q_len, heads, dim), (_, k_len, kv_heads, _) = q.shape, k.shape
-    scale = scale_or_default(scale, dim)
+    scale, k, v = scale_or_default(scale, dim), without_padding(k, mask), without_padding(v, mask)
 
     def add_chunk(queries: slice, keys: slice) -> None:
         q_part, k_part, offset = q[:, queries], k[:, keys], queries.start - keys.start + k_len - q_len

@@ -78,6 +78,11 @@ def check_logits(
     check_mask(mask, shape, q.device)
     check_per_head("alibi", alibi, shape[1], q.device)
     check_per_head("sinks", sinks, shape[1], q.device)
+    check_logit_options(causal, window, softcap)
+    return shape
+
+
+def check_logit_options(causal: bool, window: int | None, softcap: float | None) -> None:
     check_bool("causal", causal)
     if window is not None:
         check_int("window", window, 1)
@@ -86,4 +91,3 @@ def check_logits(
     check_float("softcap", softcap)
     if softcap is not None and softcap < TINY_FLOAT32:
         raise ValueError(f"softcap must be positive in float32, or None for no cap, got {softcap}")
-    return shape

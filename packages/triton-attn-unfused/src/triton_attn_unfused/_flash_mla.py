@@ -7,13 +7,14 @@ from typing import Annotated
 
 import torch
 
+from ._caches import check_queries, check_stored
 from ._runtime.checks import check_bool, check_int
 from ._runtime.operation import operation
 from ._runtime.parameters import Batched, Cache, Free
 from ._runtime.plan import Result
 from ._runtime.row_formats import LATENT_DIM
 from ._sparse import FOR_GRADIENT, check_options
-from ._sparse_sources import Selected, Source, check_queries, check_source, check_stored, with_extra
+from ._sparse_sources import Selected, Source, check_source, with_extra
 
 
 def check_mla_sources(

@@ -4,7 +4,10 @@ from collections.abc import Iterator
 
 import torch
 
+from ._caches import Stored
 from ._checks import MAX_SINK, MAX_SOFTCAP, scale_or_default
+from ._runtime.torch_functions import read_rows
+from ._runtime.torch_row_formats import decoded_rows
 
 CHUNK_STEP = 16  # a chunk's keys start and end at multiples of this, where the kernels are fastest
 
@@ -22,6 +25,31 @@ def matrix_part(matrix: torch.Tensor, queries: slice, keys: slice) -> torch.Tens
     """A chunk's view of a tensor that broadcasts to `[batch, heads, q_len, k_len]`."""
     matrix = matrix[(None,) * (4 - matrix.ndim)]
     return matrix[:, :, queries if matrix.shape[2] > 1 else slice(None), keys if matrix.shape[3] > 1 else slice(None)]
+
+
+def cached_vectors(stored: Stored, slots: torch.Tensor) -> torch.Tensor:
+    """Those at `slots` `[queries, 1 or kv_heads, k]`, as `[queries, k, kv_heads, dim]` with zeros for padding."""
+    cache, paged = stored.cache, stored.paged
+    if stored.row is not None:
+        return decoded_rows(cache, slots.mT, stored.row, paged)[..., : stored.dim]
+    cache = cache if cache.ndim == 3 + paged else cache.unsqueeze(-2)
+    if slots.shape[1] == 1:
+        rows = read_rows(cache, slots[:, 0], paged)
+    else:
+        rows = torch.stack([read_rows(cache[..., head, :], slots[:, head], paged) for head in range(slots.shape[1])], 2)
+    vectors = rows.view(stored.fp8 or cache.dtype)[..., : stored.dim]
+    if stored.scale is None:
+        return vectors
+    return vectors.float() * torch.as_tensor(stored.scale, dtype=torch.float32, device=cache.device).reshape(-1, 1)
+
+
+def without_padding(vectors: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
+    """Keys or values with zeros for those that a padding mask hides, since a weight of zero would not hide NaN."""
+    if mask is None or any(mask.shape[axis] != 1 and mask.stride(axis) for axis in (-3, -2) if -axis <= mask.ndim):
+        return vectors
+    row = mask[(None,) * (4 - mask.ndim)][:, :1, :1]
+    hidden = ~row if row.dtype == torch.bool else row == -torch.inf
+    return vectors.masked_fill(hidden.permute(0, 3, 1, 2), 0) if row.numel() else vectors
 
 
 def grouped_matmul(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
@@ -43,6 +71,15 @@ def weighted_values(probs: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
 def distances(q_len: int, k_len: int, offset: int, device: torch.device) -> torch.Tensor:
     """`i - j` for each query and key, where the first query is at position `offset`."""
     return torch.arange(offset, offset + q_len, device=device)[:, None] - torch.arange(k_len, device=device)
+
+
+def biased(
+    logits: torch.Tensor, distance: torch.Tensor, alibi: torch.Tensor | None, softcap: float | None
+) -> torch.Tensor:
+    if softcap is not None:
+        softcap = min(softcap, MAX_SOFTCAP)
+        logits = softcap * torch.tanh(logits / softcap)
+    return logits if alibi is None else logits - alibi.float()[:, None, None] * distance.abs()
 
 
 def masked(
@@ -84,12 +121,7 @@ def probabilities(
 ) -> torch.Tensor:
     """In float32, for queries whose first is at position `offset`."""
     distance = distances(q.shape[1], k.shape[1], offset, q.device)
-    logits = scaled_products(q, k, scale)
-    if softcap is not None:
-        softcap = min(softcap, MAX_SOFTCAP)
-        logits = softcap * torch.tanh(logits / softcap)
-    if alibi is not None:
-        logits = logits - alibi.float()[:, None, None] * distance.abs()
+    logits = biased(scaled_products(q, k, scale), distance, alibi, softcap)
     return softmax_with_sinks(masked(logits, mask, distance if causal else None, window), sinks)
 
 

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 
 import torch
 
-from ._formulas import scaled_products, softmax_with_sinks, weighted_values
-from ._runtime.torch_functions import read_rows, real_slots
-from ._runtime.torch_row_formats import decoded_rows
-from ._sparse_sources import Source, Stored
+from ._formulas import cached_vectors, scaled_products, softmax_with_sinks, weighted_values
+from ._runtime.torch_functions import real_slots
+from ._sparse_sources import Source
 
 _CHUNK_ELEMENTS = 2**26  # how many values of selected rows are held at a time
 
@@ -23,22 +22,6 @@ def _counted_slots(source: Source) -> torch.Tensor:
     return torch.where(real, slots, -1)
 
 
-def _selected_vectors(stored: Stored, slots: torch.Tensor) -> torch.Tensor:
-    """`[queries, k, kv_heads, dim]`, with zeros for padding."""
-    cache, paged = stored.cache, stored.paged
-    if stored.row is not None:
-        return decoded_rows(cache, slots.mT, stored.row, paged)[..., : stored.dim]
-    cache = cache if cache.ndim == 3 + paged else cache.unsqueeze(-2)
-    if slots.shape[1] == 1:
-        rows = read_rows(cache, slots[:, 0], paged)
-    else:
-        rows = torch.stack([read_rows(cache[..., head, :], slots[:, head], paged) for head in range(slots.shape[1])], 2)
-    vectors = rows.view(stored.fp8 or cache.dtype)[..., : stored.dim]
-    if stored.scale is None:
-        return vectors
-    return vectors.float() * torch.as_tensor(stored.scale, dtype=torch.float32, device=cache.device).reshape(-1, 1)
-
-
 def sparse_chunks(
     q: torch.Tensor, sources: tuple[Source, ...], scale: float | None, sinks: torch.Tensor | None, one_by_one: bool
 ) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor, torch.Tensor]]:
@@ -50,10 +33,10 @@ def sparse_chunks(
     for chunk in (slice(first, first + step) for first in range(0, len(q) if heads else 0, step)):
         each_logits, each_values = [], []
         for source, slots in zip(sources, all_slots, strict=True):
-            products = scaled_products(q[chunk, None], _selected_vectors(source.keys, slots[chunk]), scale)
+            products = scaled_products(q[chunk, None], cached_vectors(source.keys, slots[chunk]), scale)
             is_padding = (slots[chunk] < 0).repeat_interleave(heads // slots.shape[1], 1)
             each_logits.append(products.masked_fill(is_padding[:, :, None], -torch.inf))
-            each_values.append(_selected_vectors(source.values, slots[chunk]).float())
+            each_values.append(cached_vectors(source.values, slots[chunk]).float())
         logits = torch.cat(each_logits, 3)
         probs = softmax_with_sinks(logits, sinks)
         yield chunk, weighted_values(probs, torch.cat(each_values, 1))[:, 0], logits, probs

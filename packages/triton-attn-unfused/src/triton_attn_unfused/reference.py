@@ -19,8 +19,11 @@ from ._formulas import (
     softmax_with_sinks,
     weighted_values,
     with_sink_column,
+    without_padding,
 )
 from ._merge import merge_op
+from ._paged import paged_attention_op, paged_call, paged_key_mass_op
+from ._paged_formulas import attend_to_contexts, paged_chunks
 from ._runtime.scales import Scale
 from ._runtime.torch_functions import deliver
 from ._sparse import sparse_attention_op, sparse_attention_with_probs_op
@@ -33,6 +36,8 @@ __all__ = [
     "attention_with_probs",
     "key_mass",
     "merge",
+    "paged_attention",
+    "paged_key_mass",
     "scores",
     "softmax",
     "sparse_attention",
@@ -68,10 +73,15 @@ def weighted_sum(probs: torch.Tensor, v: torch.Tensor, *, dtype: torch.dtype | N
 
 
 def _probability_chunks(
-    q: torch.Tensor, k: torch.Tensor, mask: torch.Tensor | None, causal: bool, window: int | None, **options: Any
+    q: torch.Tensor,
+    k: torch.Tensor,
+    mask: torch.Tensor | None,
+    causal: bool,
+    window: int | None,
+    **options: Any,
 ) -> Iterator[tuple[slice, torch.Tensor]]:
     """For a few queries at a time, the keys that they can see and their float32 probabilities."""
-    (batch, q_len, heads, _), k_len, k = q.shape, k.shape[1], k.float()
+    (batch, q_len, heads, _), k_len, k = q.shape, k.shape[1], without_padding(k, mask).float()
     longest_step = max(q_len, 1) if window is None else window + 128
     visible = k_len if window is None else min(k_len, window + longest_step)
     step = min(max(_DENSE_CHUNK_ELEMENTS // max(batch * heads * visible, 1), 16), longest_step)
@@ -98,6 +108,7 @@ def attention(
     alibi: torch.Tensor | None = None,
     softcap: float | None = None,
     sinks: torch.Tensor | None = None,
+    batch_invariant: bool = False,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """See `triton_attn_unfused.attention`."""
@@ -120,6 +131,7 @@ def attention_with_probs(
     alibi: torch.Tensor | None = None,
     softcap: float | None = None,
     sinks: torch.Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """See `triton_attn_unfused.attention_with_probs`."""
     chunks = _probability_chunks(q, k, mask, causal, window, scale=scale, alibi=alibi, softcap=softcap, sinks=sinks)
@@ -150,6 +162,66 @@ def key_mass(
     """See `triton_attn_unfused.key_mass`."""
     chunks = _probability_chunks(q, k, mask, causal, window, scale=scale, alibi=alibi, softcap=softcap, sinks=sinks)
     return reduce(torch.add, (_for_all_keys(probs.sum(2), keys, k.shape[1]) for keys, probs in chunks))
+
+
+@paged_attention_op.reference
+def paged_attention(
+    q: torch.Tensor,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    page_table: torch.Tensor,
+    context_lens: torch.Tensor,
+    *,
+    cu_seqlens: torch.Tensor | None = None,
+    causal: bool = True,
+    scale: float | None = None,
+    window: int | None = None,
+    alibi: torch.Tensor | None = None,
+    softcap: float | None = None,
+    sinks: torch.Tensor | None = None,
+    format: str | None = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+    cache_dtype: torch.dtype | None = None,
+    batch_invariant: bool = False,
+    out: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """See `triton_attn_unfused.paged_attention`."""
+    call = paged_call(
+        q, k_cache, page_table, context_lens, cu_seqlens, format, k_scale, cache_dtype, (v_cache, v_scale),
+        causal=causal, scale=scale, window=window, alibi=alibi, softcap=softcap, sinks=sinks,
+        batch_invariant=batch_invariant,
+    )  # fmt: skip
+    return attend_to_contexts(call, out)
+
+
+@paged_key_mass_op.reference
+def paged_key_mass(
+    q: torch.Tensor,
+    k_cache: torch.Tensor,
+    page_table: torch.Tensor,
+    context_lens: torch.Tensor,
+    *,
+    cu_seqlens: torch.Tensor | None = None,
+    causal: bool = True,
+    scale: float | None = None,
+    window: int | None = None,
+    alibi: torch.Tensor | None = None,
+    softcap: float | None = None,
+    sinks: torch.Tensor | None = None,
+    format: str | None = None,
+    k_scale: Scale = None,
+    cache_dtype: torch.dtype | None = None,
+) -> torch.Tensor:
+    """See `triton_attn_unfused.paged_key_mass`."""
+    call = paged_call(
+        q, k_cache, page_table, context_lens, cu_seqlens, format, k_scale, cache_dtype,
+        causal=causal, scale=scale, window=window, alibi=alibi, softcap=softcap, sinks=sinks,
+    )  # fmt: skip
+    mass = q.new_zeros(len(context_lens), q.shape[1], call.requests.capacity(call.keys), dtype=torch.float32)
+    for chunk in paged_chunks(call):
+        mass[chunk.request, :, chunk.positions] += softmax_with_sinks(chunk.logits, sinks)[0].sum(1)
+    return mass
 
 
 @sparse_attention_op.reference

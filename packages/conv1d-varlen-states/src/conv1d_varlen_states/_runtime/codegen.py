@@ -26,7 +26,7 @@ from .layout import (
     tensor_layouts,
 )
 from .parameters import Call, Declaration, is_differentiable
-from .plan import Fill, Launch, Plan, Ref, leaves
+from .plan import Descriptor, Fill, Launch, Plan, Ref, leaves
 from .sizes import OPERATIONS, Size
 
 Runner = Callable[[Call], Any]
@@ -92,6 +92,9 @@ class _Expressions:
         """With `addresses`, as the C launcher takes it. Given a tensor, that would ask the driver about it."""
         if not any(isinstance(each, (Size, Ref)) for each in leaves(argument)):
             return self.constant(argument.value if addresses and isinstance(argument, tl.constexpr) else argument)
+        if isinstance(argument, Descriptor) and addresses:
+            sizes = (self.argument(part, scope, addresses) for part in (argument.shape, argument.strides))
+            return f"{self.constant(launch.BareDescriptor)}({argument.base.name}, {', '.join(sizes)})"
         if isinstance(argument, tuple):
             members = "".join(f"{self.argument(member, scope, addresses)}, " for member in argument)
             named = hasattr(argument, "_fields") and not addresses

@@ -46,6 +46,21 @@ class Ref:
         return self.name if self.view is None else f"{self.name} as {self.view}"
 
 
+class Descriptor(NamedTuple):
+    """A TMA descriptor, which a Gluon kernel takes as a parameter of its own. It is encoded anew for each call."""
+
+    base: Any  # a tensor, which must start on a 16-byte boundary
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    BLOCK: tuple[int, ...]  # what one copy moves
+    LAYOUT: Any  # of that block in shared memory
+
+    def for_triton(self) -> Any:
+        from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+        return TensorDescriptor(self.base, list(self.shape), list(self.strides), list(self.BLOCK), self.LAYOUT)
+
+
 def scratch(name: str, elements: int, dtype: torch.dtype) -> Ref:
     """Memory for passing data between launches. It is new in each call, since streams could not share it."""
     return Ref(name, dtype, scratch=Result(name, (elements,), dtype))

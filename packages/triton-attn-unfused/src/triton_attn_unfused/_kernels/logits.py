@@ -1,4 +1,4 @@
-"""The rules that turn `q . k` into logits and logits into probabilities, for every dense kernel.
+"""The rules that turn `q . k` into logits and logits into probabilities, for dense and paged kernels.
 
 For key j and a query at position i: `logit = softcap * tanh(scale * q . k / softcap) - slope * |i - j| + mask`, and
 -inf outside `i - window < j <= i`. An option that is None costs nothing.
@@ -9,12 +9,15 @@ and scaled for free on their way into `exp2`.
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+from .._checks import MAX_SOFTCAP, scale_or_default
 from .._runtime.device_functions import INTERPRETED, LEAST_FLOAT32, LOG2_E, runtime_range
-from .matrices import in_key_order, key_order
+from .._runtime.sizes import minimum
+from .matrices import in_key_order
 
 # A row's maximum starts here and not at -inf, so that a row with nothing to attend has weights of zero and not NaN.
 LOWEST_MAX = LEAST_FLOAT32
@@ -26,15 +29,31 @@ class LogitRows(NamedTuple):
 
     k_len: Any
     position: Any
-    lowest: Any  # of the positions
+    last_key: Any  # that `causal` lets each row see
+    lowest: Any  # of those
     highest: Any
     slope: Any
+    start: Any  # of the keys that any row can see
+    end: Any
     mask_ptr: Any  # to each row, or to one for all
     mask_exists: Any
     unmasked_start: Any  # of a range of keys that a padding mask leaves alone
     unmasked_end: Any
-    start: Any  # of the keys that any row can see
-    end: Any
+
+
+def logit_options(
+    dim: int,
+    scale: float | None,
+    alibi: torch.Tensor | None,
+    softcap: float | None,
+    mask: torch.Tensor | None = None,
+) -> dict[str, Any]:
+    """The fields `scale`, `unit` and `softcap` of a kernel's problem."""
+    scale = scale_or_default(scale, dim)
+    only_scaled = alibi is None and softcap is None and (mask is None or mask.dtype == torch.bool)
+    if only_scaled and (scale > 1e-30) & (scale < 1e30):
+        return {"scale": None, "unit": scale, "softcap": None}
+    return {"scale": scale, "unit": 1.0, "softcap": None if softcap is None else minimum(softcap, MAX_SOFTCAP)}
 
 
 @triton.jit
@@ -47,12 +66,19 @@ def _tanh(x):
 
 
 @triton.jit
-def masked(logits, first, row_ptr, row_exists, k_len, key_stride, RUN: tl.constexpr):
+def is_kept(mask):
+    return mask.to(tl.float32) != float("-inf") if mask.dtype.is_floating() else mask != 0
+
+
+@triton.jit
+def masked(logits, first, row_ptr, row_exists, k_len, key_stride, RUN: tl.constexpr, HIDES_NAN: tl.constexpr = False):
     """Apply a boolean or additive mask. `row_ptr` has a pointer for each row, or one for all."""
     key = first + tl.arange(0, logits.shape[1])
     pointers = row_ptr[:, None] + key.to(tl.int64)[None, :] * key_stride
     mask = in_key_order(tl.load(pointers, mask=row_exists[:, None] & (key < k_len)[None, :], other=0), RUN)
     if mask.dtype.is_floating():
+        if HIDES_NAN:
+            logits = tl.where(is_kept(mask), logits, 0.0)
         logits += mask.to(tl.float32)
     else:
         logits = tl.where(mask != 0, logits, float("-inf"))
@@ -60,16 +86,15 @@ def masked(logits, first, row_ptr, row_exists, k_len, key_stride, RUN: tl.conste
 
 
 @triton.jit
-def bounded(logits, first, position, k_len, window, CAUSAL: tl.constexpr, RUN: tl.constexpr):
-    """Give -inf to keys, counted from `first`, that are past the end or that `causal` or `window` rule out."""
-    column = key_order(logits.shape[1], RUN)[None, :]
+def bounded(logits, first, column, last_key, k_len, window, CAUSAL: tl.constexpr):
+    """Give -inf to the keys `first + column` that are past the end, or that `causal` or `window` rule out."""
     if CAUSAL:  # no query lies past the last key
-        level = (position - first)[:, None]
-        visible = column <= level
+        level = (last_key - first)[:, None]
+        visible = column[None, :] <= level
         if window is not None:
-            visible &= column > level - window
+            visible &= column[None, :] > level - window
     else:
-        visible = column < k_len - first
+        visible = column[None, :] < k_len - first
     return tl.where(visible, logits, float("-inf"))
 
 
@@ -110,8 +135,8 @@ def unpadded_keys(row_ptr, stride, start, end, k_len, KEYS: tl.constexpr):
 
 
 @triton.jit
-def logits_of(products, first, rows, problem, RUN: tl.constexpr, CONFIG: tl.constexpr):
-    """The logits of a tile of `q . k` for the keys from `first`, in `key_order`."""
+def logits_of(products, first, column, rows, problem, CONFIG: tl.constexpr, RUN: tl.constexpr = 2):
+    """The logits of a tile of `q . k` for the keys `first + column`. `column` is the `key_order` of RUN."""
     KEYS: tl.constexpr = products.shape[1]
     logits = products
     if problem.scale is not None:
@@ -120,20 +145,19 @@ def logits_of(products, first, rows, problem, RUN: tl.constexpr, CONFIG: tl.cons
         logits = problem.softcap * _tanh(logits * (1 / problem.softcap))
     if problem.alibi is not None:
         # Small differences stay exact, however long the context.
-        distance = (rows.position - first).to(tl.float32)[:, None] - key_order(KEYS, RUN).to(tl.float32)[None, :]
+        distance = (rows.position - first).to(tl.float32)[:, None] - column.to(tl.float32)[None, :]
         logits -= rows.slope[:, None] * tl.abs(distance)
-    if CONFIG.padding:
-        if (first < rows.unmasked_start) | (first + KEYS > rows.unmasked_end):
-            logits = masked(logits, first, rows.mask_ptr, rows.mask_exists, rows.k_len, problem.mask.key_stride, RUN)
-    elif problem.mask is not None:
-        logits = masked(logits, first, rows.mask_ptr, rows.mask_exists, rows.k_len, problem.mask.key_stride, RUN)
+    if problem.mask is not None:
+        mask_ptr, stride = rows.mask_ptr, problem.mask.key_stride
+        if not CONFIG.scans_mask or (first < rows.unmasked_start) | (first + KEYS > rows.unmasked_end):
+            logits = masked(logits, first, mask_ptr, rows.mask_exists, rows.k_len, stride, RUN, CONFIG.padding)
     if CONFIG.causal or not CONFIG.whole_tiles:
         # Most tiles lie within every row's bounds.
         on_an_edge = first + KEYS > (rows.lowest + 1 if CONFIG.causal else rows.k_len)
         if problem.window is not None:
             on_an_edge |= first <= rows.highest - problem.window
         if on_an_edge:
-            logits = bounded(logits, first, rows.position, rows.k_len, problem.window, CONFIG.causal, RUN)
+            logits = bounded(logits, first, column, rows.last_key, rows.k_len, problem.window, CONFIG.causal)
     return logits
 
 
@@ -141,6 +165,13 @@ def logits_of(products, first, rows, problem, RUN: tl.constexpr, CONFIG: tl.cons
 def weight_of(logit, row_max, unit):
     """`exp(logit - row_max)`. Subtracting first keeps it right for huge logits, where one fused step would overflow."""
     return tl.exp2((logit - row_max) * (unit * LOG2_E))
+
+
+@triton.jit
+def softmax_step(logits, row_max, unit):
+    """One tile of an online softmax: the new maximum, the tile's weights, and the factor for all earlier sums."""
+    new_max = tl.maximum(row_max, tl.max(logits, 1))
+    return new_max, weight_of(logits, new_max[:, None], unit), weight_of(row_max, new_max, unit)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Tiles and splits, except sparse attention's. Hopper's were measured; others are the largest that fit."""
+"""Tiles and splits, except for kernels that read a cache. Hopper's were measured; others are the largest that fit."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ from .._runtime.gpu import MIN_DOT, TRITON_RELEASE, cuda_arch, multiprocessors, 
 from .._runtime.sizes import ceil_div, maximum, minimum, power_of_two_above
 
 WIDEST_SWIZZLE = 64  # in 16-bit elements
+LARGE_BATCH = 2**20  # with `batch_invariant`, every batch gets the tile of this one, and is not split
 
 
 class Tile(NamedTuple):
@@ -64,11 +65,11 @@ HOPPER_SCORES_TILE = Tile(128, 64, 8, 4)  # with no values to keep, there is roo
 SCORES_WAVES, MAX_SCORES_SPLIT_KEYS = 8, 2048
 
 
-def vector_blocks(q: torch.Tensor, v_dim: int) -> tuple[int, int]:
+def vector_blocks(q: torch.Tensor, v_dim: int, batch_invariant: bool = False) -> tuple[int, int]:
     """How many elements of a key, and of a value, a tile holds."""
     dim, size = q.shape[3], q.element_size()
     # PyTorch sums a lone float32 query's products as a tree. Only short chunks are about as exact.
-    is_lone = size == 4 and BLOCK_BYTES // 2 < dim * size <= BLOCK_BYTES and q.shape[1] == 1
+    is_lone = size == 4 and BLOCK_BYTES // 2 < dim * size <= BLOCK_BYTES and not batch_invariant and q.shape[1] == 1
     block = dim_block(dim, (BLOCK_BYTES if dim * size <= BLOCK_BYTES and not is_lone else CHUNK_BYTES) // size)
     return block, dim_block(v_dim, BLOCK_BYTES // size)
 

@@ -23,6 +23,15 @@ class Heads(NamedTuple):
     dim_stride: int
 
 
+class QueryHeads(NamedTuple):
+    """A tensor `[queries, heads, dim]`."""
+
+    ptr: Any
+    query_stride: int
+    head_stride: int
+    dim_stride: int
+
+
 class Vectors(NamedTuple):
     """One side of `dot_vectors`."""
 

@@ -42,12 +42,13 @@ def key_mass_kernel(problem, stats_ptr, mass_ptr, CONFIG: tl.constexpr, OVERLAP:
         mask_ptr, lowest = 0, first_query + problem.offset
         if problem.mask is not None:
             mask_ptr = row_pointers(problem.mask, batch, head, query, CONFIG.align)
+        position = lowest + tl.arange(0, ROWS)
         rows = LogitRows(
-            k_len=k_len, position=lowest + tl.arange(0, ROWS), lowest=lowest, highest=lowest + ROWS - 1, slope=slope,
-            mask_ptr=mask_ptr, mask_exists=exists, unmasked_start=0, unmasked_end=0, start=0, end=k_len,
+            k_len=k_len, position=position, last_key=position, lowest=lowest, highest=lowest + ROWS - 1, slope=slope,
+            start=0, end=k_len, mask_ptr=mask_ptr, mask_exists=exists, unmasked_start=0, unmasked_end=0,
         )  # fmt: skip
         queries = Vectors(q_ptr + query * problem.q.seq_stride, exists, problem.q.dim_stride, None)
         products = dot_vectors(queries, keys, CONFIG.dim, CONFIG.dim_block, CONFIG.precision)
-        logits = logits_of(products, first, rows, problem, 2, CONFIG)
+        logits = logits_of(products, first, tl.arange(0, KEYS), rows, problem, CONFIG)
         mass += weight_of(logits, row_max[:, None], problem.unit) * factor[:, None]
     tl.store(mass_ptr + head_index * k_len + key, tl.sum(mass, 0), mask=key < k_len)

@@ -5,8 +5,8 @@ import triton.language as tl
 
 from ..._runtime.device_functions import LOG2_E, runtime_range
 from ..._runtime.gpu import TRITON_RELEASE
-from ..logits import LOWEST_MAX, logits_of, normaliser, weight_of
-from ..matrices import key_tile, store_tile
+from ..logits import LOWEST_MAX, is_kept, logits_of, normaliser, softmax_step
+from ..matrices import key_order, key_tile, store_tile
 from ..vectors import Vectors, beyond, dot, dot_vectors, load_vectors
 
 # Weights that sum to within this range neither overflowed nor lost anything that counts.
@@ -20,12 +20,25 @@ def _tile_of_logits(first, problem, tile, rows, KEYS: tl.constexpr, RUN: tl.cons
     queries = Vectors(tile.q_ptr, tile.exists, problem.q.dim_stride, tile.q)
     keys = Vectors(key_ptr, exists, problem.k.dim_stride, None)
     products = dot_vectors(queries, keys, CONFIG.dim, CONFIG.dim_block, CONFIG.precision)
-    return logits_of(products, first, rows, problem, RUN, CONFIG)
+    return logits_of(products, first, key_order(KEYS, RUN), rows, problem, CONFIG, RUN)
 
 
 @triton.jit
-def _tile_of_values(first, problem, tile, k_len, RUN: tl.constexpr, CONFIG: tl.constexpr):
+def _load_padding(first, problem, tile, k_len, RUN: tl.constexpr, CONFIG: tl.constexpr):
+    """A tile of a padding mask. A loop reads it one tile ahead, so that its values can still be read ahead."""
+    padding = 0
+    if CONFIG.padding and CONFIG.v_dim:
+        row_ptr = problem.mask.ptr + tile.batch * problem.mask.batch_stride
+        mask_ptr, exists = key_tile(row_ptr, problem.mask.key_stride, first, k_len, CONFIG.keys, RUN, False)
+        padding = tl.load(mask_ptr, mask=exists, other=0)
+    return padding
+
+
+@triton.jit
+def _tile_of_values(first, problem, tile, k_len, padding, RUN: tl.constexpr, CONFIG: tl.constexpr):
     value_ptr, exists = key_tile(tile.v_ptr, problem.v.seq_stride, first, k_len, CONFIG.keys, RUN, CONFIG.whole_tiles)
+    if CONFIG.padding:  # a weight of zero would not hide NaN
+        exists &= is_kept(padding)
     return load_vectors(value_ptr, exists, tile.first_column, problem.v.dim_stride, CONFIG.v_dim, CONFIG.v_block)
 
 
@@ -40,19 +53,19 @@ def online_softmax(start, end, problem, tile, rows, WEIGH_VALUES: tl.constexpr, 
     """Each row's largest logit, and against it the sum of its weights and their weighted sum of values."""
     row_max, row_sums = tl.full([CONFIG.rows], LOWEST_MAX, tl.float32), tl.zeros([CONFIG.rows, 4], tl.float32)
     acc = tl.zeros([CONFIG.rows, CONFIG.v_block], tl.float32)
+    padding = _load_padding(start, problem, tile, rows.k_len, CONFIG.mask_run, CONFIG)
     for done in runtime_range(0, beyond(0, end - start), CONFIG.keys, num_stages=CONFIG.stages):
         first = start + done
         logits = _tile_of_logits(first, problem, tile, rows, CONFIG.keys, CONFIG.mask_run, CONFIG)
-        new_max = tl.maximum(row_max, tl.max(logits, 1))
-        weights = weight_of(logits, new_max[:, None], problem.unit)
-        rescale = weight_of(row_max, new_max, problem.unit)[:, None]
-        per_thread = rescale
+        row_max, weights, rescale = softmax_step(logits, row_max, problem.unit)
+        per_thread = rescale[:, None]
         if _BEFORE_3_6:  # the same values, reshaped as the sums are, or they would pass through shared memory
-            per_thread = tl.max(tl.max(_by_thread(tl.broadcast_to(rescale, CONFIG.rows, CONFIG.keys)), 3), 1)
-        row_max, row_sums = new_max, row_sums * per_thread + tl.sum(tl.sum(_by_thread(weights), 3), 1)
+            per_thread = tl.max(tl.max(_by_thread(tl.broadcast_to(per_thread, CONFIG.rows, CONFIG.keys)), 3), 1)
+        row_sums = row_sums * per_thread + tl.sum(tl.sum(_by_thread(weights), 3), 1)
         if WEIGH_VALUES and CONFIG.v_dim:
-            values = _tile_of_values(first, problem, tile, rows.k_len, CONFIG.mask_run, CONFIG)
-            acc = dot(weights, values, acc * rescale, CONFIG.precision)
+            values = _tile_of_values(first, problem, tile, rows.k_len, padding, CONFIG.mask_run, CONFIG)
+            padding = _load_padding(first + CONFIG.keys, problem, tile, rows.k_len, CONFIG.mask_run, CONFIG)
+            acc = dot(weights, values, acc * rescale[:, None], CONFIG.precision)
     return row_max, tl.sum(row_sums, 1), acc
 
 
@@ -97,6 +110,7 @@ def write_probs(low, high, probs_ptr, problem, tile, rows, row_max, factor, max_
     start, end = tl.minimum(tl.maximum(rows.start, low), high), tl.minimum(tl.maximum(rows.end, low), high)
     offsets, acc = tile.row * rows.k_len, tl.zeros([CONFIG.rows, CONFIG.v_block], tl.float32)
     log_factor = tl.log2(factor)[:, None] + CONFIG.boost
+    padding = _load_padding(start, problem, tile, rows.k_len, CONFIG.probs_run, CONFIG)
     for done in runtime_range(0, end - start, CONFIG.keys, num_stages=CONFIG.stages):
         first = tl.multiple_of(start + done, CONFIG.keys)
         logits = _tile_of_logits(first, problem, tile, rows, CONFIG.keys, CONFIG.probs_run, CONFIG)
@@ -107,14 +121,15 @@ def write_probs(low, high, probs_ptr, problem, tile, rows, row_max, factor, max_
         else:  # one instruction fewer, and exact enough
             probs = tl.exp2(logits * (problem.unit * LOG2_E) + log_factor)
         if CONFIG.v_dim:
-            values = _tile_of_values(first, problem, tile, rows.k_len, CONFIG.probs_run, CONFIG)
+            values = _tile_of_values(first, problem, tile, rows.k_len, padding, CONFIG.probs_run, CONFIG)
+            padding = _load_padding(first + CONFIG.keys, problem, tile, rows.k_len, CONFIG.probs_run, CONFIG)
             acc = dot(probs, values, acc, CONFIG.precision)
         if CONFIG.boost:
             probs *= 0.5**CONFIG.boost
         store_tile(probs_ptr, offsets, tile.is_owned, first, rows.k_len, probs, CONFIG.probs_run, CONFIG.align)
     acc *= 0.5**CONFIG.boost
-    if problem.window is not None or CONFIG.padding:
+    if problem.window is not None or CONFIG.scans_mask:
         _write_zeros(low, start, probs_ptr, tile, rows.k_len, CONFIG)
-    if CONFIG.causal or CONFIG.padding:
+    if CONFIG.causal or CONFIG.scans_mask:
         _write_zeros(end, high, probs_ptr, tile, rows.k_len, CONFIG)
     return acc

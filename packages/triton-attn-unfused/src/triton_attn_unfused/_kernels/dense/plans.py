@@ -22,6 +22,7 @@ from .attention import (
     row_stats_kernel,
 )
 from .key_mass import key_mass_kernel
+from .warp_group_plan import warp_group_launch
 
 
 def _new_stats(call: DenseCall) -> Ref:
@@ -67,6 +68,8 @@ def _plan_probs(call: DenseCall, out: torch.Tensor | None, probs: torch.Tensor) 
 @attention_op.plan
 def plan_attention(out: torch.Tensor, **inputs: Any) -> list[Launch]:
     call = DenseCall(**inputs)
+    if launch := warp_group_launch(call, out):
+        return [launch]
     if call.splits is None:
         return [call.launch(attention_kernel, reads_values=True, out=heads_group(out))]
     return _split_and_merge(call, call.splits, out, None)
@@ -74,7 +77,8 @@ def plan_attention(out: torch.Tensor, **inputs: Any) -> list[Launch]:
 
 @attention_with_probs_op.plan
 def plan_attention_with_probs(out: torch.Tensor, probs: torch.Tensor, **inputs: Any) -> list[Launch]:
-    return _plan_probs(DenseCall(**inputs), out, probs)
+    call = DenseCall(**inputs)
+    return [launch] if (launch := warp_group_launch(call, out, probs)) else _plan_probs(call, out, probs)
 
 
 @probabilities_op.plan
@@ -101,6 +105,7 @@ def plan_key_mass(mass: torch.Tensor, **inputs: Any) -> list[Launch]:
         stages=tile.num_stages,
         precision=dot_precision(call.q),
         whole_tiles=True,  # a key past the end is never stored, so it needs no bound
+        padding=call.padding,
     )
     add_up = Launch(
         key_mass_kernel,

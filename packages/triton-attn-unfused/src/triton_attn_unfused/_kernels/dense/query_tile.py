@@ -54,7 +54,7 @@ def logit_rows(problem, tile, CONFIG: tl.constexpr):
     slope, mask_ptr, mask_exists, unmasked_start, unmasked_end = 0, 0, tile.exists, 0, 0
     if problem.alibi is not None:
         slope = tl.load(problem.alibi.ptr + tile.head * problem.alibi.stride).to(tl.float32)
-    if CONFIG.padding:
+    if CONFIG.scans_mask:
         mask_ptr = problem.mask.ptr + tile.batch * aligned(problem.mask.batch_stride, CONFIG.align)
         start, end, unmasked_start, unmasked_end = unpadded_keys(
             mask_ptr, problem.mask.key_stride, start, end, k_len, CONFIG.first_keys
@@ -63,8 +63,9 @@ def logit_rows(problem, tile, CONFIG: tl.constexpr):
     elif problem.mask is not None:
         mask_ptr = row_pointers(problem.mask, tile.batch, tile.head, tile.query, CONFIG.align)
     return LogitRows(
-        k_len, position, lowest, highest, slope, mask_ptr, mask_exists, unmasked_start, unmasked_end, start, end
-    )
+        k_len, position, position, lowest, highest, slope, start, end, mask_ptr, mask_exists, unmasked_start,
+        unmasked_end,
+    )  # fmt: skip
 
 
 @triton.jit

@@ -11,22 +11,30 @@ import triton.language as tl
 from ..._runtime.device_functions import LOG2_E, Vector, aligned, rounded_to, runtime_range, wait_for_earlier_kernels
 from ..._runtime.device_scales import head_scales
 from ..._runtime.plan import Unspecialized
+from ..cache_rows import (
+    RowCache,
+    chunk_products,
+    chunk_zeros,
+    decode_rows,
+    load_chunks,
+    load_rows,
+    names_a_row,
+    prefetch_rows,
+)
 from ..partials import ROW_MAX, ROW_SUM, WIDTH_STEP
-from ..vectors import beyond, dot, finite_or_zero, store_vectors
-from .merge import LARGEST, TILE_MAXIMA, QueryHeads
-from .rows import RowCache, decode_rows, load_chunks, load_rows, prefetch_rows
+from ..statistics import load_sinks, normalizer_of, store_statistics
+from ..vectors import QueryHeads, beyond, dot, finite_or_zero, store_vectors
+from .merge import LARGEST, TILE_MAXIMA
 from .slots import (
     SCANNED_TILES,
     Selection,
     end_of_real_slots,
     load_count,
     load_slots,
-    names_a_row,
     probs_columns,
     slots_of,
     split_bounds,
 )
-from .statistics import load_sinks, normalizer_of, store_statistics
 
 
 class SourceGroup(NamedTuple):
@@ -89,26 +97,11 @@ def _own_rows(problem, CONFIG: tl.constexpr):
 
 
 @triton.jit
-def _zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """`tl.zeros` refuses an item of a tuple as a size."""
-    return tl.zeros([ROWS, COLUMNS], tl.float32)
-
-
-@triton.jit
 def _logits(q, keys, real, scale, always, PRECISION: tl.constexpr):
-    ROWS: tl.constexpr = q[0].shape[0]
-    logits = _zeros(ROWS, real.shape[0])
-    if ROWS < 64:
-        for i in tl.static_range(len(q)):
-            logits = dot(q[i], tl.trans(keys[i]), logits, PRECISION)
-        logits = tl.where(real[None, :], logits * scale, float("-inf"))
-    else:
-        # Where Triton 3.6 sees one wgmma feed another, both warp groups compute all of the first. Scaling each chunk
-        # apart, and a branch that is always taken, keep that from it.
-        for i in tl.static_range(len(q)):
-            logits += dot(q[i], tl.trans(keys[i]), _zeros(ROWS, real.shape[0]), PRECISION) * scale
-        if always:
-            logits = tl.where(real[None, :], logits, float("-inf"))
+    TWO_WARP_GROUPS: tl.constexpr = q[0].shape[0] >= 64
+    logits = chunk_products(q, keys, scale, TWO_WARP_GROUPS, PRECISION)
+    if not TWO_WARP_GROUPS or always:
+        logits = tl.where(real[None, :], logits, float("-inf"))
     return logits
 
 
@@ -190,11 +183,11 @@ def _online_softmax(problem, rows, probs_ptr, partial_ptr, CONFIG: tl.constexpr)
     q_ptr = problem.q.ptr + rows.query * problem.q.query_stride + rows.head * problem.q.head_stride
     q, sums = load_chunks(q_ptr, rows.exists, problem.q.dim_stride, problem.sources.main.k_cache.DIM, CONFIG.widths), ()
     for i in tl.static_range(len(CONFIG.v_widths)):
-        sums += (_zeros(CONFIG.rows, CONFIG.v_widths[i]),)
+        sums += (chunk_zeros(CONFIG.rows, CONFIG.v_widths[i]),)
     # Summing weights across a tile takes barriers, so the short tiles that are read ahead leave it to the end.
     sums += (
         tl.full([CONFIG.rows], float("-inf"), tl.float32),
-        _zeros(CONFIG.rows, CONFIG.keys if CONFIG.read_ahead else 1),
+        chunk_zeros(CONFIG.rows, CONFIG.keys if CONFIG.read_ahead else 1),
     )
     for i in tl.static_range(problem.sources.COUNT):
         sums = _add_source(problem, problem.sources[i], rows, q, sums, probs_ptr, partial_ptr, CONFIG)

@@ -11,19 +11,10 @@ import triton.language as tl
 from ..._runtime.device_functions import aligned, rounded_to, runtime_range, wait_for_earlier_kernels
 from ..._runtime.plan import Unspecialized
 from ..partials import WIDTH_STEP, merged
-from .statistics import load_sinks, normalizer_of, store_statistics
+from ..statistics import load_sinks, normalizer_of, store_statistics
 
 LARGEST = TILE_MAXIMA = tl.constexpr(2)  # their place after the sum of values
 _PROBS_TILE = tl.constexpr(1024)
-
-
-class QueryHeads(NamedTuple):
-    """A tensor `[queries, heads, dim]`."""
-
-    ptr: Any
-    query_stride: int
-    head_stride: int
-    dim_stride: int
 
 
 class Partials(NamedTuple):

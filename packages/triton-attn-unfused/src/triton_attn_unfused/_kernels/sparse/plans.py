@@ -5,25 +5,24 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import triton.language as tl
 
 from ..._checks import scale_or_default
 from ..._flash_mla import check_mla_sources, flash_mla_op
 from ..._runtime.device_fp8 import fp8_format
 from ..._runtime.device_functions import indices_group, vector
-from ..._runtime.device_pages import pages_of
-from ..._runtime.device_row_formats import formatted_pages
-from ..._runtime.device_scales import scaling_of
-from ..._runtime.gpu import is_seen_aligned, runs_gluon
-from ..._runtime.plan import Launch, pointer, scratch
+from ..._runtime.gpu import runs_gluon
+from ..._runtime.plan import Launch, scratch
 from ..._runtime.row_formats import LATENT_DIM, ROPE_DIM
 from ..._runtime.sizes import ceil_div, maximum
 from ..._sparse import sparse_attention_op, sparse_attention_with_probs_op
-from ..._sparse_sources import Source, Stored, check_sources
+from ..._sparse_sources import Source, check_sources
+from ..cache_rows import moves_in_vectors, row_cache, values_lie_in_keys
+from ..cache_tiles import Tiling, key_and_value_widths, tiling_for
 from ..partials import partial_width
 from ..precision import dot_precision
-from ..tiles import merge_tile
-from ..vectors import group_size
+from ..statistics import Statistics
+from ..tiles import LARGE_BATCH, merge_tile
+from ..vectors import QueryHeads, group_size
 from .attention import (
     Config,
     Problem,
@@ -33,47 +32,19 @@ from .attention import (
     sparse_split_kernel,
     sparse_split_probs_kernel,
 )
-from .merge import Partials, QueryHeads, sparse_merge_kernel, sparse_merge_probs_kernel
-from .rows import RowCache
+from .merge import Partials, sparse_merge_kernel, sparse_merge_probs_kernel
 from .slots import Selection
-from .statistics import Statistics
 from .tiles import (
-    LARGE_BATCH,
     MERGE_SPLITS,
     HopperConfig,
-    Tiling,
-    chunk_widths,
     hopper_config,
     hopper_programs,
     split_size,
-    tiling_for,
 )
 
 
-def _row_cache(stored: Stored) -> RowCache:
-    cache, paged, row = stored.cache, stored.paged, stored.row
-    if row is not None:
-        return RowCache(pointer(cache, tl.uint8), 0, 1, formatted_pages(cache, row, paged), None, row, stored.dim)
-    return RowCache(
-        ptr=pointer(cache, stored.fp8 and tl.uint8),
-        head_stride=cache.stride(-2) if stored.kv_heads > 1 else 0,
-        dim_stride=cache.stride(-1),
-        pages=pages_of(cache, paged),
-        scaling=scaling_of(stored.scale, cache, stored.fp8),
-        ROW=None,
-        DIM=stored.dim,
-    )
-
-
 def _values_lie_in_keys(source: Source) -> bool:
-    def layout(stored: Stored) -> tuple[Any, ...]:
-        rows = _row_cache(stored)
-        return stored.fp8, rows.head_stride, rows.dim_stride, rows.pages.SLOT_STRIDE, rows.pages.PAGE_GAP
-
-    keys, values = source.keys, source.values
-    return bool(
-        layout(keys) == layout(values) and values.dim <= keys.dim and keys.cache.data_ptr() == values.cache.data_ptr()
-    )
+    return values_lie_in_keys(source.keys, source.values)
 
 
 def _source_group(source: Source, start: int) -> SourceGroup:
@@ -88,7 +59,7 @@ def _source_group(source: Source, start: int) -> SourceGroup:
         counts=indices_group(source.counts),
         queries_per_count=source.queries_per_count,
     )
-    return SourceGroup(_row_cache(source.keys), _row_cache(source.values), selection, _values_lie_in_keys(source))
+    return SourceGroup(row_cache(source.keys), row_cache(source.values), selection, _values_lie_in_keys(source))
 
 
 def _suits_hopper(q: torch.Tensor, source: Source, out: torch.Tensor) -> bool:
@@ -96,22 +67,19 @@ def _suits_hopper(q: torch.Tensor, source: Source, out: torch.Tensor) -> bool:
     is_mla = q.element_size() == 2 and q.shape[2] in (LATENT_DIM, LATENT_DIM + ROPE_DIM) and out.shape[2] == LATENT_DIM
     if not (runs_gluon(q.device) and is_mla and source.keys.scale is None and _values_lie_in_keys(source)):
         return False
-    rows = _row_cache(source.keys)
-    starts = (q.data_ptr(), *q.stride()[:2], source.keys.cache.data_ptr(), rows.head_stride)
-    is_contiguous = q.stride(2) == rows.dim_stride == out.stride(2) == 1
-    return is_contiguous and all(map(is_seen_aligned, (*starts, rows.pages.SLOT_STRIDE, rows.pages.PAGE_GAP)))
+    return out.stride(2) == 1 and moves_in_vectors(q, source.keys)
 
 
 def _portable_config(q: torch.Tensor, sources: tuple[Source, ...], tiling: Tiling, group: int) -> Config:
     v_dim = sources[0].values.dim
-    widths, v_widths = chunk_widths(q.shape[2], tiling.chunk), chunk_widths(v_dim, tiling.chunk)
+    widths, v_widths = key_and_value_widths(q.shape[2], v_dim, tiling.chunk, any(map(_values_lie_in_keys, sources)))
     return Config(
         group=group,
         rows=tiling.tile.rows,
         keys=tiling.tile.keys,
         v_dim=v_dim,
         widths=widths,
-        v_widths=widths[: len(v_widths)] if any(map(_values_lie_in_keys, sources)) else v_widths,
+        v_widths=v_widths,
         e4m3=fp8_format(torch.float8_e4m3fn, q.device),
         read_ahead=tiling.read_ahead,
         prefetch=tiling.prefetch and all(source.keys.cache.numel() > 0 for source in sources),
@@ -141,7 +109,8 @@ class SparseCall:
             keeps_largest = self.statistics is not None and self.statistics.max_logits_ptr is not None
             (self.tile, self.config), resident = hopper_config(sources, tiled_for, group, keeps_largest), 1
         else:
-            tiling = tiling_for(q, sources, tiled_for, group, _values_lie_in_keys(sources[0]))
+            stored = [each for source in sources for each in (source.keys, source.values)]
+            tiling = tiling_for(q, stored, tiled_for, group, _values_lie_in_keys(sources[0]))
             self.tile, resident = tiling.tile, tiling.resident
             self.config = _portable_config(q, sources, tiling, group)
 

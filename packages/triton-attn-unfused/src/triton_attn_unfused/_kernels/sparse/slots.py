@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..._runtime.device_functions import Indices, is_real
+from ..._runtime.device_functions import Indices
 from ..._runtime.plan import Unspecialized
+from ..cache_rows import names_a_row
 
 _SCAN = tl.constexpr(1024)
 SCANNED_TILES = tl.constexpr(4)  # a split of no more is over too soon for a look ahead at its padding to pay
@@ -67,15 +68,6 @@ def load_slots(slots_ptr, stride, first, stop, KEYS: tl.constexpr):
     # A thread loads a slot for each row that it helps to read. From a scalar base, their offsets are constants.
     column, first_ptr = tl.arange(0, KEYS), slots_ptr + tl.cast(first, tl.int64) * stride
     return tl.load(first_ptr + column.to(tl.int64) * stride, mask=column < stop - first, other=-1)
-
-
-@triton.jit
-def names_a_row(slot, num_slots):
-    if slot.dtype == tl.int32 and num_slots.dtype == tl.int32:  # one comparison, in the busiest part of the loop
-        real = slot.to(tl.uint32) < num_slots.to(tl.uint32)
-    else:
-        real = is_real(slot, num_slots, -1)
-    return real
 
 
 @triton.jit

@@ -73,7 +73,7 @@ def _load_logits(scores, mask, rows, position, first, CAUSAL: tl.constexpr, CONF
     if mask is not None:
         mask_ptr = row_pointers(mask, rows.batch, rows.head, rows.query, CONFIG.align)
         logits = masked(logits, first, mask_ptr, rows.exists, rows.k_len, mask.key_stride, 2)
-    return bounded(logits, first, position, rows.k_len, None, CAUSAL, 2)
+    return bounded(logits, first, tl.arange(0, CONFIG.keys), position, rows.k_len, None, CAUSAL)
 
 
 @triton.jit

@@ -18,21 +18,17 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from ...._runtime.device_functions import LOG2_E, aligned, wait_for_earlier_kernels
 from ...._runtime.device_gluon import arrive_together, barrier
+from ...hopper.layouts import least, rows_layout, wgmma_layout
 from ...partials import ROW_MAX, ROW_SUM, WIDTH_STEP
+from ...statistics import load_sinks, normalizer_of, store_statistics
 from ...vectors import finite_or_zero
 from ..merge import LARGEST, TILE_MAXIMA
 from ..slots import probs_columns
-from ..statistics import load_sinks, normalizer_of, store_statistics
-from .pipeline import KEYS, LATENT_DIM, allocate, find_task, least, rows_layout, tiles_after, wait_until_served
+from .pipeline import KEYS, LATENT_DIM, allocate, find_task, tiles_after, wait_until_served
 from .rows import load_rows
 
 # A row's maximum may lag this far behind, in base 2, so that most tiles rescale nothing. Weights then reach 256.
 _SLACK = gl.constexpr(8.0)
-
-
-@gluon.constexpr_function
-def _accumulator(row_warps, column_warps, columns):
-    return gl.NVMMADistributedLayout([3, 0], [row_warps, column_warps], [16, columns, 16])
 
 
 @gluon.jit
@@ -84,7 +80,7 @@ def _pass_weights_on(shared, step, weights, rescale, CONFIG: gl.constexpr):
 @gluon.jit
 def _weigh(problem, tasks, shared, statistics, partials_ptr, width, probs_ptr, CONFIG: gl.constexpr):
     KEY_AXIS: gl.constexpr = 1 - CONFIG.head_axis
-    LOGITS: gl.constexpr = _accumulator(4, 1, CONFIG.heads)
+    LOGITS: gl.constexpr = wgmma_layout(4, 1, CONFIG.heads)
     BY_HEAD: gl.constexpr = gl.SliceLayout(KEY_AXIS, LOGITS)
     member, step = gl.arange(0, CONFIG.heads, BY_HEAD), 0
     for index in range(gl.program_id(0), tasks, gl.num_programs(0)):
@@ -168,9 +164,9 @@ def _sum_values(problem, tasks, shared, out, partials_ptr, width, CONFIG: gl.con
     step, done_tasks = 0, 0
     for index in range(gl.program_id(0), tasks, gl.num_programs(0)):
         if CONFIG.head_axis == 0:  # ptxas refuses one wgmma that needs more registers than the launch gives a thread
-            sums = gl.zeros([CONFIG.heads, LATENT_DIM], gl.float32, _accumulator(4, WARPS // 4, 128))
+            sums = gl.zeros([CONFIG.heads, LATENT_DIM], gl.float32, wgmma_layout(4, WARPS // 4, 128))
         else:
-            sums = gl.zeros([LATENT_DIM, CONFIG.heads], gl.float32, _accumulator(WARPS, 1, CONFIG.heads))
+            sums = gl.zeros([LATENT_DIM, CONFIG.heads], gl.float32, wgmma_layout(WARPS, 1, CONFIG.heads))
         tiles_left = 1
         while tiles_left > 0:
             sums, tiles_left = _add_values(shared, step, sums, CONFIG)

@@ -11,6 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ...._runtime import row_formats
+from ...hopper.layouts import allocate_barriers, least
 
 KEYS, LATENT_DIM, ROPE_DIM = map(gl.constexpr, (64, row_formats.LATENT_DIM, row_formats.ROPE_DIM))
 
@@ -44,12 +45,6 @@ class Shared(NamedTuple):
     finished: Any  # a task's normalizer is ready
 
 
-@gluon.constexpr_function
-def rows_layout(elements, threads, warps):
-    """So many threads share a row, and each takes so many neighbouring elements at a time."""
-    return gl.BlockedLayout([1, elements], [32 // threads, threads], [warps, 1], [1, 0])
-
-
 @gluon.jit
 def find_task(problem, index, CONFIG: gl.constexpr):
     # Tasks that read the same rows of the cache are neighbours, so that L2 serves all but the first.
@@ -60,15 +55,6 @@ def find_task(problem, index, CONFIG: gl.constexpr):
     first_head = kv_head * CONFIG.group + first_member
     first_row = query * CONFIG.kv_heads * CONFIG.group + first_head
     return Task(query, kv_head, split, first_head, CONFIG.group - first_member, first_row)
-
-
-@gluon.jit
-def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr, IS_USED: gl.constexpr = True):
-    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    # Triton gives an unused barrier's memory to another buffer, which PTX forbids once the barrier is initialised.
-    for i in gl.static_range(COUNT if IS_USED else 0):
-        mbarrier.init(barriers.index(i), ARRIVALS)
-    return barriers
 
 
 @gluon.jit
@@ -87,10 +73,10 @@ def allocate(dtype: gl.constexpr, HEADS: gl.constexpr, NORMALIZES: gl.constexpr)
         gl.allocate_shared_memory(gl.float32, [HEADS], PLAIN),
         gl.allocate_shared_memory(gl.float32, [4], PLAIN),
         gl.allocate_shared_memory(gl.float32, [HEADS], PLAIN),
-        _barriers(2, 32 * gl.num_warps() + 1),  # each thread's asynchronous copies, and then all ordinary stores
-        _barriers(1, 1),
-        _barriers(2, 1),
-        _barriers(1, 1, IS_USED=NORMALIZES),
+        allocate_barriers(2, 32 * gl.num_warps() + 1),  # each thread's asynchronous copies, and then all ordinary stores
+        allocate_barriers(1, 1),
+        allocate_barriers(2, 1),
+        allocate_barriers(1, 1, IS_USED=NORMALIZES),
     )
 
 
@@ -98,13 +84,6 @@ def allocate(dtype: gl.constexpr, HEADS: gl.constexpr, NORMALIZES: gl.constexpr)
 def wait_until_served(shared, step):
     """Until a step's stage and weights are free. A step of -1 or -2 passes at once."""
     mbarrier.wait(shared.free.index(step & 1), step >> 1 & 1)
-
-
-@gluon.jit
-def least(buffer):
-    """The least of a few numbers in shared memory, which every warp reads for itself."""
-    EACH: gl.constexpr = buffer.shape[0] if buffer.shape[0] <= 4 else buffer.shape[0] // 32
-    return gl.min(buffer.load(gl.BlockedLayout([EACH], [32], [gl.num_warps()], [0])), 0)
 
 
 @gluon.jit

@@ -12,8 +12,10 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from ...._runtime.device_gluon import arrive_together, copy_vectors
 from ...._runtime.device_pages import slot_offsets
-from ..slots import SCANNED_TILES, load_count, names_a_row, slots_of, split_bounds
-from .pipeline import KEYS, LATENT_DIM, find_task, rows_layout, wait_until_served
+from ...cache_rows import names_a_row
+from ...hopper.layouts import rows_layout
+from ..slots import SCANNED_TILES, load_count, slots_of, split_bounds
+from .pipeline import KEYS, LATENT_DIM, find_task, wait_until_served
 from .row_formats import allocate_staging, decode_codes, fetch_codes, fetch_ropes, read_codes
 
 _SCAN = gl.constexpr(2048)

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..._checks import MAX_SINK
-from ..._runtime.device_functions import LOG2_E
-from ..vectors import finite_or_zero, reciprocal_or_one
+from .._checks import MAX_SINK
+from .._runtime.device_functions import LOG2_E
+from .vectors import finite_or_zero, reciprocal_or_one
 
 _MAX_SINK = tl.constexpr(MAX_SINK)
 
@@ -37,13 +37,19 @@ def normalizer_of(row_max, row_sum, sinks, sink):
 
 
 @triton.jit
+def with_sink(lse, sink):
+    """Both are natural logarithms. In base 2, the most negative sinks would be -inf."""
+    shift = finite_or_zero(tl.maximum(lse, sink))
+    return shift + tl.log(tl.exp(lse - shift) + tl.exp(sink - shift))
+
+
+@triton.jit
 def store_statistics(statistics, row, exists, row_max, row_sum, largest, sinks, sink):
     """`largest` is the largest logit, which `row_max` may lag behind."""
     lse = (row_max + tl.log2(row_sum)) * statistics.UNIT
     if statistics.max_logits_ptr is not None:
         lse = tl.where(row_sum == 0, float("inf"), lse)
         tl.store(statistics.max_logits_ptr + row, largest * statistics.UNIT, mask=exists)
-    elif sinks is not None:  # not in base 2, where the most negative sinks are -inf
-        shift = finite_or_zero(tl.maximum(lse, sink))
-        lse = shift + tl.log(tl.exp(lse - shift) + tl.exp(sink - shift))
+    elif sinks is not None:
+        lse = with_sink(lse, sink)
     tl.store(statistics.lse_ptr + row, lse, mask=exists)

@@ -1,4 +1,4 @@
-"""Reading the rows that slots name.
+"""Reading the rows of a cache that slots name, and multiplying them by queries.
 
 A vector is held as a tuple of chunks, whose WIDTHS are powers of two. So 576 values need no padding to 1,024, and the
 values of MLA are the first chunks of its keys. In a row format, a chunk is either whole groups of codes or the rope.
@@ -6,16 +6,20 @@ values of MLA are the first chunks of its keys. In a row format, a chunk is eith
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
-from ..._runtime.device_fp8 import decode
-from ..._runtime.device_pages import Pages, slot_offsets
-from ..._runtime.device_row_formats import decode_groups, group_pointers, rope_start
-from ..._runtime.device_scales import Scaling
-from ..._runtime.row_formats import RowFormat
-from ..vectors import load_vectors
-from .slots import names_a_row
+from .._caches import Stored
+from .._runtime.device_fp8 import decode
+from .._runtime.device_functions import is_real
+from .._runtime.device_pages import Pages, pages_of, slot_offsets
+from .._runtime.device_row_formats import decode_groups, formatted_pages, group_pointers, rope_start
+from .._runtime.device_scales import Scaling, scaling_of
+from .._runtime.gpu import is_seen_aligned
+from .._runtime.plan import pointer
+from .._runtime.row_formats import RowFormat
+from .vectors import dot, load_vectors
 
 
 class RowCache(NamedTuple):
@@ -26,6 +30,54 @@ class RowCache(NamedTuple):
     scaling: Scaling | None
     ROW: RowFormat | None
     DIM: int
+
+
+def row_cache(stored: Stored) -> RowCache:
+    cache, paged, row = stored.cache, stored.paged, stored.row
+    if row is not None:
+        return RowCache(pointer(cache, tl.uint8), 0, 1, formatted_pages(cache, row, paged), None, row, stored.dim)
+    return RowCache(
+        ptr=pointer(cache, stored.fp8 and tl.uint8),
+        head_stride=cache.stride(-2) if stored.kv_heads > 1 else 0,
+        dim_stride=cache.stride(-1),
+        pages=pages_of(cache, paged),
+        scaling=scaling_of(stored.scale, cache, stored.fp8),
+        ROW=None,
+        DIM=stored.dim,
+    )
+
+
+def values_lie_in_keys(keys: Stored, values: Stored) -> bool:
+    def layout(stored: Stored) -> tuple[Any, ...]:
+        rows = row_cache(stored)
+        return stored.fp8, rows.head_stride, rows.dim_stride, rows.pages.SLOT_STRIDE, rows.pages.PAGE_GAP
+
+    return bool(
+        layout(keys) == layout(values) and values.dim <= keys.dim and keys.cache.data_ptr() == values.cache.data_ptr()
+    )
+
+
+def moves_in_vectors(q: torch.Tensor, stored: Stored) -> bool:
+    """Whether asynchronous copies, of 16 bytes each, can read these queries and this cache."""
+    rows = row_cache(stored)
+    starts = (q.data_ptr(), *q.stride()[:2], stored.cache.data_ptr(), rows.head_stride)
+    is_contiguous = q.stride(2) == rows.dim_stride == 1
+    return is_contiguous and all(map(is_seen_aligned, (*starts, rows.pages.SLOT_STRIDE, rows.pages.PAGE_GAP)))
+
+
+@triton.jit
+def names_a_row(slot, num_slots):
+    if slot.dtype == tl.int32 and num_slots.dtype == tl.int32:  # one comparison, in the busiest part of the loop
+        real = slot.to(tl.uint32) < num_slots.to(tl.uint32)
+    else:
+        real = is_real(slot, num_slots, -1)
+    return real
+
+
+@triton.jit
+def chunk_zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """`tl.zeros` refuses an item of a tuple as a size."""
+    return tl.zeros([ROWS, COLUMNS], tl.float32)
 
 
 @triton.jit
@@ -70,6 +122,23 @@ def decode_rows(cache, loaded, dtype: tl.constexpr, WIDTHS: tl.constexpr, E4M3: 
         else:
             chunks += (loaded[i],)
     return chunks
+
+
+@triton.jit
+def chunk_products(q, keys, scale, TWO_WARP_GROUPS: tl.constexpr, PRECISION: tl.constexpr):
+    """`scale * q . k`. With two warp groups, the caller must pass the result through a run-time branch.
+
+    Where Triton 3.6 sees one wgmma feed another, both groups compute all of the first. Scaling each chunk apart, and
+    that branch, keep this from it.
+    """
+    zeros = chunk_zeros(q[0].shape[0], keys[0].shape[0])
+    products = zeros
+    for i in tl.static_range(len(q)):
+        if TWO_WARP_GROUPS:
+            products += dot(q[i], tl.trans(keys[i]), zeros, PRECISION) * scale
+        else:
+            products = dot(q[i], tl.trans(keys[i]), products, PRECISION)
+    return products if TWO_WARP_GROUPS else products * scale
 
 
 @triton.jit

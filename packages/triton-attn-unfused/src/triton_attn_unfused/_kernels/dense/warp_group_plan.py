@@ -1,0 +1,58 @@
+"""Which dense calls the Gluon kernels take, and their launch."""
+
+from functools import reduce
+from operator import and_
+from typing import Any
+
+import torch
+
+from ..._runtime.plan import Launch
+from ..._runtime.sizes import ceil_div
+from .. import warp_group_tiles as tiles
+from ..vectors import heads_group
+from .arguments import DenseCall
+
+_BY_HEAD, _MAX_STRIDE = (0, 2, 1, 3), 2**39
+
+
+def _tma_can_read(tensor: torch.Tensor) -> Any:
+    """One condition, if it has free sizes."""
+    outer = zip(tensor.shape[:3], tensor.stride()[:3], strict=True)
+    steps = [(size == 1) | (stride % 8 == 0) & (stride > 0) & (stride < _MAX_STRIDE) for size, stride in outer]
+    return reduce(and_, steps, (tensor.data_ptr() % 16 == 0) & (tensor.stride(3) == 1))
+
+
+def warp_group_launch(call: DenseCall, out: torch.Tensor, probs: torch.Tensor | None = None) -> Launch | None:
+    """None if the portable kernel is to take the call."""
+    q, k, v = call.q, call.k, call.v
+    if v is None or call.mask is not None or call.batch_invariant or not tiles.suits_warp_groups(q, call.v_dim):
+        return None
+    products = call.batch * call.heads * call.q_len * call.k_len
+    is_large = (call.q_len > tiles.MIN_QUERIES) & (products >= tiles.MIN_PRODUCTS)
+    is_aligned = reduce(and_, map(_tma_can_read, (q, k, v)), probs is None or call.k_len % 8 == 0)
+    if call.splits is not None or not is_large & is_aligned:
+        return None
+    from . import hopper
+
+    boost = call.boost(writes_probs=probs is not None)
+    config = tiles.warp_group_config(q.shape[3], call.v_dim, call.group, call.causal, call.k_len, boost)
+    tasks = call.batch * call.heads * ceil_div(call.q_len, config.rows)
+    programs, paired = tiles.dense_programs(tasks, call.causal, q.device)
+    descriptors = {
+        "q": hopper.descriptor(q, _BY_HEAD, 64, config.dim_block),
+        "k": hopper.descriptor(k, _BY_HEAD, config.keys, config.dim_block),
+        "v": hopper.descriptor(v, _BY_HEAD, config.keys, config.v_block),
+    }
+    if probs is not None:
+        descriptors["probs"] = hopper.descriptor(probs, (0, 1, 2, 3), 64, config.keys)
+    return Launch(
+        hopper.hopper_attention_kernel if probs is None else hopper.hopper_attention_probs_kernel,
+        programs,
+        problem=call.problem._replace(q=None, k=None, v=None),
+        tasks=tasks,
+        paired=paired,
+        out=heads_group(out),
+        CONFIG=config,
+        **descriptors,
+        **config.compiler_options(),
+    )

@@ -1,0 +1,1 @@
+"""Attention to whole contexts in a paged cache."""

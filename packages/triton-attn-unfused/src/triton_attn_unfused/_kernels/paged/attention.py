@@ -1,0 +1,103 @@
+"""The portable kernel: an online softmax over a task's keys, for any cache and any tile of rows."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..._runtime.device_functions import runtime_range, wait_for_earlier_kernels
+from ..cache_rows import chunk_products, chunk_zeros, decode_rows, load_chunks, load_rows
+from ..logits import LOWEST_MAX, logits_of, softmax_step
+from ..vectors import beyond, dot
+from .tasks import (
+    end_task,
+    load_pages,
+    load_task,
+    logit_rows,
+    query_pointers,
+    query_range,
+    rows_at,
+    scale_of,
+    slots_in,
+    store_sums,
+)
+
+
+class Config(NamedTuple):
+    causal: bool
+    group: int  # heads for each key head
+    rows: int
+    keys: int
+    v_dim: int  # 0 if only the rows' statistics are wanted
+    widths: tuple[int, ...]  # of a key's chunks
+    v_widths: tuple[int, ...]
+    v_in_k: bool  # the values are the first chunks of the keys
+    e4m3: int  # its `fp8_format`
+    read_ahead: bool  # by hand, where Triton does not
+    two_warp_groups: bool
+    precision: str
+    whole_tiles: bool = True  # `load_pages` bounds the keys, so `logits_of` need not
+
+
+@triton.jit
+def tile_of_logits(q, keys, slot, first, bounds, problem, kv_head, CONFIG: tl.constexpr):
+    products = chunk_products(q, keys, scale_of(problem.k_cache, kv_head), CONFIG.two_warp_groups, CONFIG.precision)
+    logits = logits_of(products, first, tl.arange(0, CONFIG.keys), bounds, problem, CONFIG)
+    return tl.where((slot >= 0)[None, :], logits, float("-inf"))
+
+
+@triton.jit
+def _online_softmax(problem, task, kv_head, rows, CONFIG: tl.constexpr):
+    KEYS: tl.constexpr = CONFIG.keys
+    lowest, highest = query_range(task.q_len, task.tile, CONFIG.group, CONFIG.rows)
+    bounds = logit_rows(problem, task, rows, lowest, highest, KEYS)
+    q_ptr, key = query_pointers(problem.q, rows), tl.arange(0, KEYS)
+    k_ptr = problem.k_cache.ptr + kv_head * problem.k_cache.head_stride
+    v_ptr = problem.v_cache.ptr + kv_head * problem.v_cache.head_stride
+    # Pages are read a tile early, so that Triton can read the keys ahead without waiting for them.
+    page = load_pages(problem, task, bounds.start + key)
+    q, sums = load_chunks(q_ptr, rows.exists, problem.q.dim_stride, problem.k_cache.DIM, CONFIG.widths), ()
+    for i in tl.static_range(len(CONFIG.v_widths)):
+        sums += (chunk_zeros(CONFIG.rows, CONFIG.v_widths[i]),)
+    row_max, row_sum = tl.full([CONFIG.rows], LOWEST_MAX, tl.float32), tl.zeros([CONFIG.rows], tl.float32)
+    if CONFIG.read_ahead:
+        loaded = load_rows(problem.k_cache, k_ptr, slots_in(page, problem, task, bounds.start + key), CONFIG.widths)
+        page_ahead = load_pages(problem, task, bounds.start + KEYS + key)
+
+    for done in runtime_range(0, beyond(0, task.end - bounds.start), KEYS):
+        first = bounds.start + done
+        slot = slots_in(page, problem, task, first + key)
+        if CONFIG.read_ahead:
+            keys = decode_rows(problem.k_cache, loaded, q[0].dtype, CONFIG.widths, CONFIG.e4m3)
+            page, page_ahead = page_ahead, load_pages(problem, task, first + 2 * KEYS + key)
+            loaded = load_rows(problem.k_cache, k_ptr, slots_in(page, problem, task, first + KEYS + key), CONFIG.widths)
+        else:
+            page = load_pages(problem, task, first + KEYS + key)
+            keys = load_rows(problem.k_cache, k_ptr, slot, CONFIG.widths)
+            keys = decode_rows(problem.k_cache, keys, q[0].dtype, CONFIG.widths, CONFIG.e4m3)
+        logits = tile_of_logits(q, keys, slot, first, bounds, problem, kv_head, CONFIG)
+        row_max, weights, rescale = softmax_step(logits, row_max, problem.unit)
+        row_sum, earlier, sums = row_sum * rescale + tl.sum(weights, 1), sums, ()
+        if CONFIG.v_in_k:
+            values = keys
+        else:
+            values = load_rows(problem.v_cache, v_ptr, slot, CONFIG.v_widths)
+            values = decode_rows(problem.v_cache, values, q[0].dtype, CONFIG.v_widths, CONFIG.e4m3)
+        for i in tl.static_range(len(CONFIG.v_widths)):
+            sums += (dot(weights, values[i], earlier[i] * rescale[:, None], CONFIG.precision),)
+    return row_max, row_sum, sums
+
+
+@triton.jit
+def paged_attention_kernel(problem, tasks_ptr, partials, results, CONFIG: tl.constexpr, OVERLAP: tl.constexpr):
+    wait_for_earlier_kernels(OVERLAP)
+    # Key heads are neighbours, as they are in memory.
+    index, kv_head = tl.program_id(0) // problem.kv_heads, (tl.program_id(0) % problem.kv_heads).to(tl.int64)
+    task = load_task(tasks_ptr, index)
+    if index < tl.load(tasks_ptr):
+        rows = rows_at(task, kv_head, problem.kv_heads, tl.arange(0, CONFIG.rows), CONFIG.group, CONFIG.rows)
+        row_max, row_sum, sums = _online_softmax(problem, task, kv_head, rows, CONFIG)
+        factor = end_task(problem, partials, results, task, kv_head, rows, row_max, row_sum, CONFIG.v_dim)[:, None]
+        for i in tl.static_range(len(CONFIG.v_widths)):
+            column = i * CONFIG.v_widths[0] + tl.arange(0, sums[i].shape[1])
+            store_sums(problem, partials, results, task, kv_head, rows, sums[i] * factor, column, CONFIG.v_dim)

@@ -1,0 +1,156 @@
+"""The kernel for tiles of many rows on Hopper.
+
+Four warps gather queries, keys and values into rings, with zeros for padding, and turn fp8 into q's dtype on the way.
+Each of two warp groups attends with 64 of a task's rows.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy
+
+from ..._runtime.device_fp8 import decode
+from ..._runtime.device_functions import wait_for_earlier_kernels
+from ..._runtime.device_gluon import arrive_together, async_load, uniform
+from ..._runtime.device_pages import slot_offsets
+from ..hopper.layouts import rows_layout
+from ..hopper.rings import GROUP_ROWS, allocate_rings, release, stage_of, wait_until_free, wait_until_full
+from ..hopper.softmax import for_each_row, online_softmax, own_rows, pass_turn
+from .tasks import (
+    end_task,
+    load_pages,
+    load_task,
+    logit_rows,
+    query_pointers,
+    query_range,
+    rows_at,
+    scale_of,
+    slots_in,
+    store_sums,
+)
+
+
+@gluon.jit
+def _find_task(problem, tasks_ptr, index, CONFIG: gl.constexpr):
+    """The task, the key head, and how many tiles of keys it has: at least one."""
+    task = load_task(tasks_ptr, index // problem.kv_heads)
+    tiles = gl.maximum(gl.cdiv(task.end, CONFIG.keys) - task.start // CONFIG.keys, 1)
+    return task, (index % problem.kv_heads).to(gl.int64), uniform(tiles)
+
+
+@gluon.jit
+def _elements(start_ptr, exists, DIM: gl.constexpr, BLOCK: gl.constexpr):
+    column = gl.arange(0, BLOCK, gl.SliceLayout(0, start_ptr.type.layout.parent))[None, :]
+    return start_ptr[:, None] + column, exists[:, None] if DIM == BLOCK else exists[:, None] & (column < DIM)
+
+
+@gluon.jit
+def _rows_of(cache, kv_head, slot, BLOCK: gl.constexpr):
+    return _elements(cache.ptr + kv_head * cache.head_stride + slot_offsets(slot, cache.pages), slot >= 0, cache.DIM, BLOCK)
+
+
+@gluon.jit
+def _publish(full):
+    async_copy.mbarrier_arrive(full)  # holds the phase back until this thread's copies have landed
+    arrive_together(full)
+
+
+@gluon.jit
+def _fetch(buffer, cache, kv_head, slot):
+    pointers, mask = _rows_of(cache, kv_head, slot, buffer.shape[1])
+    async_load(buffer, pointers, mask)
+    async_copy.commit_group()
+
+
+@gluon.jit
+def _fill(ring, step, codes, cache, kv_head, slot, next_slot):
+    """Return the barrier to publish it at. fp8 `codes` are fetched a tile ahead, keys' and values' in turn."""
+    if cache.scaling is None:
+        buffer, full = wait_until_free(ring, step)
+        _fetch(buffer, cache, kv_head, slot)
+    else:
+        async_copy.wait_group(1)
+        tile = codes.load(slot.type.layout.parent)
+        _fetch(codes, cache, kv_head, next_slot)
+        buffer, full = wait_until_free(ring, step)
+        buffer.store(decode(tile, cache.scaling.FORMAT).to(buffer.dtype))
+    return full
+
+
+@gluon.jit
+def _load(problem, tasks_ptr, tasks, queries, keys, values, real, CONFIG: gl.constexpr):
+    KEYS: gl.constexpr = CONFIG.keys
+    ROWS: gl.constexpr = gl.SliceLayout(1, rows_layout(8, 8, 4))
+    CODES: gl.constexpr = gl.SliceLayout(1, rows_layout(16, 4 if CONFIG.v_block == 64 else 8, 4))
+    k_codes = gl.allocate_shared_memory(gl.uint8, [KEYS, CONFIG.dim_block], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+    v_codes = gl.allocate_shared_memory(gl.uint8, [KEYS, CONFIG.v_block], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+    q_step, step = 0, 0
+    for index in range(gl.program_id(0), tasks, gl.num_programs(0)):
+        task, kv_head, tiles = _find_task(problem, tasks_ptr, index, CONFIG)
+        key = task.start // KEYS * KEYS + gl.arange(0, KEYS, ROWS if problem.k_cache.scaling is None else CODES)
+        page, next_page = load_pages(problem, task, key), load_pages(problem, task, key + KEYS)
+        for group in gl.static_range(CONFIG.warp_groups):
+            member = group * GROUP_ROWS + gl.arange(0, GROUP_ROWS, ROWS)
+            rows = rows_at(task, kv_head, problem.kv_heads, member, CONFIG.group, CONFIG.rows)
+            pointers, mask = _elements(query_pointers(problem.q, rows), rows.exists, CONFIG.dim, CONFIG.dim_block)
+            buffer, full = wait_until_free(queries, q_step + group)
+            async_load(buffer, pointers, mask)
+            _publish(full)
+
+        slot = slots_in(page, problem, task, key)
+        if problem.k_cache.scaling is not None:
+            async_copy.wait_group(0)  # the last task's fetch past its end writes zeros to the same place
+            _fetch(k_codes, problem.k_cache, kv_head, slot)
+            _fetch(v_codes, problem.v_cache, kv_head, slot)
+        for tile in range(tiles):
+            key += KEYS
+            next_slot, next_page = slots_in(next_page, problem, task, key), load_pages(problem, task, key + KEYS)
+            k_full = _fill(keys, step + tile, k_codes, problem.k_cache, kv_head, slot, next_slot)
+            real.index(stage_of(keys, step + tile)).store((slot >= 0).to(gl.int32))
+            _publish(k_full)
+            _publish(_fill(values, step + tile, v_codes, problem.v_cache, kv_head, slot, next_slot))
+            slot = next_slot
+        q_step, step = q_step + CONFIG.warp_groups, step + tiles
+    async_copy.wait_group(0)
+
+
+@gluon.jit
+def _attend(
+    problem, tasks_ptr, tasks, partials, results, queries, keys, values, real, GROUP: gl.constexpr, CONFIG: gl.constexpr
+):
+    q_step, step = gl.to_tensor(GROUP), 0
+    if GROUP == CONFIG.warp_groups - 1:
+        pass_turn(GROUP, CONFIG)
+    for index in range(gl.program_id(0), uniform(tasks), gl.num_programs(0)):
+        task, kv_head, tiles = _find_task(problem, tasks_ptr, index, CONFIG)
+        member = GROUP * GROUP_ROWS + own_rows(CONFIG)
+        rows = rows_at(task, kv_head, problem.kv_heads, member, CONFIG.group, CONFIG.rows)
+        lowest, highest = query_range(task.q_len, task.tile, CONFIG.group, CONFIG.rows)
+        bounds = logit_rows(problem, task, rows, lowest, highest, CONFIG.keys)
+        q = wait_until_full(queries, q_step)
+        if problem.k_cache.scaling is None:
+            row_max, row_sum, sums = online_softmax(q, keys, values, real, step, tiles, bounds, problem, None, GROUP, CONFIG)
+        else:
+            row_max, row_sum, sums = online_softmax(q, keys, values, real, step, tiles, bounds, problem, scale_of(problem.k_cache, kv_head), GROUP, CONFIG)
+        release(queries, q_step)
+        sums *= for_each_row(end_task(problem, partials, results, task, kv_head, rows, row_max, row_sum, CONFIG.v_dim), sums)
+        member = GROUP * GROUP_ROWS + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, sums.type.layout))
+        rows = rows_at(task, kv_head, problem.kv_heads, member, CONFIG.group, CONFIG.rows)
+        column = gl.arange(0, CONFIG.v_block, gl.SliceLayout(0, sums.type.layout))
+        store_sums(problem, partials, results, task, kv_head, rows, sums, column, CONFIG.v_dim)
+        q_step, step = q_step + CONFIG.warp_groups, step + tiles
+
+
+@gluon.jit
+def hopper_paged_prefill_kernel(problem, tasks_ptr, partials, results, CONFIG: gl.constexpr, OVERLAP: gl.constexpr):
+    wait_for_earlier_kernels(OVERLAP)
+    tasks = gl.load(tasks_ptr) * problem.kv_heads
+    queries, keys, values = allocate_rings(problem.q.ptr.dtype.element_ty, 1, CONFIG)
+    real = gl.allocate_shared_memory(gl.int32, [CONFIG.stages, CONFIG.keys], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    G0: gl.constexpr = 0
+    G1: gl.constexpr = 1
+    REGISTERS: gl.constexpr = 208
+    gl.warp_specialize([
+        (_load, (problem, tasks_ptr, tasks, queries, keys, values, real, CONFIG)),
+        (_attend, (problem, tasks_ptr, tasks, partials, results, queries, keys, values, real, G0, CONFIG)),
+        (_attend, (problem, tasks_ptr, tasks, partials, results, queries, keys, values, real, G1, CONFIG)),
+    ], [4, 4], [REGISTERS, REGISTERS])

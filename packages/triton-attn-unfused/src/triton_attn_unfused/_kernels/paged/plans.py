@@ -1,0 +1,200 @@
+"""The launches and scratch behind paged attention: a schedule, attention for each kind of request, and a merge."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..._checks import MAX_LENGTH
+from ..._paged import PagedCall, paged_attention_op, paged_call, paged_key_mass_op
+from ..._runtime.device_functions import FreeWidthMatrix, Matrix, indices_group, vector
+from ..._runtime.gpu import multiprocessors
+from ..._runtime.plan import Fill, Launch, Ref, pointer, scratch
+from ..._runtime.sizes import ceil_div, maximum, minimum, power_of_two_above
+from ..cache_rows import row_cache
+from ..logits import logit_options
+from ..partials import partial_width
+from ..vectors import QueryHeads, group_size
+from . import tiles
+from .key_mass import paged_key_mass_kernel
+from .merge import paged_merge_kernel
+from .schedule import Batch, Schedule, paged_schedule_kernel
+from .tasks import RECORD, Partials, Problem, Results
+from .tiles import FEW_ROWS, choose_kernel, merge_config
+
+_RECORD = int(RECORD.value)
+
+
+def _problem(call: PagedCall) -> Problem:
+    q, table, alibi = call.q, call.requests.page_table, call.alibi
+    return Problem(
+        q=QueryHeads(q, *q.stride()),
+        k_cache=row_cache(call.keys),
+        v_cache=row_cache(call.values or call.keys),
+        table=None if table is None else FreeWidthMatrix(table, *table.stride()),
+        alibi=None if alibi is None else Matrix(alibi, alibi.stride(0) if alibi.ndim == 2 else 0, alibi.stride(-1)),
+        mask=None,
+        window=None if call.window is None else minimum(call.window, MAX_LENGTH + call.lookahead),
+        lookahead=call.lookahead,
+        kv_heads=call.keys.kv_heads,
+        PAGED=call.keys.paged,
+        **logit_options(q.shape[2], call.scale, alibi, call.softcap),
+    )
+
+
+@dataclass
+class Kind:
+    """Requests with few rows, or those with many: their kernel and their schedule."""
+
+    call: PagedCall
+    many_rows: bool
+    is_alone: bool  # it takes every request
+
+    def __post_init__(self) -> None:
+        call, requests, (queries, heads, _) = self.call, self.call.requests, self.call.q.shape
+        self.kv_heads, self.group = call.keys.kv_heads, group_size(heads, call.keys.kv_heads)
+        self.choice = choose_kernel(call, self.group, self.many_rows)
+        rows, least_rows = self.choice.config.rows, 1 if self.is_alone or not self.many_rows else FEW_ROWS + 1
+        if requests.cu_seqlens is None:
+            row_tiles = requests.number * ceil_div(requests.queries_each * self.group, rows)
+        else:  # two more requests own the queries that are left over
+            owners = minimum(requests.number + 2, queries // ceil_div(least_rows, self.group))
+            row_tiles = queries * self.group // rows * self.many_rows + owners
+        wave = max(self.choice.resident * multiprocessors(call.q.device) // self.kv_heads, 1)
+        min_split_keys = tiles.MANY_ROWS_MIN_SPLIT_KEYS if self.many_rows else tiles.MIN_SPLIT_KEYS
+        most_splits = maximum(requests.capacity(call.keys) // min_split_keys, 1)
+        partials = minimum(wave + minimum(4 * row_tiles, 3 * wave), row_tiles * most_splits)
+        partials = 0 if call.batch_invariant else partials
+        tasks, self.merges = minimum(row_tiles + partials, row_tiles * most_splits), minimum(row_tiles, partials // 2)
+        name = "many" if self.many_rows else "few"
+        self.schedule = Schedule(
+            tasks_ptr=scratch(f"{name}_tasks", (tasks + self.merges + 2) * _RECORD, torch.int32),
+            max_tasks=tasks,
+            max_partials=partials,
+            wave=wave,
+            ROWS=rows,
+            KEYS=self.choice.config.keys,
+            LEAST_ROWS=least_rows,
+            ONE_TILE=not self.many_rows,
+            MIN_SPLIT_KEYS=min_split_keys,
+        )
+        width = partial_width(self.choice.config.v_dim)
+        floats = partials * self.kv_heads * rows * width
+        self.partials = Partials(scratch(f"{name}_partials", floats, torch.float32), rows, width)
+
+    def attend(self, problem: Problem, results: Results) -> Launch:
+        tasks, choice = self.schedule.max_tasks, self.choice
+        if choice.takes_turns:  # and is slow to find that it has no task
+            tasks = minimum(tasks, self.call.q.shape[0] * self.group // choice.config.rows + 2 * self.schedule.wave)
+        return Launch(
+            choice.kernel,
+            tasks * self.kv_heads,
+            problem=problem,
+            tasks_ptr=self.schedule.tasks_ptr,
+            partials=self.partials,
+            results=results,
+            CONFIG=choice.config,
+            **choice.options,
+        )
+
+    def merging(self) -> tuple[Any, int]:
+        """The merge's configuration, and its programs."""
+        requests, rows = self.call.requests, self.choice.config.rows
+        if requests.cu_seqlens is None and isinstance(requests.queries_each, int):
+            rows = min(rows, requests.queries_each * self.group)
+        many_splits = self.is_alone and not self.many_rows and 16 * requests.number < self.schedule.wave
+        config = merge_config(self.group, self.choice.config.v_dim, rows, bool(many_splits))
+        return config, self.merges * self.kv_heads * config.row_blocks * config.column_blocks
+
+
+def _kinds(call: PagedCall) -> list[Kind]:
+    requests, group = call.requests, group_size(call.q.shape[1], call.keys.kv_heads)
+    if call.batch_invariant or group > FEW_ROWS:  # then a query gets the same tile whatever comes with it
+        return [Kind(call, many_rows=True, is_alone=True)]
+    if requests.cu_seqlens is None:
+        return [Kind(call, many_rows=bool(requests.queries_each * group > FEW_ROWS), is_alone=True)]
+    return [Kind(call, many_rows=False, is_alone=False), Kind(call, many_rows=True, is_alone=False)]
+
+
+def _attend(call: PagedCall, problem: Problem, results: Results, requests_ptr: Ref | None = None) -> list[Launch]:
+    requests, kinds = call.requests, _kinds(call)
+    first, other = kinds[0], kinds[1] if len(kinds) > 1 else None
+    batch = Batch(
+        ends=indices_group(requests.ends),
+        starts=indices_group(requests.starts),
+        cu_seqlens=indices_group(requests.cu_seqlens),
+        requests=requests.number,
+        queries=call.q.shape[0],
+        queries_each=requests.queries_each,
+        appended=requests.appended,
+        capacity=requests.capacity(call.keys),
+        window=problem.window,
+        lookahead=call.lookahead,
+        CAUSAL=call.causal,
+        GROUP=first.group,
+    )
+    schedules = {"schedule": first.schedule, "other_schedule": other and other.schedule}
+    schedule = Launch(
+        paged_schedule_kernel,
+        sum(ceil_div(kind.schedule.max_tasks, tiles.SCHEDULE_TASKS) for kind in kinds),
+        batch=batch,
+        requests_ptr=requests_ptr,
+        TASKS=tiles.SCHEDULE_TASKS,
+        BLOCK=tiles.SCHEDULE_REQUESTS,
+        **schedules,
+    )
+    (config, programs), (other_config, other_programs) = first.merging(), other.merging() if other else (None, 0)
+    merge = Launch(
+        paged_merge_kernel,
+        programs + other_programs,
+        results=results,
+        kv_heads=call.keys.kv_heads,
+        programs=programs,
+        partials=first.partials,
+        other_partials=other and other.partials,
+        CONFIG=config,
+        OTHER_CONFIG=other_config,
+        **schedules,
+    )
+    return [schedule, *(kind.attend(problem, results) for kind in kinds), merge]
+
+
+def plan_paged_call(call: PagedCall, out: torch.Tensor, lse: torch.Tensor) -> list[Launch]:
+    if not call.q.shape[1]:
+        return []
+    problem = _problem(call)
+    results = Results(QueryHeads(out, *out.stride()), lse, None, vector(call.sinks), problem.unit, call.empty_lse)
+    return _attend(call, problem, results)
+
+
+@paged_attention_op.plan
+def plan_paged_attention(
+    v_cache: torch.Tensor, v_scale: Any, out: torch.Tensor, lse: torch.Tensor, **inputs: Any
+) -> list[Launch]:
+    return plan_paged_call(paged_call(values=(v_cache, v_scale), **inputs), out, lse)
+
+
+@paged_key_mass_op.plan
+def plan_paged_key_mass(mass: torch.Tensor, **inputs: Any) -> Any:
+    call = paged_call(**inputs)
+    (queries, heads, _), (requests, _, capacity), kv_heads = call.q.shape, mass.shape, call.keys.kv_heads
+    if not (heads and queries):
+        return [Fill(pointer(mass), 0)]
+    problem, group = _problem(call), group_size(heads, kv_heads)
+    stats, listed = scratch("stats", 2 * queries * heads, torch.float32), scratch("requests", (requests + 1) * _RECORD, torch.int32)
+    find_stats = _attend(call, problem, Results(None, None, stats, vector(call.sinks), problem.unit, 0.0), listed)
+    tiling = tiles.portable_tiling(call, many_rows=call.requests.cu_seqlens is not None or group > FEW_ROWS)
+    members = min(power_of_two_above(group), tiling.tile.rows)
+    add_up = Launch(
+        paged_key_mass_kernel,
+        requests * ceil_div(capacity, tiling.tile.keys) * kv_heads * ceil_div(group, members),
+        problem=problem,
+        requests_ptr=listed,
+        stats_ptr=stats,
+        mass_ptr=mass,
+        capacity=capacity,
+        MEMBERS=members,
+        CONFIG=tiles.portable_config(call, group, tiling),
+        **tiling.tile._replace(num_stages=1).compiler_options(),
+    )
+    return [*find_stats, add_up]

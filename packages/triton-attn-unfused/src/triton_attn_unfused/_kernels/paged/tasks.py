@@ -1,0 +1,210 @@
+"""What an attention program takes from the schedule, where it finds its rows and keys, and where its results go.
+
+A task is a tile of one request's rows and a split of the keys that they see. Each key head gets a program for it. Row r
+of a request is query `r // group` of head `r % group` in that key head's group.
+
+These functions make no `arange` of their own, so that Gluon kernels can call them with any layout.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..._runtime.device_functions import FreeWidthMatrix, Matrix, Vector, rounded_to
+from ..._runtime.device_pages import unsigned
+from ..._runtime.device_scales import head_scales
+from ..._runtime.plan import Unspecialized
+from ..cache_rows import RowCache, names_a_row
+from ..logits import LogitRows, normaliser
+from ..partials import ROW_MAX, ROW_SUM
+from ..statistics import load_sinks, with_sink
+from ..vectors import QueryHeads
+
+RECORD = tl.constexpr(16)  # the int32s that hold a task. A list starts with a record that holds its length
+
+
+class Task(NamedTuple):
+    request: Any
+    first_query: Any  # the request's, among the packed queries
+    q_len: Any
+    offset: Any  # the position of its first query
+    shift: Any  # from a position to its index along the table's row
+    start: Any  # of the positions to read
+    end: Any
+    tile: Any  # of rows
+    splits: Any
+    partial: Any  # its place among the partial results, if there are several splits
+
+
+class Problem(NamedTuple):
+    q: QueryHeads
+    k_cache: RowCache
+    v_cache: RowCache
+    table: FreeWidthMatrix | None
+    alibi: Matrix | None
+    mask: None
+    scale: float | None  # logits.py explains this and `unit`
+    unit: float
+    softcap: float | None
+    window: Unspecialized
+    lookahead: Unspecialized
+    kv_heads: Unspecialized
+    PAGED: bool
+
+
+class Results(NamedTuple):
+    """Either `out` and `lse_ptr`, or `stats_ptr` for each row's maximum and normaliser."""
+
+    out: QueryHeads | None
+    lse_ptr: Any
+    stats_ptr: Any
+    sinks: Vector | None
+    unit: float
+    empty_lse: float
+
+
+class Partials(NamedTuple):
+    """`[places, kv_heads, ROWS, WIDTH]`, with rows as partials.py describes them."""
+
+    ptr: Any
+    ROWS: int
+    WIDTH: int
+
+
+class Rows(NamedTuple):
+    member: Any  # of the task's tile
+    head: Any
+    query: Any  # among the packed queries
+    row: Any  # among all of the call's
+    exists: Any
+
+
+@triton.jit
+def store_tasks(list_ptr, index, task, mask):
+    for field in tl.static_range(len(task)):
+        tl.store(list_ptr + (index.to(tl.int64) + 1) * RECORD + field, task[field], mask=mask)
+
+
+@triton.jit
+def load_task(list_ptr, index):
+    """Past the list's length it holds nothing of use."""
+    at = list_ptr + (index.to(tl.int64) + 1) * RECORD
+    return Task(
+        tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4), tl.load(at + 5),
+        tl.load(at + 6), tl.load(at + 7), tl.load(at + 8), tl.load(at + 9),
+    )  # fmt: skip
+
+
+@triton.jit
+def rows_at(task, kv_head, kv_heads, member, GROUP: tl.constexpr, ROWS: tl.constexpr):
+    """These members of the task's tile."""
+    row = task.tile.to(tl.int64) * ROWS + member
+    head, query = kv_head * GROUP + row % GROUP, task.first_query + row // GROUP
+    return Rows(member, head, query, query * kv_heads * GROUP + head, row // GROUP < task.q_len)
+
+
+@triton.jit
+def query_pointers(tensor, rows):
+    return tensor.ptr + rows.query * tensor.query_stride + rows.head * tensor.head_stride
+
+
+@triton.jit
+def query_range(q_len, tile, GROUP: tl.constexpr, ROWS: tl.constexpr):
+    """A tile's first and last query, within its request."""
+    first_row = tile.to(tl.int64) * ROWS
+    return (first_row // GROUP).to(tl.int32), tl.minimum((first_row + ROWS - 1) // GROUP, q_len - 1).to(tl.int32)
+
+
+@triton.jit
+def logit_rows(problem, task, rows, lowest, highest, KEYS: tl.constexpr):
+    """For rows whose queries lie from `lowest` to `highest`. Tiles of keys start at multiples of KEYS."""
+    position, slope = (rows.query - task.first_query).to(tl.int32) + task.offset, 0
+    if problem.alibi is not None:
+        slopes_ptr = problem.alibi.ptr + tl.maximum(task.request, 0).to(tl.int64) * problem.alibi.row_stride
+        slope = tl.load(slopes_ptr + rows.head * problem.alibi.column_stride, mask=rows.exists).to(tl.float32)
+    ahead, start = task.offset + problem.lookahead, task.start // KEYS * KEYS
+    return LogitRows(
+        task.end, position, position + problem.lookahead, lowest + ahead, highest + ahead, slope, start, task.end,
+        0, 0, 0, 0,
+    )  # fmt: skip
+
+
+@triton.jit
+def load_pages(problem, task, key):
+    """The page of each of these positions, or -1 for one that the task does not read."""
+    index, is_read = key + task.shift, (key >= task.start) & (key < task.end)
+    if problem.table is not None:
+        column = (unsigned(index) // problem.k_cache.pages.PAGE_SIZE).to(tl.int64)
+        row_ptr = problem.table.ptr + task.request.to(tl.int64) * problem.table.row_stride
+        page = tl.load(row_ptr + column * problem.table.column_stride, mask=is_read, other=-1)
+    else:
+        page = tl.where(is_read, task.request if problem.PAGED else index, -1)
+    return page
+
+
+@triton.jit
+def slots_in(page, problem, task, key):
+    """The slot of each position, given `load_pages`, or -1."""
+    SIZE: tl.constexpr = problem.k_cache.pages.PAGE_SIZE
+    num_slots = problem.k_cache.pages.num_slots
+    slot = page.to(num_slots.dtype) * SIZE + (unsigned(key + task.shift) % SIZE).to(num_slots.dtype)
+    return tl.where(names_a_row(page, num_slots // SIZE), slot, -1)
+
+
+@triton.jit
+def scale_of(cache, kv_head):
+    scale = 1.0
+    if cache.scaling is not None:
+        scale = cache.scaling.scale if cache.scaling.IS_FLOAT else head_scales(cache.scaling, kv_head)
+    return scale
+
+
+@triton.jit
+def partial_pointers(partials, place, kv_head, kv_heads, member):
+    return partials.ptr + ((place * kv_heads + kv_head.to(tl.int32)) * partials.ROWS + member) * partials.WIDTH
+
+
+@triton.jit
+def end_softmax(results, rows, is_stored, row_max, row_sum):
+    """Store the rows' statistics, and return their normaliser."""
+    factor = normaliser(row_max, row_sum, results.unit, results.sinks, rows.head)
+    if results.stats_ptr is not None:
+        tl.store(results.stats_ptr + 2 * rows.row, row_max, mask=is_stored)
+        tl.store(results.stats_ptr + 2 * rows.row + 1, factor, mask=is_stored)
+    else:
+        lse = tl.where(row_sum == 0, results.empty_lse, row_max * results.unit + tl.log(row_sum))
+        if results.sinks is not None:
+            lse = with_sink(lse, load_sinks(results.sinks, rows.head, is_stored))
+        tl.store(results.lse_ptr + rows.row, lse, mask=is_stored)
+    return factor
+
+
+@triton.jit
+def store_output(out, rows, vectors, column, V_DIM: tl.constexpr):
+    out_ptr = query_pointers(out, rows)[:, None] + column.to(tl.int64)[None, :] * out.dim_stride
+    mask = rows.exists[:, None] & (column < V_DIM)[None, :]
+    tl.store(out_ptr, rounded_to(vectors, out.ptr.dtype.element_ty), mask=mask)
+
+
+@triton.jit
+def end_task(problem, partials, results, task, kv_head, rows, row_max, row_sum, V_DIM: tl.constexpr):
+    """Store what is known of each row, and return the factor for its weighted sum of values."""
+    factor = rows.exists.to(tl.float32)
+    if task.splits > 1:
+        partial_ptr = partial_pointers(partials, task.partial, kv_head, problem.kv_heads, rows.member) + V_DIM
+        tl.store(partial_ptr + ROW_MAX, row_max, mask=rows.exists)
+        tl.store(partial_ptr + ROW_SUM, row_sum, mask=rows.exists)
+    else:
+        factor = end_softmax(results, rows, rows.exists, row_max, row_sum)
+    return factor * scale_of(problem.v_cache, kv_head)
+
+
+@triton.jit
+def store_sums(problem, partials, results, task, kv_head, rows, sums, column, V_DIM: tl.constexpr):
+    """These columns of the weighted sums, times `end_task`'s factor: to the output, or for the merge."""
+    if task.splits > 1:
+        partial_ptr = partial_pointers(partials, task.partial, kv_head, problem.kv_heads, rows.member)
+        tl.store(partial_ptr[:, None] + column[None, :], sums, mask=rows.exists[:, None] & (column < V_DIM)[None, :])
+    else:
+        store_output(results.out, rows, sums, column, V_DIM)
