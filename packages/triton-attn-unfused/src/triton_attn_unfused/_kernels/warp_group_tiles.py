@@ -31,9 +31,10 @@ class WarpGroupConfig(NamedTuple):
     warp_groups: int = 2
     stages: int = 2
     v_stages: int = 2
-    pingpong: bool = False
-    fused: bool = False
-    late: bool = False
+    v_wait: int = 0
+    turns: int = 1
+    serial: bool = False
+    passages: int = 1
 
     def compiler_options(self) -> dict[str, Any]:
         return {"num_warps": 4, "maxnreg": {2: 168, 3: 128, 4: 96}[self.warp_groups]}
@@ -59,7 +60,9 @@ def warp_group_config(
         v_block=v_block,
         rows=64 * OVERRIDE.get("warp_groups", 2),
         keys=keys,
-        q_stages=1 if block == WIDEST or k_len is None else 2,
+        q_stages=1 if block == WIDEST else 2,
+        stages=4 if block == 64 else 2,
+        v_stages=4 if block == 64 else 2,
         paged=k_len is None,
         whole_tiles=k_len is None or causal or k_len % keys == 0,
         boost=boost,
@@ -73,5 +76,5 @@ def dense_programs(tasks: int, causal: bool, device: torch.device) -> tuple[int,
     if not causal:
         return minimum(tasks, count), 0
     # Causal tasks differ in length, but their pairs do not. Unless those come out even, the GPU deals out single ones.
-    evenly = 10 * tasks >= 9 * ceil_div(tasks, 2 * count) * 2 * count if PAIRED is None else PAIRED
+    evenly = 4 * tasks >= 3 * ceil_div(tasks, 2 * count) * 2 * count if PAIRED is None else PAIRED
     return where(evenly, minimum(ceil_div(tasks, 2), count), tasks), where(evenly, 1, 0)

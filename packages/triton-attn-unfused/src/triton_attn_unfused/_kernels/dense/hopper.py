@@ -9,29 +9,25 @@ from typing import Any, NamedTuple
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma, warpgroup_mma_wait
 
 from ..._runtime.device_functions import LOG2_E, wait_for_earlier_kernels
-from ..._runtime.device_gluon import barrier, tma_load, tma_store, uniform
+from ..._runtime.device_gluon import arrive_together, barrier, tma_load, tma_store, uniform
 from ..._runtime.plan import Descriptor
 from ..._runtime.sizes import where
-from ..hopper.layouts import rows_layout
+from ..hopper.layouts import allocate_barriers, rows_layout
 from ..hopper.rings import GROUP_ROWS, allocate_rings, allocate_tiles, release, wait_until_free, wait_until_full
 from ..hopper.softmax import (
     as_operand,
-    await_turn,
-    finish_logits,
     finish_sums,
     for_each_row,
     online_softmax,
     own_rows,
-    pass_turn,
     start_products,
     start_sums,
-    step_,
     zero_sums,
 )
-from ..logits import LOWEST_MAX, LogitRows, normaliser, visible_keys
+from ..logits import LOWEST_MAX, LogitRows, logits_of, normaliser, visible_keys
 from ..vectors import vector_pointers
 
 
@@ -126,20 +122,32 @@ def _store_output(out, result, problem, task, first_query, queries, q_step, pass
 
 
 @gluon.jit
-def _row_stats(q, keys, step, tiles, rows, problem, CONFIG: gl.constexpr):
-    row_max = own_rows(CONFIG).to(gl.float32) * 0 + LOWEST_MAX
+def _row_stats(q, keys, step, tiles, rows, problem, turns, turn, GROUP: gl.constexpr, CONFIG: gl.constexpr):
+    """Each row's largest logit and sum of weights. And the next tile's products, with which the second pass starts."""
+    products = warpgroup_mma_wait(0, deps=[start_products(q, keys, step, CONFIG)])
+    release(keys, step)
+    column, to_base_2 = gl.arange(0, CONFIG.keys, gl.SliceLayout(0, products.type.layout)), problem.unit * LOG2_E
+    row_max = gl.full([GROUP_ROWS], LOWEST_MAX, gl.float32, gl.SliceLayout(1, products.type.layout))
     row_sum = gl.zeros_like(row_max)
     for tile in range(tiles):
-        pending, first = start_products(q, keys, step + tile, CONFIG), rows.start + tile * CONFIG.keys
-        logits = finish_logits(pending, 0, keys, None, step + tile, first, rows, problem, None, CONFIG)
-        row_max, weights, rescale = step_(logits, row_max, problem.unit, CONFIG)
-        row_sum = row_sum * rescale + gl.sum(weights, 1)
-    return row_max, row_sum
+        logits = logits_of(products, rows.start + tile * CONFIG.keys, column, rows, problem, CONFIG)
+        new_max = gl.maximum(row_max, gl.max(logits, 1))
+        logits -= new_max[:, None]  # which frees the registers of the products for the next ones
+        if CONFIG.turns:
+            mbarrier.wait(turns.index(GROUP), (turn + tile + 1 - GROUP) & 1)
+        pending = start_products(q, keys, step + tile + 1, CONFIG)
+        row_sum = row_sum * gl.exp2((row_max - new_max) * to_base_2) + gl.sum(gl.exp2(logits * to_base_2), 1)
+        wait_until_full(keys, step + tile + 1)  # as in `online_softmax`, for ptxas
+        if CONFIG.turns:
+            arrive_together(turns.index(1 - GROUP))
+        row_max, products = new_max, warpgroup_mma_wait(0, deps=[pending])
+        release(keys, step + tile + 1)
+    return row_max, row_sum, logits_of(products, rows.start, column, rows, problem, CONFIG)
 
 
 @gluon.jit
-def _stage_probs(passage, tile):
-    tma.store_wait(0)
+def _stage_probs(passage, tile, PENDING: gl.constexpr):
+    tma.store_wait(PENDING)
     barrier()
     passage.store(tile)
     fence_async_shared()
@@ -152,14 +160,6 @@ def _store_probs(probs, passage, task, first_query, first):
 
 
 @gluon.jit
-def _boosted_probs(logits, row_max, log_factor, unit, CONFIG: gl.constexpr):
-    if CONFIG.fused:
-        return gl.exp2(logits * (unit * LOG2_E) + (log_factor - row_max * (unit * LOG2_E))[:, None])
-    else:
-        return gl.exp2((logits - row_max[:, None]) * (unit * LOG2_E) + log_factor[:, None])
-
-
-@gluon.jit
 def _unboosted(probs, BOOST: gl.constexpr):
     if BOOST:  # as a product in Triton, each pair would be taken apart and packed again
         factors = gl.full(probs.shape, 0.5**BOOST, gl.float16, probs.type.layout)
@@ -169,61 +169,64 @@ def _unboosted(probs, BOOST: gl.constexpr):
 
 @gluon.jit
 def _write_probs(
-    q, keys, values, k_step, v_step, probs, passage, task, first_query, rows, problem, row_max, factor,
-    GROUP: gl.constexpr, CONFIG: gl.constexpr,
+    q, keys, values, k_step, v_step, probs, passages, GROUP: gl.constexpr, task, first_query, rows, problem, row_max, factor, logits,
+    CONFIG: gl.constexpr,
 ):  # fmt: skip
     """Store the probabilities, and return their weighted sum of values. It overlaps its work as `online_softmax` does."""
     UNBOOST: gl.constexpr = 0.5**CONFIG.boost
     log_factor, sums = gl.log2(factor) + CONFIG.boost, zero_sums(CONFIG)
-    pending = start_products(q, keys, k_step, CONFIG)
-    logits = finish_logits(pending, 0, keys, None, k_step, task.start, rows, problem, None, CONFIG)
-    operand = as_operand(_boosted_probs(logits, row_max, log_factor, problem.unit, CONFIG), sums, q.dtype)
-    wait_until_full(values, v_step)
-    for tile in range(1, task.tiles):
+    column, to_base_2 = gl.arange(0, CONFIG.keys, gl.SliceLayout(0, logits.type.layout)), problem.unit * LOG2_E
+    for tile in range(task.tiles - 1):
         first = task.start + tile * CONFIG.keys
-        await_turn(GROUP, CONFIG)
-        next_products = start_products(q, keys, k_step + tile, CONFIG)
-        next_sums = start_sums(operand, values, v_step + tile - 1, sums)
-        pass_turn(GROUP, CONFIG)
-        _stage_probs(passage, _unboosted(operand, CONFIG.boost))
-        _store_probs(probs, passage, task, first_query, first - CONFIG.keys)
-        logits = finish_logits(next_products, 1, keys, None, k_step + tile, first, rows, problem, None, CONFIG)
-        boosted = _boosted_probs(logits, row_max, log_factor, problem.unit, CONFIG)
+        logits -= row_max[:, None]
+        next_products = start_products(q, keys, k_step + tile + 1, CONFIG)
+        operand = as_operand(gl.exp2(logits * to_base_2 + log_factor[:, None]), sums, q.dtype)
+        passage = passages.index(GROUP * CONFIG.passages + ((v_step + tile) & (CONFIG.passages - 1)))
+        if CONFIG.serial:
+            _stage_probs(passage, _unboosted(operand, CONFIG.boost), CONFIG.passages - 1)
+            _store_probs(probs, passage, task, first_query, first)
         wait_until_full(values, v_step + tile)
-        sums = finish_sums(next_sums, operand, values, v_step + tile - 1)
-        operand = as_operand(boosted, sums, q.dtype)
+        next_sums = start_sums(operand, values, v_step + tile, sums)
+        if not CONFIG.serial:
+            _stage_probs(passage, _unboosted(operand, CONFIG.boost), CONFIG.passages - 1)
+            _store_probs(probs, passage, task, first_query, first)
+        products, sums, _ = warpgroup_mma_wait(0, deps=[next_products, next_sums, operand])
+        release(keys, k_step + tile + 1)
+        release(values, v_step + tile)
+        logits = logits_of(products, first + CONFIG.keys, column, rows, problem, CONFIG)
     end, last = task.start + task.tiles * CONFIG.keys, v_step + task.tiles - 1
-    last_sums = start_sums(operand, values, last, sums)
-    _stage_probs(passage, _unboosted(operand, CONFIG.boost))
-    _store_probs(probs, passage, task, first_query, end - CONFIG.keys)
-    sums = finish_sums(last_sums, operand, values, last)
+    last_operand = as_operand(gl.exp2((logits - row_max[:, None]) * to_base_2 + log_factor[:, None]), sums, q.dtype)
+    wait_until_full(values, last)
+    last_sums = start_sums(last_operand, values, last, sums)
+    last_passage = passages.index(GROUP * CONFIG.passages + (last & (CONFIG.passages - 1)))
+    _stage_probs(last_passage, _unboosted(last_operand, CONFIG.boost), CONFIG.passages - 1)
+    _store_probs(probs, last_passage, task, first_query, end - CONFIG.keys)
+    sums = finish_sums(last_sums, last_operand, values, last)
     if CONFIG.causal:
-        _stage_probs(passage, gl.zeros_like(operand))
+        _stage_probs(last_passage, gl.zeros_like(last_operand), 0)
         for hidden in range(0, problem.k_len - (end - task.start), CONFIG.keys):
-            _store_probs(probs, passage, task, first_query, hidden + gl.where(hidden < task.start, 0, end - task.start))
+            _store_probs(probs, last_passage, task, first_query, hidden + gl.where(hidden < task.start, 0, end - task.start))
     return sums * UNBOOST
 
 
 @gluon.jit
-def _attend(problem, tasks, paired, out, probs, queries, keys, values, passages, GROUP: gl.constexpr, CONFIG: gl.constexpr):
+def _attend(problem, tasks, paired, out, probs, queries, keys, values, passages, turns, GROUP: gl.constexpr, CONFIG: gl.constexpr):
     index, q_step, step = uniform(gl.program_id(0) << paired), gl.to_tensor(GROUP), 0
-    if GROUP == CONFIG.warp_groups - 1:
-        pass_turn(GROUP, CONFIG)
     while index < uniform(tasks):
         task = _find_task(problem, index, paired, CONFIG)
         first_query, tiles = task.first_query + GROUP * GROUP_ROWS, uniform(task.tiles)
         rows, head = _logit_rows(problem, task, first_query, CONFIG), task.head.to(gl.int64)
         q = wait_until_full(queries, q_step)
         if probs is None:
-            row_max, row_sum, sums = online_softmax(q, keys, values, None, step, tiles, rows, problem, None, GROUP, CONFIG)
+            row_max, row_sum, sums = online_softmax(q, keys, values, None, step, tiles, rows, problem, None, CONFIG)
             sums *= for_each_row(normaliser(row_max, row_sum, problem.unit, problem.sinks, head), sums)
         else:
             task = Task(task.batch, task.head, task.first_query, task.start, tiles)
-            row_max, row_sum = _row_stats(q, keys, 2 * step, tiles, rows, problem, CONFIG)
+            row_max, row_sum, logits = _row_stats(q, keys, 2 * step, tiles, rows, problem, turns, step, GROUP, CONFIG)
             factor = normaliser(row_max, row_sum, problem.unit, problem.sinks, head)
             sums = _write_probs(
-                q, keys, values, 2 * step + tiles, step, probs, passages.index(GROUP), task, first_query, rows, problem,
-                row_max, factor, GROUP, CONFIG,
+                q, keys, values, 2 * step + tiles, step, probs, passages, GROUP, task, first_query, rows, problem,
+                row_max, factor, logits, CONFIG,
             )  # fmt: skip
         _store_output(out, sums, problem, task, first_query, queries, q_step, q, CONFIG)
         index, q_step, step = uniform(_next_task(index, paired)), q_step + CONFIG.warp_groups, step + tiles
@@ -232,40 +235,22 @@ def _attend(problem, tasks, paired, out, probs, queries, keys, values, passages,
 
 
 @gluon.jit
-def _run(problem, tasks, paired, q, k, v, out, probs, passages, CONFIG: gl.constexpr):
+def _run(problem, tasks, paired, q, k, v, out, probs, passages, turns, CONFIG: gl.constexpr):
     queries, keys, values = allocate_rings(q.dtype, 1, CONFIG)
     PASSES: gl.constexpr = 1 if probs is None else 2
     G0: gl.constexpr = 0
     G1: gl.constexpr = 1
-    G2: gl.constexpr = 2
-    G3: gl.constexpr = 3
-    if CONFIG.warp_groups == 2:
-        gl.warp_specialize([
-            (_attend, (problem, tasks, paired, out, probs, queries, keys, values, passages, G0, CONFIG)),
-            (_attend, (problem, tasks, paired, out, probs, queries, keys, values, passages, G1, CONFIG)),
-            (_load, (problem, tasks, paired, q, k, v, queries, keys, values, PASSES, CONFIG)),
-        ], [4, 1], [232, 40])
-    elif CONFIG.warp_groups == 3:
-        gl.warp_specialize([
-            (_attend, (problem, tasks, paired, out, probs, queries, keys, values, passages, G0, CONFIG)),
-            (_attend, (problem, tasks, paired, out, probs, queries, keys, values, passages, G1, CONFIG)),
-            (_attend, (problem, tasks, paired, out, probs, queries, keys, values, passages, G2, CONFIG)),
-            (_load, (problem, tasks, paired, q, k, v, queries, keys, values, PASSES, CONFIG)),
-        ], [4, 4, 1], [160, 160, 32])
-    else:
-        gl.warp_specialize([
-            (_attend, (problem, tasks, paired, out, probs, queries, keys, values, passages, G0, CONFIG)),
-            (_attend, (problem, tasks, paired, out, probs, queries, keys, values, passages, G1, CONFIG)),
-            (_attend, (problem, tasks, paired, out, probs, queries, keys, values, passages, G2, CONFIG)),
-            (_attend, (problem, tasks, paired, out, probs, queries, keys, values, passages, G3, CONFIG)),
-            (_load, (problem, tasks, paired, q, k, v, queries, keys, values, PASSES, CONFIG)),
-        ], [4, 4, 4, 1], [112, 112, 112, 32])
+    gl.warp_specialize([
+        (_attend, (problem, tasks, paired, out, probs, queries, keys, values, passages, turns, G0, CONFIG)),
+        (_attend, (problem, tasks, paired, out, probs, queries, keys, values, passages, turns, G1, CONFIG)),
+        (_load, (problem, tasks, paired, q, k, v, queries, keys, values, PASSES, CONFIG)),
+    ], [4, 1], [232, 40])
 
 
 @gluon.jit(do_not_specialize=["tasks", "paired"])
 def hopper_attention_kernel(problem, tasks, paired, q, k, v, out, CONFIG: gl.constexpr, OVERLAP: gl.constexpr):
     wait_for_earlier_kernels(OVERLAP)
-    _run(problem, tasks, paired, q, k, v, out, None, None, CONFIG)
+    _run(problem, tasks, paired, q, k, v, out, None, None, None, CONFIG)
 
 
 @gluon.jit(do_not_specialize=["tasks", "paired"])
@@ -273,5 +258,6 @@ def hopper_attention_probs_kernel(
     problem, tasks, paired, q, k, v, out, probs, CONFIG: gl.constexpr, OVERLAP: gl.constexpr
 ):
     wait_for_earlier_kernels(OVERLAP)
-    passages = allocate_tiles(q.dtype, CONFIG.warp_groups, GROUP_ROWS, CONFIG.keys)
-    _run(problem, tasks, paired, q, k, v, out, probs, passages, CONFIG)
+    turns = allocate_barriers(2, 1, CONFIG.turns > 0)
+    passages = allocate_tiles(q.dtype, CONFIG.warp_groups * CONFIG.passages, GROUP_ROWS, CONFIG.keys)
+    _run(problem, tasks, paired, q, k, v, out, probs, passages, turns, CONFIG)

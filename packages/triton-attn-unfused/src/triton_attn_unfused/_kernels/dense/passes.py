@@ -24,21 +24,26 @@ def _tile_of_logits(first, problem, tile, rows, KEYS: tl.constexpr, RUN: tl.cons
 
 
 @triton.jit
-def _load_padding(first, problem, tile, k_len, RUN: tl.constexpr, CONFIG: tl.constexpr):
-    """A tile of a padding mask. A loop reads it one tile ahead, so that its values can still be read ahead."""
+def _load_padding(first, problem, tile, rows, RUN: tl.constexpr, CONFIG: tl.constexpr):
+    """A tile of a padding mask. A loop reads it one tile early, so that Triton can still read the values ahead."""
     padding = 0
     if CONFIG.padding and CONFIG.v_dim:
-        row_ptr = problem.mask.ptr + tile.batch * problem.mask.batch_stride
-        mask_ptr, exists = key_tile(row_ptr, problem.mask.key_stride, first, k_len, CONFIG.keys, RUN, False)
-        padding = tl.load(mask_ptr, mask=exists, other=0)
+        row_ptr, end = problem.mask.ptr + tile.batch * problem.mask.batch_stride, rows.k_len
+        if CONFIG.scans_mask:  # the range of the scan says it all, unless that has holes
+            end = tl.where(rows.unmasked_end == 0, end, 0)
+        mask_ptr, exists = key_tile(row_ptr, problem.mask.key_stride, first, end, CONFIG.keys, RUN, False)
+        padding = tl.load(mask_ptr, mask=exists, other=1)
     return padding
 
 
 @triton.jit
-def _tile_of_values(first, problem, tile, k_len, padding, RUN: tl.constexpr, CONFIG: tl.constexpr):
-    value_ptr, exists = key_tile(tile.v_ptr, problem.v.seq_stride, first, k_len, CONFIG.keys, RUN, CONFIG.whole_tiles)
-    if CONFIG.padding:  # a weight of zero would not hide NaN
-        exists &= is_kept(padding)
+def _tile_of_values(first, problem, tile, rows, padding, RUN: tl.constexpr, CONFIG: tl.constexpr):
+    """With zeros for padding, since a weight of zero would not hide NaN."""
+    end = rows.end if CONFIG.padding else rows.k_len
+    WHOLE: tl.constexpr = CONFIG.whole_tiles and not CONFIG.padding
+    value_ptr, exists = key_tile(tile.v_ptr, problem.v.seq_stride, first, end, CONFIG.keys, RUN, WHOLE)
+    if CONFIG.padding:
+        exists &= is_kept(padding) & (key_order(CONFIG.keys, RUN) >= rows.unmasked_start - first)
     return load_vectors(value_ptr, exists, tile.first_column, problem.v.dim_stride, CONFIG.v_dim, CONFIG.v_block)
 
 
@@ -53,7 +58,7 @@ def online_softmax(start, end, problem, tile, rows, WEIGH_VALUES: tl.constexpr, 
     """Each row's largest logit, and against it the sum of its weights and their weighted sum of values."""
     row_max, row_sums = tl.full([CONFIG.rows], LOWEST_MAX, tl.float32), tl.zeros([CONFIG.rows, 4], tl.float32)
     acc = tl.zeros([CONFIG.rows, CONFIG.v_block], tl.float32)
-    padding = _load_padding(start, problem, tile, rows.k_len, CONFIG.mask_run, CONFIG)
+    padding = _load_padding(start, problem, tile, rows, CONFIG.mask_run, CONFIG)
     for done in runtime_range(0, beyond(0, end - start), CONFIG.keys, num_stages=CONFIG.stages):
         first = start + done
         logits = _tile_of_logits(first, problem, tile, rows, CONFIG.keys, CONFIG.mask_run, CONFIG)
@@ -63,8 +68,8 @@ def online_softmax(start, end, problem, tile, rows, WEIGH_VALUES: tl.constexpr, 
             per_thread = tl.max(tl.max(_by_thread(tl.broadcast_to(per_thread, CONFIG.rows, CONFIG.keys)), 3), 1)
         row_sums = row_sums * per_thread + tl.sum(tl.sum(_by_thread(weights), 3), 1)
         if WEIGH_VALUES and CONFIG.v_dim:
-            values = _tile_of_values(first, problem, tile, rows.k_len, padding, CONFIG.mask_run, CONFIG)
-            padding = _load_padding(first + CONFIG.keys, problem, tile, rows.k_len, CONFIG.mask_run, CONFIG)
+            values = _tile_of_values(first, problem, tile, rows, padding, CONFIG.mask_run, CONFIG)
+            padding = _load_padding(first + CONFIG.keys, problem, tile, rows, CONFIG.mask_run, CONFIG)
             acc = dot(weights, values, acc * rescale[:, None], CONFIG.precision)
     return row_max, tl.sum(row_sums, 1), acc
 
@@ -110,7 +115,7 @@ def write_probs(low, high, probs_ptr, problem, tile, rows, row_max, factor, max_
     start, end = tl.minimum(tl.maximum(rows.start, low), high), tl.minimum(tl.maximum(rows.end, low), high)
     offsets, acc = tile.row * rows.k_len, tl.zeros([CONFIG.rows, CONFIG.v_block], tl.float32)
     log_factor = tl.log2(factor)[:, None] + CONFIG.boost
-    padding = _load_padding(start, problem, tile, rows.k_len, CONFIG.probs_run, CONFIG)
+    padding = _load_padding(start, problem, tile, rows, CONFIG.probs_run, CONFIG)
     for done in runtime_range(0, end - start, CONFIG.keys, num_stages=CONFIG.stages):
         first = tl.multiple_of(start + done, CONFIG.keys)
         logits = _tile_of_logits(first, problem, tile, rows, CONFIG.keys, CONFIG.probs_run, CONFIG)
@@ -121,8 +126,8 @@ def write_probs(low, high, probs_ptr, problem, tile, rows, row_max, factor, max_
         else:  # one instruction fewer, and exact enough
             probs = tl.exp2(logits * (problem.unit * LOG2_E) + log_factor)
         if CONFIG.v_dim:
-            values = _tile_of_values(first, problem, tile, rows.k_len, padding, CONFIG.probs_run, CONFIG)
-            padding = _load_padding(first + CONFIG.keys, problem, tile, rows.k_len, CONFIG.probs_run, CONFIG)
+            values = _tile_of_values(first, problem, tile, rows, padding, CONFIG.probs_run, CONFIG)
+            padding = _load_padding(first + CONFIG.keys, problem, tile, rows, CONFIG.probs_run, CONFIG)
             acc = dot(probs, values, acc, CONFIG.precision)
         if CONFIG.boost:
             probs *= 0.5**CONFIG.boost

@@ -7,7 +7,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
-from ..._runtime.device_functions import LOG2_E
 from ..logits import LOWEST_MAX, logits_of, softmax_step
 from .layouts import least, wgmma_layout
 from .rings import GROUP_ROWS, release, stage_of, wait_until_full
@@ -35,34 +34,12 @@ def as_operand(weights, sums, dtype: gl.constexpr):
 
 
 @gluon.jit
-def full_tile(ring, step, CONFIG: gl.constexpr):
-    tile = wait_until_full(ring, step)
-    if CONFIG.paged:  # whose tiles are not written by TMA
-        fence_async_shared()
-    return tile
-
-
-@gluon.jit
-def _named_barrier(OP: gl.constexpr, index):
-    gl.inline_asm_elementwise(OP + " $1, 256; mov.u32 $0, 0;", "=r,r", [gl.to_tensor(index)], gl.int32, False, 1)
-
-
-@gluon.jit
-def await_turn(GROUP: gl.constexpr, CONFIG: gl.constexpr):
-    if CONFIG.pingpong:
-        _named_barrier("bar.sync", 10 + GROUP)
-
-
-@gluon.jit
-def pass_turn(GROUP: gl.constexpr, CONFIG: gl.constexpr):
-    if CONFIG.pingpong:
-        _named_barrier("bar.arrive", 10 + (GROUP + 1) % CONFIG.warp_groups)
-
-
-@gluon.jit
 def start_products(q, keys, step, CONFIG: gl.constexpr):
     zeros = gl.zeros([GROUP_ROWS, CONFIG.keys], gl.float32, wgmma_layout(4, 1, CONFIG.keys))
-    return warpgroup_mma(q, full_tile(keys, step, CONFIG).permute((1, 0)), zeros, use_acc=False, is_async=True)
+    tile = wait_until_full(keys, step)
+    if CONFIG.paged:  # whose tiles are not written by TMA
+        fence_async_shared()
+    return warpgroup_mma(q, tile.permute((1, 0)), zeros, use_acc=False, is_async=True)
 
 
 @gluon.jit
@@ -99,47 +76,34 @@ def finish_logits(pending, LATER: gl.constexpr, keys, real, step, first, rows, p
 
 
 @gluon.jit
-def step_(logits, row_max, unit, CONFIG: gl.constexpr):
-    if CONFIG.fused:
-        new_max = gl.maximum(row_max, gl.max(logits, 1))
-        c = unit * LOG2_E
-        return new_max, gl.exp2(logits * c - (new_max * c)[:, None]), gl.exp2((row_max - new_max) * c)
-    else:
-        return softmax_step(logits, row_max, unit)
-
-
-@gluon.jit
-def online_softmax(q, keys, values, real, step, tiles, rows, problem, k_scale, GROUP: gl.constexpr, CONFIG: gl.constexpr):
+def online_softmax(q, keys, values, real, step, tiles, rows, problem, k_scale, CONFIG: gl.constexpr):
     """Each row's largest logit, and against it the sum of its weights and their weighted sum of values.
 
     It takes at least one tile, and as many as `tiles`, from `rows.start` on.
     """
-    await_turn(GROUP, CONFIG)
     pending, sums = start_products(q, keys, step, CONFIG), zero_sums(CONFIG)
-    pass_turn(GROUP, CONFIG)
     logits = finish_logits(pending, 0, keys, real, step, rows.start, rows, problem, k_scale, CONFIG)
     lowest = gl.full([GROUP_ROWS], LOWEST_MAX, gl.float32, gl.SliceLayout(1, logits.type.layout))
-    row_max, weights, _ = step_(logits, lowest, problem.unit, CONFIG)
+    row_max, weights, _ = softmax_step(logits, lowest, problem.unit)
     row_sum, operand = gl.sum(weights, 1), as_operand(weights, sums, q.dtype)
-    full_tile(values, step, CONFIG)
-    rescale = row_sum * 0
+    if CONFIG.v_wait == 0:
+        wait_until_full(values, step)
     for tile in range(1, tiles):
-        await_turn(GROUP, CONFIG)
+        if CONFIG.v_wait == 1:
+            wait_until_full(values, step + tile - 1)
         next_products = start_products(q, keys, step + tile, CONFIG)
-        if CONFIG.late:
-            sums *= for_each_row(gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [rescale], gl.float32, False, 1), sums)
+        if CONFIG.v_wait == 2:
+            wait_until_full(values, step + tile - 1)
         next_sums = start_sums(operand, values, step + tile - 1, sums)
-        pass_turn(GROUP, CONFIG)
         first = rows.start + tile * CONFIG.keys
         logits = finish_logits(next_products, 1, keys, real, step + tile, first, rows, problem, k_scale, CONFIG)
-        row_max, weights, rescale = step_(logits, row_max, problem.unit, CONFIG)
+        row_max, weights, rescale = softmax_step(logits, row_max, problem.unit)
         row_sum = row_sum * rescale + gl.sum(weights, 1)
-        full_tile(values, step + tile, CONFIG)  # a loop, which keeps ptxas from waiting for the sums before the softmax
-        sums = finish_sums(next_sums, operand, values, step + tile - 1)
-        if not CONFIG.late:
-            sums *= for_each_row(rescale, sums)
+        wait_until_full(values, step + tile - (1 if CONFIG.v_wait else 0))  # a loop, which keeps ptxas from waiting for the sums before the softmax
+        sums = finish_sums(next_sums, operand, values, step + tile - 1) * for_each_row(rescale, sums)
         operand = as_operand(weights, sums, q.dtype)
-    if CONFIG.late:
-        sums *= for_each_row(rescale, sums)
     last = step + tiles - 1
+    wait_until_full(values, last)
+    if CONFIG.paged:
+        fence_async_shared()
     return row_max, row_sum, finish_sums(start_sums(operand, values, last, sums), operand, values, last)

@@ -60,7 +60,7 @@ def _zeros(COLUMNS: gl.constexpr):
 
 @gluon.jit
 def _swizzled(dtype: gl.constexpr, COUNT: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr):
-    return gl.allocate_shared_memory(dtype, [COUNT, HEIGHT, WIDTH], gl.SwizzledSharedLayout(8, 64 // WIDTH, WIDTH // 8, [1, 0]))
+    return gl.allocate_shared_memory(dtype, [COUNT, HEIGHT, WIDTH], gl.SwizzledSharedLayout(8, max(64 // WIDTH, 1), min(WIDTH // 8, 8), [1, 0]))
 
 
 @gluon.jit

@@ -12,10 +12,11 @@ from ..._runtime.device_fp8 import decode
 from ..._runtime.device_functions import wait_for_earlier_kernels
 from ..._runtime.device_gluon import arrive_together, async_load, uniform
 from ..._runtime.device_pages import slot_offsets
-from ..hopper.layouts import rows_layout
+from ..hopper.layouts import least, rows_layout
 from ..hopper.rings import GROUP_ROWS, allocate_rings, release, stage_of, wait_until_free, wait_until_full
-from ..hopper.softmax import for_each_row, online_softmax, own_rows, pass_turn
+from ..hopper.softmax import for_each_row, online_softmax, own_rows
 from .tasks import (
+    TAKEN,
     end_task,
     load_pages,
     load_task,
@@ -55,6 +56,19 @@ def _publish(full):
 
 
 @gluon.jit
+def _announce(index, place, full):
+    """Publish a buffer of queries with the index of their task. One past the last tells the warp group to stop."""
+    place.store(index + gl.arange(0, 1, gl.BlockedLayout([1], [32], [4], [0])))
+    _publish(full)
+
+
+@gluon.jit
+def _next_task(queries, indices, q_step):
+    wait_until_full(queries, q_step)
+    return uniform(least(indices.index(stage_of(queries, q_step))))
+
+
+@gluon.jit
 def _fetch(buffer, cache, kv_head, slot):
     pointers, mask = _rows_of(cache, kv_head, slot, buffer.shape[1])
     async_load(buffer, pointers, mask)
@@ -77,14 +91,14 @@ def _fill(ring, step, codes, cache, kv_head, slot, next_slot):
 
 
 @gluon.jit
-def _load(problem, tasks_ptr, tasks, queries, keys, values, real, CONFIG: gl.constexpr):
+def _load(problem, tasks_ptr, tasks, queries, keys, values, real, indices, CONFIG: gl.constexpr):
     KEYS: gl.constexpr = CONFIG.keys
     ROWS: gl.constexpr = gl.SliceLayout(1, rows_layout(8, 8, 4))
     CODES: gl.constexpr = gl.SliceLayout(1, rows_layout(16, 4 if CONFIG.v_block == 64 else 8, 4))
     k_codes = gl.allocate_shared_memory(gl.uint8, [KEYS, CONFIG.dim_block], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
     v_codes = gl.allocate_shared_memory(gl.uint8, [KEYS, CONFIG.v_block], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
-    q_step, step = 0, 0
-    for index in range(gl.program_id(0), tasks, gl.num_programs(0)):
+    index, q_step, step = gl.program_id(0), 0, 0
+    while index < tasks:
         task, kv_head, tiles = _find_task(problem, tasks_ptr, index, CONFIG)
         key = task.start // KEYS * KEYS + gl.arange(0, KEYS, ROWS if problem.k_cache.scaling is None else CODES)
         page, next_page = load_pages(problem, task, key), load_pages(problem, task, key + KEYS)
@@ -94,7 +108,7 @@ def _load(problem, tasks_ptr, tasks, queries, keys, values, real, CONFIG: gl.con
             pointers, mask = _elements(query_pointers(problem.q, rows), rows.exists, CONFIG.dim, CONFIG.dim_block)
             buffer, full = wait_until_free(queries, q_step + group)
             async_load(buffer, pointers, mask)
-            _publish(full)
+            _announce(index, indices.index(stage_of(queries, q_step + group)), full)
 
         slot = slots_in(page, problem, task, key)
         if problem.k_cache.scaling is not None:
@@ -109,28 +123,30 @@ def _load(problem, tasks_ptr, tasks, queries, keys, values, real, CONFIG: gl.con
             _publish(k_full)
             _publish(_fill(values, step + tile, v_codes, problem.v_cache, kv_head, slot, next_slot))
             slot = next_slot
+        index = gl.num_programs(0) + gl.atomic_add(tasks_ptr + TAKEN, 1, sem="relaxed")
         q_step, step = q_step + CONFIG.warp_groups, step + tiles
+    for group in gl.static_range(CONFIG.warp_groups):
+        _announce(index, indices.index(stage_of(queries, q_step + group)), wait_until_free(queries, q_step + group)[1])
     async_copy.wait_group(0)
 
 
 @gluon.jit
 def _attend(
-    problem, tasks_ptr, tasks, partials, results, queries, keys, values, real, GROUP: gl.constexpr, CONFIG: gl.constexpr
+    problem, tasks_ptr, tasks, partials, results, queries, keys, values, real, indices, GROUP: gl.constexpr, CONFIG: gl.constexpr
 ):
     q_step, step = gl.to_tensor(GROUP), 0
-    if GROUP == CONFIG.warp_groups - 1:
-        pass_turn(GROUP, CONFIG)
-    for index in range(gl.program_id(0), uniform(tasks), gl.num_programs(0)):
+    index = _next_task(queries, indices, q_step)
+    while index < uniform(tasks):
         task, kv_head, tiles = _find_task(problem, tasks_ptr, index, CONFIG)
         member = GROUP * GROUP_ROWS + own_rows(CONFIG)
         rows = rows_at(task, kv_head, problem.kv_heads, member, CONFIG.group, CONFIG.rows)
         lowest, highest = query_range(task.q_len, task.tile, CONFIG.group, CONFIG.rows)
         bounds = logit_rows(problem, task, rows, lowest, highest, CONFIG.keys)
-        q = wait_until_full(queries, q_step)
+        q = queries.buffers.index(stage_of(queries, q_step))
         if problem.k_cache.scaling is None:
-            row_max, row_sum, sums = online_softmax(q, keys, values, real, step, tiles, bounds, problem, None, GROUP, CONFIG)
+            row_max, row_sum, sums = online_softmax(q, keys, values, real, step, tiles, bounds, problem, None, CONFIG)
         else:
-            row_max, row_sum, sums = online_softmax(q, keys, values, real, step, tiles, bounds, problem, scale_of(problem.k_cache, kv_head), GROUP, CONFIG)
+            row_max, row_sum, sums = online_softmax(q, keys, values, real, step, tiles, bounds, problem, scale_of(problem.k_cache, kv_head), CONFIG)
         release(queries, q_step)
         sums *= for_each_row(end_task(problem, partials, results, task, kv_head, rows, row_max, row_sum, CONFIG.v_dim), sums)
         member = GROUP * GROUP_ROWS + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, sums.type.layout))
@@ -138,6 +154,7 @@ def _attend(
         column = gl.arange(0, CONFIG.v_block, gl.SliceLayout(0, sums.type.layout))
         store_sums(problem, partials, results, task, kv_head, rows, sums, column, CONFIG.v_dim)
         q_step, step = q_step + CONFIG.warp_groups, step + tiles
+        index = _next_task(queries, indices, q_step)
 
 
 @gluon.jit
@@ -146,11 +163,12 @@ def hopper_paged_prefill_kernel(problem, tasks_ptr, partials, results, CONFIG: g
     tasks = gl.load(tasks_ptr) * problem.kv_heads
     queries, keys, values = allocate_rings(problem.q.ptr.dtype.element_ty, 1, CONFIG)
     real = gl.allocate_shared_memory(gl.int32, [CONFIG.stages, CONFIG.keys], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    indices = gl.allocate_shared_memory(gl.int32, [queries.buffers.shape[0], 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     G0: gl.constexpr = 0
     G1: gl.constexpr = 1
     REGISTERS: gl.constexpr = 208
     gl.warp_specialize([
-        (_load, (problem, tasks_ptr, tasks, queries, keys, values, real, CONFIG)),
-        (_attend, (problem, tasks_ptr, tasks, partials, results, queries, keys, values, real, G0, CONFIG)),
-        (_attend, (problem, tasks_ptr, tasks, partials, results, queries, keys, values, real, G1, CONFIG)),
+        (_load, (problem, tasks_ptr, tasks, queries, keys, values, real, indices, CONFIG)),
+        (_attend, (problem, tasks_ptr, tasks, partials, results, queries, keys, values, real, indices, G0, CONFIG)),
+        (_attend, (problem, tasks_ptr, tasks, partials, results, queries, keys, values, real, indices, G1, CONFIG)),
     ], [4, 4], [REGISTERS, REGISTERS])

@@ -60,10 +60,10 @@ class Kind:
         else:  # two more requests own the queries that are left over
             owners = minimum(requests.number + 2, queries // ceil_div(least_rows, self.group))
             row_tiles = queries * self.group // rows * self.many_rows + owners
-        wave = max(self.choice.resident * multiprocessors(call.q.device) // self.kv_heads, 1)
+        wave = max(int(tiles.WAVE * self.choice.resident * multiprocessors(call.q.device)) // self.kv_heads, 1)
         min_split_keys = tiles.MANY_ROWS_MIN_SPLIT_KEYS if self.many_rows else tiles.MIN_SPLIT_KEYS
         most_splits = maximum(requests.capacity(call.keys) // min_split_keys, 1)
-        partials = minimum(wave + minimum(4 * row_tiles, 3 * wave), row_tiles * most_splits)
+        partials = minimum(wave + minimum(4 * row_tiles, (1 if self.many_rows else 3) * wave), row_tiles * most_splits)
         partials = 0 if call.batch_invariant else partials
         tasks, self.merges = minimum(row_tiles + partials, row_tiles * most_splits), minimum(row_tiles, partials // 2)
         name = "many" if self.many_rows else "few"
@@ -77,18 +77,17 @@ class Kind:
             LEAST_ROWS=least_rows,
             ONE_TILE=not self.many_rows,
             MIN_SPLIT_KEYS=min_split_keys,
+            TASK_KEYS=tiles.TASK_KEYS or (256 if self.many_rows or self.choice.config.v_dim > 256 else 64),
         )
         width = partial_width(self.choice.config.v_dim)
         floats = partials * self.kv_heads * rows * width
         self.partials = Partials(scratch(f"{name}_partials", floats, torch.float32), rows, width)
 
     def attend(self, problem: Problem, results: Results) -> Launch:
-        tasks, choice = self.schedule.max_tasks, self.choice
-        if choice.takes_turns:  # and is slow to find that it has no task
-            tasks = minimum(tasks, self.call.q.shape[0] * self.group // choice.config.rows + 2 * self.schedule.wave)
+        programs, choice = self.schedule.max_tasks * self.kv_heads, self.choice
         return Launch(
             choice.kernel,
-            tasks * self.kv_heads,
+            minimum(programs, multiprocessors(self.call.q.device)) if choice.takes_turns else programs,
             problem=problem,
             tasks_ptr=self.schedule.tasks_ptr,
             partials=self.partials,
@@ -141,6 +140,7 @@ def _attend(call: PagedCall, problem: Problem, results: Results, requests_ptr: R
         requests_ptr=requests_ptr,
         TASKS=tiles.SCHEDULE_TASKS,
         BLOCK=tiles.SCHEDULE_REQUESTS,
+        num_warps=tiles.SCHEDULE_WARPS,
         **schedules,
     )
     (config, programs), (other_config, other_programs) = first.merging(), other.merging() if other else (None, 0)
@@ -154,6 +154,7 @@ def _attend(call: PagedCall, problem: Problem, results: Results, requests_ptr: R
         other_partials=other and other.partials,
         CONFIG=config,
         OTHER_CONFIG=other_config,
+        num_warps=tiles.MERGE_WARPS,
         **schedules,
     )
     return [schedule, *(kind.attend(problem, results) for kind in kinds), merge]

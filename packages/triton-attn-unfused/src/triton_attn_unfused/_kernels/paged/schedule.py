@@ -16,7 +16,7 @@ from ..._checks import MAX_LENGTH
 from ..._runtime.device_functions import Indices, runtime_range, wait_for_earlier_kernels
 from ..._runtime.plan import Unspecialized
 from ..logits import visible_keys
-from .tasks import RECORD, Task, query_range, store_tasks
+from .tasks import RECORD, TAKEN, Task, query_range, store_tasks
 
 _MAX_LENGTH = tl.constexpr(MAX_LENGTH)
 _CHOICES = tl.constexpr(32)  # of how finely to split
@@ -48,7 +48,8 @@ class Schedule(NamedTuple):
     KEYS: int
     LEAST_ROWS: int  # of the requests that it takes
     ONE_TILE: bool  # it takes no request with more
-    MIN_SPLIT_KEYS: int  # which also stands for what a task costs besides its keys
+    MIN_SPLIT_KEYS: int
+    TASK_KEYS: int  # what a task costs besides its keys
 
 
 @triton.jit
@@ -130,13 +131,13 @@ def _choose_density(batch, schedule, BLOCK: tl.constexpr):
     for first in runtime_range(-1, batch.requests + 1, BLOCK):
         requests, owned = _load_requests(batch, first, owned, BLOCK)
         tiles, keys = _work(batch, schedule, requests)
-        keys = tl.where(tiles > 0, keys, 0.0)[None, :]
-        splits = _splits(keys, density[:, None], schedule)
-        each = splits * tiles.to(tl.float32)[None, :]
-        tasks, partials = tasks + tl.sum(each, 1), partials + tl.sum(tl.where(splits > 1, each, 0.0), 1)
-        longest = tl.maximum(longest, tl.max(keys / splits, 1))
+        keys = tl.where(tiles > 0, keys, 0.0)[:, None]
+        splits = _splits(keys, density[None, :], schedule)
+        each = splits * tiles.to(tl.float32)[:, None]
+        tasks, partials = tasks + tl.sum(each, 0), partials + tl.sum(tl.where(splits > 1, each, 0.0), 0)
+        longest = tl.maximum(longest, tl.max(keys / splits, 0))
     waves = tl.ceil((tasks - 0.5) / wave)
-    time = (waves - 1) * total / tl.maximum(tasks, 1.0) + longest + waves * (schedule.MIN_SPLIT_KEYS // 2)
+    time = (waves - 1) * total / tl.maximum(tasks, 1.0) + longest + waves * schedule.TASK_KEYS
     best = tl.argmin(tl.where(partials <= schedule.max_partials, time, float("inf")), 0)
     return tl.sum(tl.where(choice == best, density, 0.0))
 
@@ -152,9 +153,8 @@ def _task_of(batch, schedule, requests, owner, place, tiles, splits, first_parti
     start, end = visible_keys(lowest + ahead, highest + ahead, stored, batch.window, batch.CAUSAL, 1)
     start = tl.minimum(start, end)
     base = start // schedule.KEYS * schedule.KEYS
-    key_tiles = tl.cdiv(end - base, schedule.KEYS).to(tl.int64)
-    low = base + (key_tiles * split // splits).to(tl.int32) * schedule.KEYS
-    high = base + (key_tiles * (split + 1) // splits).to(tl.int32) * schedule.KEYS
+    size = tl.cdiv(end - base, splits * schedule.KEYS) * schedule.KEYS
+    low, high = base + split * size, base + (split + 1) * size
     return Task(
         tl.gather(requests.request, owner, 0), tl.gather(requests.first_query, owner, 0), q_len, offset,
         tl.gather(requests.shift, owner, 0), tl.maximum(start, low), tl.minimum(end, high), tile, splits,
@@ -175,7 +175,7 @@ def _write_tasks(batch, schedule, block, TASKS: tl.constexpr, BLOCK: tl.constexp
         ends, next_tasks = tasks + tl.cumsum(each_tasks, 0), tasks + tl.sum(each_tasks)
         if (tasks < (block + 1) * TASKS) & (next_tasks > block * TASKS):
             is_here = (index >= tasks) & (index < next_tasks)
-            owner = tl.minimum(tl.sum((ends[None, :] <= index[:, None]).to(tl.int32), 1), BLOCK - 1)
+            owner = tl.minimum(tl.sum((ends[:, None] <= index[None, :]).to(tl.int32), 0), BLOCK - 1)
             place = tl.maximum(index - tl.gather(ends - each_tasks, owner, 0), 0)
             # Both counts are small, so one running total holds them.
             packed = each_merges * 65536 + each_merges * splits
@@ -188,6 +188,7 @@ def _write_tasks(batch, schedule, block, TASKS: tl.constexpr, BLOCK: tl.constexp
         tasks, partials, merges = next_tasks, partials + tl.sum(each_merges * splits), merges + tl.sum(each_merges)
     if block == 0:
         tl.store(schedule.tasks_ptr, tasks)
+        tl.store(schedule.tasks_ptr + TAKEN, 0)
         tl.store(merges_ptr, merges)
 
 

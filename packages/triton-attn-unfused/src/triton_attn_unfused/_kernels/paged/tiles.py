@@ -26,6 +26,7 @@ SCHEDULE_TASKS, SCHEDULE_REQUESTS = 32, 128
 NARROW_TILE, NARROW_DIM = Tile(64, 64, 4, 2), 128
 MERGE_ELEMENTS = 4096
 MERGE = None
+SCHEDULE_WARPS, MERGE_WARPS, TASK_KEYS, WAVE = 4, 4, 0, 1
 
 
 class Choice(NamedTuple):
@@ -102,7 +103,7 @@ def _fp8_choice(call: PagedCall, values: Any, group: int) -> Choice | None:
     codes = LATENT_DIM if is_v32 else keys.dim
     widths, v_widths = key_and_value_widths(codes, values.dim, 128, _v_in_k(call))
     is_wide = values.dim > 128
-    warps, tile_keys, stages = FP8.get("tile", (4, 64, 2) if is_wide else (1, 32, 3))
+    warps, tile_keys, stages = FP8.get("tile", (4, 64, 2) if is_wide else (1, 32, 2))
     needed = stages * tile_keys * (keys.cache.shape[-1] + (0 if _v_in_k(call) else values.dim)) + 32 * keys.dim + 2048
     config = Fp8Config(
         causal=call.causal,
@@ -147,6 +148,6 @@ def choose_kernel(call: PagedCall, group: int, many_rows: bool) -> Choice:
 
 def merge_config(group: int, v_dim: int, rows: int, many_splits: bool) -> merge.Config:
     """`rows` is the most that a tile has."""
-    splits, height, columns = MERGE or ((64, 1, 64) if many_splits else (8, 4, 128) if rows <= FEW_ROWS else (4, 8, 128))
+    splits, height, columns = MERGE or ((64, 1, 64) if many_splits else (2, 16, 128) if rows > FEW_ROWS else (8, 1, 512) if v_dim > 256 else (8, 4, 128))
     columns = dim_block(v_dim, columns)
     return merge.Config(group, v_dim, splits, height, columns, ceil_div(rows, height), max(ceil_div(v_dim, columns), 1))
