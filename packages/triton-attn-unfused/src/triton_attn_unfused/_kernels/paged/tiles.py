@@ -51,6 +51,8 @@ class Fp8Config(NamedTuple):
     rope: int
     keys: int
     stages: int
+    early: int
+    terms: int  # that q is split into
     rows: int = FEW_ROWS
     whole_tiles: bool = True
 
@@ -95,7 +97,7 @@ def _fp8_choice(call: PagedCall, values: Any, group: int) -> Choice | None:
     q, keys = call.q, call.keys
     is_v32 = keys.row in (FORMATS["v32"], FORMATS["v32_no_rope"])
     is_scaled = keys.fp8 == values.fp8 and keys.fp8 in (torch.float8_e4m3fn, torch.float8_e5m2)
-    fits = keys.dim % 64 == values.dim % 64 == 0 and q.element_size() == 2 and min(keys.dim, values.dim) > 0
+    fits = keys.dim % 64 == values.dim % 128 == 0 and q.element_size() == 2 and min(keys.dim, values.dim) > 0
     if not (USE_FP8 and (is_v32 or is_scaled) and fits and keys.cache.shape[0] * keys.cache.shape[1] < 2**31):
         return None
     from .hopper_fp8 import hopper_paged_fp8_kernel
@@ -103,7 +105,7 @@ def _fp8_choice(call: PagedCall, values: Any, group: int) -> Choice | None:
     codes = LATENT_DIM if is_v32 else keys.dim
     widths, v_widths = key_and_value_widths(codes, values.dim, 128, _v_in_k(call))
     is_wide = values.dim > 128
-    warps, tile_keys, stages = FP8.get("tile", (4, 64, 2) if is_wide else (1, 32, 2))
+    warps, tile_keys, stages = FP8.get("tile", (4, 64, 2) if is_wide else (4, 64, 3))
     needed = stages * tile_keys * (keys.cache.shape[-1] + (0 if _v_in_k(call) else values.dim)) + 32 * keys.dim + 2048
     config = Fp8Config(
         causal=call.causal,
@@ -117,10 +119,12 @@ def _fp8_choice(call: PagedCall, values: Any, group: int) -> Choice | None:
         rope=keys.dim - codes,
         keys=tile_keys,
         stages=stages,
+        early=FP8.get("early", min(len(v_widths), 2)),
+        terms=2 if q.dtype == torch.bfloat16 else 3,
     )
     if needed > shared_memory(q.device):
         return None
-    return Choice(hopper_paged_fp8_kernel, config, {"num_warps": warps}, FP8.get("resident", min(shared_memory(q.device) // needed, 8 // warps)))
+    return Choice(hopper_paged_fp8_kernel, config, {"num_warps": warps}, FP8.get("resident", min(shared_memory(q.device) // needed, 2 if is_wide else 4)))
 
 
 def _hopper_choice(call: PagedCall, group: int, many_rows: bool) -> Choice | None:
