@@ -21,7 +21,7 @@ SIZE_OF_A_CALL = st.sampled_from([*range(1, 161), *[0, 1, 2] * 3])  # `st.intege
 INDEX_NAMES = [
     *("slots", "src_slots", "dst_slots", "extra_slots", "page_table", "indices", "groups", "rows"),
     *("lengths", "starts", "ends", "counts", "extra_counts", "cu_seqlens", "source_slots", "accepted"),
-    *("seq_idx", "cache_seqlens", "window_rows", "next_token", "next_sibling"),
+    *("context_lens", "seq_idx", "cache_seqlens", "window_rows", "next_token", "next_sibling"),
 ]
 FLOATS = st.sampled_from([torch.float16, torch.bfloat16, torch.float32])
 INDEX_DTYPES = st.sampled_from([torch.int32, torch.int64])

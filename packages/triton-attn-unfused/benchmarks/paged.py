@@ -63,7 +63,9 @@ def rivals_for(batch, kind, page_size, fp8):
     """For an fp8 cache, FlashAttention and FlashMLA need fp8 queries too."""
     if kind == GROUPED:
         attend = cuda_peers.paged_attention()
-        cuda = {"FlashAttention 3": lambda a: attend(a.q, a.k_cache, a.v_cache, a.table, a.lengths, a.cu_seqlens, a.longest)}
+        cuda = {
+            "FlashAttention 3": lambda a: attend(a.q, a.k_cache, a.v_cache, a.table, a.lengths, a.cu_seqlens, a.longest)
+        }
         return {"vLLM Triton": vllm_triton} | ({} if fp8 else cuda)
     if kind == MLA and page_size == cuda_peers.PAGE_SIZE and not fp8:
         decode = cuda_peers.dense_mla()
@@ -129,7 +131,11 @@ def drop_ins():
         ("`flash_attn_varlen_func`", varlen, paged("4 prompts of 2,048", [(2048, 2048)] * 4, page_size=64)),
         ("`flash_mla_with_kvcache`", mla, paged("decode of 64", uneven(), MLA, 64, heads=16)),
     ):
-        native.name, native.ours, native.native = native.name.replace("`paged_attention`", name), call, partial(ours, backend="triton")
+        native.name, native.ours, native.native = (
+            native.name.replace("`paged_attention`", name),
+            call,
+            partial(ours, backend="triton"),
+        )
         yield native
 
 

@@ -4,6 +4,8 @@ import pytest
 import torch
 
 import triton_attn_unfused as attn
+from testkit.buffers import assert_same_bits
+from testkit.examples import as_tuple
 
 TOLERANCE = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 1e-5}
 
@@ -110,6 +112,58 @@ def test_nan_in_a_hidden_key_does_not_show_and_in_a_visible_one_does(attend, exa
     result = attend(q, k, v, mask=place(torch.tensor([[True, False, True], [True, True, True]])))
     assert_close(result[:, :1], exact(q[:, :1], k[:, ::2], v[:, ::2])[0], torch.float16)
     assert result[:, 1].isnan().all()
+
+
+@pytest.mark.parametrize(("q_len", "k_len"), [(1, 4), (20, 140), (1, 600)])
+@pytest.mark.parametrize("is_additive", [False, True])
+def test_nan_that_a_padding_mask_hides_does_not_show(q_len, k_len, is_additive, backend, exact, qkv, place):
+    (q, k, v), kept = qkv(q_len, k_len, 2, 1, batch=1), torch.arange(k_len) % 50 % 7 < 2
+    mask = place(kept.float().log() if is_additive else kept)
+    out, probs = exact(q, k, v, mask=mask)
+    k[:, ~kept], v[:, ~kept] = torch.nan, torch.inf
+    assert_close(attn.attention(q, k, v, mask=mask, backend=backend), out, torch.float16)
+    for found, expected in zip(
+        attn.attention_with_probs(q, k, v, mask=mask, backend=backend), (out, probs), strict=True
+    ):
+        assert_close(found, expected, torch.float16)
+    assert attn.key_mass(q, k, mask=mask, backend=backend).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "function", [attn.attention, lambda *given, **options: attn.attention_with_probs(*given, **options)[0]]
+)
+def test_nan_that_a_padding_mask_hides_reaches_no_gradient(function, backend, place):
+    q, k = place(torch.zeros(1, 1, 1, 1)), place(torch.tensor([0, 1, torch.nan, torch.nan]).view(1, 4, 1, 1))
+    out = function(q.requires_grad_(), k.requires_grad_(), k, mask=~k.isnan().flatten(), backend=backend)
+    q_grad, k_grad = torch.autograd.grad(out, (q, k))
+    assert (out.item(), q_grad.item(), k_grad.flatten().tolist()) == (0.5, 0.25, [0.5, 0.5, 0, 0])
+
+
+@pytest.mark.parametrize(
+    ("dim", "dtype", "length"),
+    [
+        (16, torch.float16, 80),
+        *(
+            pytest.param(*case, marks=pytest.mark.gpu)
+            for case in [(128, torch.half, 1200), (64, torch.bfloat16, 704), (128, torch.float32, 600)]
+        ),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("function", [attn.attention, attn.attention_with_probs])
+def test_batch_invariance_holds_alone_in_chunks_and_under_padding(dim, dtype, length, function, backend, qkv, place):
+    q, k, v = qkv(length, length, 2, 1, dim, dim, dtype)
+    options, mask = (
+        {"causal": True, "batch_invariant": True, "backend": backend},
+        place(torch.ones(2, 1, 1, length).bool()),
+    )
+    mask[0, ..., :9] = False
+    whole = as_tuple(function(q, k, v, mask=mask, **options))
+    for start, end in [(0, 7), (7, length - 16), (length - 1, length)]:
+        out, *probs = as_tuple(function(q[1:, start:end], k[1:, :end], v[1:, :end], **options))
+        assert_same_bits(out, whole[0][1:, start:end])
+        for each in probs:
+            assert_same_bits(each, whole[1][1:, :, start:end, :end])
 
 
 @pytest.mark.parametrize("empty", ["batch", "q_len", "k_len", "heads", "v_dim"])

@@ -7,6 +7,9 @@ import triton_attn_unfused as attn
 from testkit.compiler_rules import assert_hoppers_own, assert_safe_products, assert_wide_copies
 from testkit.examples import core_cases
 from testkit.offline import TARGETS
+from testkit.runtime import forget_plans
+from triton_attn_unfused._runtime import launch
+from triton_attn_unfused._runtime.gpu import TRITON_RELEASE
 from triton_attn_unfused._runtime.row_formats import FORMATS
 
 pytestmark = pytest.mark.compiler
@@ -46,6 +49,7 @@ def test_the_backward_pass_compiles(target, offline):
 @pytest.mark.parametrize("shape", [(32, 512, 12, 64), (4, 1024, 32, 128)], ids=str)
 def test_hopper_stores_probabilities_straight_from_registers(shape, offline, monkeypatch):
     monkeypatch.undo()  # results this large are not worth poisoning
+    monkeypatch.setattr("triton_attn_unfused._runtime.gpu.GLUON_RELEASES", [])
     driver, q = offline(), torch.empty(shape, dtype=torch.float16)
     attn.attention_with_probs(q, q, q)
     sass = driver.kernels[-1].asm["sass"]
@@ -64,6 +68,30 @@ def test_a_padding_mask_keeps_the_loops_reading_ahead_and_their_stores_wide(offl
     ptx = driver.kernels[0].asm["ptx"]
     assert "cp.async" in ptx
     assert "st.global.b16" not in ptx
+
+
+@pytest.mark.parametrize(
+    ("dim", "function"), [(256, attn.attention), pytest.param(128, attn.attention_with_probs, marks=pytest.mark.core)]
+)
+def test_hopper_has_its_own_kernels_for_large_dense_calls(dim, function, offline):
+    driver, q = offline(), torch.empty(1, 1024, 16, dim, dtype=torch.float16)
+    function(q, q, q, causal=True)
+    assert_hoppers_own(driver.kernels[0])
+    assert_safe_products(driver)
+
+
+def test_descriptors_follow_each_calls_own_sizes(offline, monkeypatch):
+    """In generated code, as in Triton's own launch."""
+    driver, stored = offline(compiling=False), torch.empty(3, 2048, 16, 128, dtype=torch.float16)
+    for releases in (launch.DIRECT_RELEASES, []):
+        monkeypatch.setattr(launch, "DIRECT_RELEASES", releases)
+        forget_plans()
+        for length in (2048, 1280):
+            attn.attention(*stored[:, None, :length], out=stored.new_empty(1, length, 16, 128))
+            passed = driver.launches[-1].arguments
+            if TRITON_RELEASE >= (3, 6):
+                start = passed.index(stored[2].data_ptr())
+                assert passed[start + 1 : start + 9] == [1, 16, length, 128, 8, 128, 2048, 1]
 
 
 @pytest.mark.parametrize("dim", [64, 128])
@@ -185,3 +213,33 @@ def test_a_sweep_of_batch_sizes_compiles_few_sparse_kernels(offline):
     for queries in [*range(1, 300), 1000, 5000]:
         attend_to_latents(queries, 16)
     assert driver.kernel_count() <= 6
+
+
+def attend_to_pages(queries, heads, cache, v_cache=None, dtype=torch.bfloat16, **options):
+    q, table = (
+        torch.zeros(queries, heads, 576 if v_cache is None else cache.shape[3], dtype=dtype),
+        torch.zeros(queries, 64).int(),
+    )
+    values = v_cache if v_cache is not None else cache if cache.dtype == torch.uint8 else cache[..., :512]
+    attn.paged_attention(q, cache, values, table, table[:, 0], **options)
+
+
+@pytest.mark.parametrize("target", ["sm_86", "sm_90", "gfx942"])
+@pytest.mark.parametrize(("heads", "dtype"), [(128, torch.bfloat16), (16, torch.float32)], ids=str)
+def test_paged_tiles_fit_in_shared_memory(heads, dtype, target, offline):
+    driver = offline(target)
+    attend_to_pages(2, heads, torch.zeros(2, 16, 1, 576, dtype=dtype), dtype=dtype)
+    assert len(driver.launches) == 3
+    assert_safe_products(driver)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("kind", ["v32", "fp8 prefill"])
+def test_hopper_has_its_own_kernels_for_paged_fp8(kind, offline):
+    driver, codes = offline(), torch.zeros(2, 2, 16, 1, 128).to(torch.float8_e4m3fn)
+    if kind == "v32":
+        attend_to_pages(2, 16, torch.zeros(2, 16, 1, 656, dtype=torch.uint8))
+    else:
+        attend_to_pages(2, 32, *codes, k_scale=1.0, v_scale=1.0)
+    assert_hoppers_own(driver.kernels[1])
+    assert_safe_products(driver)

@@ -107,7 +107,7 @@ def test_the_format_that_a_project_means(module, format, options, place):
 @pytest.mark.parametrize(
     ("module", "changes", "message"),
     [
-        (flash_mla, {"indices": None}, "indices must be given, since dense attention"),
+        (flash_mla, {"indices": None}, "is_fp8_kvcache must be False without indices"),
         (flash_mla, {"causal": True}, "causal must be False"),
         (flash_mla, {"is_fp8_kvcache": False}, "is_fp8_kvcache must be True"),
         (

@@ -7,7 +7,7 @@ import torch
 from hypothesis import strategies as st
 
 import triton_attn_unfused as attn
-from testkit.examples import Example
+from testkit.examples import Example, random_cu_seqlens
 from testkit.properties import FLOATS, ON_GPU, PropertyRules, optional, widths
 from testkit.sparse_attention import formatted_cache
 from triton_attn_unfused._runtime.row_formats import FORMATS
@@ -209,6 +209,62 @@ def sparse_example(draw, function, kinds=("apart", "shared", "scaled", "formatte
 
 
 @st.composite
+def paged_example(draw, function, **settings):
+    kind, page_size = (
+        draw(st.sampled_from(["apart", "shared", "scaled", "formatted"])),
+        draw(st.sampled_from([16, 1, 2])),
+    )
+    kv_heads, group, dtype = draw(st.integers(1, 2)), draw(st.sampled_from([4, 1, 3, 16, 40])), draw(FLOATS)
+    dim, requests, is_packed = draw(DIMS), draw(st.integers(1, 9 if ON_GPU else 2)), draw(st.booleans())
+    v_dim, causal = draw(st.just(dim) | DIMS), draw(st.booleans())
+    if kind == "formatted":
+        kv_heads, dim, v_dim, dtype = 1, draw(st.sampled_from([512, 576])), None, torch.bfloat16
+    makers, options, per_head = {}, {"causal": causal, "scale": draw(SCALES)}, {}
+    if draw(st.booleans()):
+        options |= {
+            "window": draw(optional(st.integers(1, 200))) if causal else None,
+            "softcap": draw(optional(st.just(5.0))),
+        }
+        per_head = {name: draw(optional(FLOATS)) for name in ("alibi", "sinks")}
+    makers["k_cache"], described = draw(sparse_caches(kind, page_size, kv_heads, dim, dtype))
+    options |= {"format": described.get("format"), "k_scale": described.get("scale")}
+    attend, error = function, 1e-4
+    if function is attn.paged_attention:
+        options["batch_invariant"], error = (
+            draw(st.sampled_from([False, False, True])),
+            tolerance(dtype) * (1 + bool(described)),
+        )
+        if kind in ("apart", "scaled"):
+            makers["v_cache"], described = draw(sparse_caches(kind, page_size, kv_heads, v_dim, dtype))
+            options["v_scale"] = described.get("scale")
+        else:
+            attend = partial(attend_to_one_cache, function, v_dim=v_dim)
+
+    def make(size):
+        longest, queries = size * (8 if ON_GPU else 1), size // (2 if ON_GPU else 16) if is_packed else requests
+        arguments = {name: make_cache() for name, make_cache in makers.items()} | options
+        arguments |= {name: held and torch.rand(kv_heads * group, dtype=held) / 8 for name, held in per_head.items()}
+        return arguments | {
+            "q": 2 * torch.randn(queries, kv_heads * group, dim, dtype=dtype),
+            "page_table": torch.randint(32 // page_size, (requests, longest // page_size + 1), dtype=torch.int32),
+            "context_lens": torch.randint(longest + 1, (requests,), dtype=torch.int32),
+            "cu_seqlens": random_cu_seqlens(requests, queries) if is_packed else None,
+        }
+
+    return Example(
+        function.__name__, attend, make, tolerance=error, packed=("k_cache",) * (kind == "formatted"), **settings
+    )
+
+
+def paged_attention():
+    return paged_example(attn.paged_attention, takes_out=True, out_is_first=True)
+
+
+def paged_key_mass():
+    return paged_example(attn.paged_key_mass)
+
+
+@st.composite
 def merge(draw):
     shards, heads, dim, dtype = draw(st.integers(0, 4)), draw(st.integers(0, 3)), draw(DIMS), draw(FLOATS)
 
@@ -235,10 +291,9 @@ def mla():
 
 
 DENSE = [scores, softmax, weighted_sum, attention, attention_with_probs, key_mass, gradients]
+OF_CACHES = [sparse_attention, sparse_attention_with_probs, paged_attention, paged_key_mass]
 
 
-@pytest.mark.parametrize(
-    "strategy", [*DENSE, merge, sparse_attention, sparse_attention_with_probs, pytest.param(mla, marks=pytest.mark.gpu)]
-)
+@pytest.mark.parametrize("strategy", [*DENSE, *OF_CACHES, merge, pytest.param(mla, marks=pytest.mark.gpu)])
 class TestProperties(PropertyRules):
     pass

@@ -87,13 +87,39 @@ def sparse_latents(size):
     return selected((size // 4 + 12) * bool(size), 11, 40, 512) | {"k_cache": half(7, 1, 512)}
 
 
+def paged_keys(size):
+    """A decode and a chunk, with every tensor that a call can have. Some pages are padding."""
+    queries = (1, size // 8 + 8) if size else (0, 0)
+    return {
+        "q": half(sum(queries), 3, 64),
+        "k_cache": half(5, 3, 1, 64),
+        "page_table": torch.randint(-1, 5, (3, size // 2 + 3), dtype=torch.int32),
+        "context_lens": torch.tensor([size, size + 8, 3], dtype=torch.int32),
+        "cu_seqlens": torch.tensor([0, queries[0], sum(queries), sum(queries)], dtype=torch.int32),
+        "alibi": torch.rand(3) / 8,
+        "sinks": torch.randn(3),
+    }
+
+
+def paged_mixed(size):
+    return paged_keys(size) | {"v_cache": half(5, 3, 1, 64), "window": 40, "softcap": 3.0, "batch_invariant": False}
+
+
+def paged_decode(size):
+    """On Hopper, the kernel for fp8."""
+    k_cache, v_cache = torch.randn(2, 5, 4, 3, 128).to(torch.float8_e4m3fn)
+    table = torch.randint(-1, 5, (size // 8 + bool(size), 9), dtype=torch.int32)
+    tensors = {"q": half(len(table), 6, 128), "k_cache": k_cache, "v_cache": v_cache, "page_table": table}
+    return tensors | {"context_lens": torch.randint(40, (len(table),)).int(), "k_scale": torch.rand(3), "v_scale": 0.5}
+
+
 def attend_to_one_cache(k_cache, **arguments):
     return triton_attn_unfused.sparse_attention(k_cache=k_cache, v_cache=k_cache, **arguments)
 
 
 TWO_LAUNCHES, LSE = {"launches": 2, "scratch": 1, "max_kernels": 5}, {"takes_out": True, "out_is_first": True}
 ATTENTION = {"takes_out": True, "tolerance": 2e-3}
-SPARSE_EXAMPLES = [
+CACHE_EXAMPLES = [
     Example("sparse_batch", triton_attn_unfused.sparse_attention, sparse_batch, tolerance=2e-3, **LSE),
     Example(
         "sparse_probs", triton_attn_unfused.sparse_attention_with_probs, sparse_grouped, tolerance=2e-3, **TWO_LAUNCHES
@@ -101,12 +127,38 @@ SPARSE_EXAMPLES = [
     Example("sparse_fp8", attend_to_one_cache, sparse_fp8, packed=("k_cache",), tolerance=2e-2, **LSE, **TWO_LAUNCHES),
 ]
 if not interpreting():  # where it would take minutes, and show nothing new
-    SPARSE_EXAMPLES.append(
+    CACHE_EXAMPLES.append(
         Example("sparse_latents", attend_to_one_cache, sparse_latents, tolerance=2e-3, max_kernels=5, **LSE)
+    )
+PAGED = {"launches": 4, "scratch": 4, "max_kernels": 6}
+CACHE_EXAMPLES += [
+    Example("paged_mixed", triton_attn_unfused.paged_attention, paged_mixed, tolerance=2e-3, **LSE, **PAGED),
+    Example(
+        "paged_key_mass",
+        triton_attn_unfused.paged_key_mass,
+        paged_keys,
+        tolerance=1e-4,
+        launches=5,
+        scratch=6,
+        max_kernels=7,
+    ),
+]
+if torch.cuda.is_available():
+    CACHE_EXAMPLES.append(
+        Example(
+            "paged_decode",
+            triton_attn_unfused.paged_attention,
+            paged_decode,
+            tolerance=4e-3,
+            launches=3,
+            scratch=2,
+            max_kernels=6,
+            **LSE,
+        )
     )
 MERGE_EXAMPLE = Example("merge", triton_attn_unfused.merge, merge, tolerance=2e-3, **LSE)
 EXAMPLES = [
-    *SPARSE_EXAMPLES,
+    *CACHE_EXAMPLES,
     MERGE_EXAMPLE,
     Example("scores", triton_attn_unfused.scores, scores, tolerance=1e-4),
     Example("softmax", triton_attn_unfused.softmax, softmax, tolerance=1e-3, max_kernels=6),
@@ -135,12 +187,12 @@ class TestOperations(ResultRules, ArgumentRules, ServingRules, GlobalStateRules,
     pass
 
 
-@pytest.mark.parametrize("example", SPARSE_EXAMPLES, ids=str)
-class TestSparseOperations(IndexRules):
+@pytest.mark.parametrize("example", CACHE_EXAMPLES, ids=str)
+class TestOperationsOnCaches(IndexRules):
     pass
 
 
-@pytest.mark.parametrize("example", [*SPARSE_EXAMPLES, MERGE_EXAMPLE], ids=str)
+@pytest.mark.parametrize("example", [*CACHE_EXAMPLES, MERGE_EXAMPLE], ids=str)
 class TestOperationsWithoutGradients(NoGradientRules):
     pass
 

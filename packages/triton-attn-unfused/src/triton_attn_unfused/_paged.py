@@ -6,7 +6,7 @@ import torch
 
 from ._caches import Stored, check_caches, check_keys
 from ._checks import check_logit_options, check_per_head
-from ._paged_requests import Requests, check_requests
+from ._paged_requests import Requests, check_indices, check_requests
 from ._runtime.backend import Backend
 from ._runtime.checks import check_bool, check_float
 from ._runtime.operation import operation
@@ -64,7 +64,9 @@ def paged_call(
         keys, stored_values = check_keys(q, k_cache, True, format, k_scale, cache_dtype), None
     else:
         keys, stored_values = check_caches(q, k_cache, values[0], True, format, k_scale, values[1], cache_dtype)
-    requests = check_requests(q, keys, page_table, context_lens, cu_seqlens)
+    check_indices("page_table", page_table, q, "requests", "pages")
+    check_indices("context_lens", context_lens, q, q.shape[0] if cu_seqlens is None else "requests")
+    requests = check_requests(q, keys, Requests(page_table, context_lens, cu_seqlens))
     check_per_head("alibi", options["alibi"], q.shape[1], q.device)
     return PagedCall(q, keys, stored_values, requests, **options).check_options()
 

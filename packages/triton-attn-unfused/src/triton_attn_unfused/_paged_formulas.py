@@ -19,7 +19,7 @@ from ._formulas import (
 )
 from ._paged import PagedCall
 from ._paged_requests import Requests
-from ._runtime.torch_functions import find_pages
+from ._runtime.torch_functions import find_pages, slot_index
 
 _CHUNK_ELEMENTS = 2**22  # how many logits are held at a time
 
@@ -45,7 +45,7 @@ def _query_spans(requests: Requests, queries: int) -> Iterator[tuple[int, int, i
             yield request, start, end
 
 
-def slots_of(cache: torch.Tensor, requests: Requests, request: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+def _slots_of(cache: torch.Tensor, requests: Requests, request: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
     """The slot of a paged cache at each index along a request's row, or -1."""
     pages, page_size = cache.shape[0], max(cache.shape[1], 1)
     table = torch.arange(pages, device=index.device)[:, None] if requests.page_table is None else requests.page_table
@@ -55,7 +55,10 @@ def slots_of(cache: torch.Tensor, requests: Requests, request: torch.Tensor, ind
 
 def paged_chunks(call: PagedCall) -> Iterator[Chunk]:
     q, requests, capacity = call.q, call.requests, call.requests.capacity(call.keys)
-    starts, ends = ([0] * requests.number if each is None else each.tolist() for each in (requests.starts, requests.ends))
+    starts, ends = (
+        [0] * requests.number if requests.starts is None else requests.starts.tolist(),
+        requests.ends.tolist(),
+    )
     for request, first_query, end_query in _query_spans(requests, len(q)) if q.shape[1] else ():
         shift, end = starts[request], min(max(ends[request], -MAX_LENGTH) + requests.appended, MAX_LENGTH)
         stored = min(end, capacity) - shift if shift >= 0 else 0
@@ -70,7 +73,7 @@ def paged_chunks(call: PagedCall) -> Iterator[Chunk]:
                 continue
             slots = torch.arange(low + shift, high + shift, device=q.device)[None, None]
             if call.keys.paged:
-                slots = slots_of(call.keys.cache, requests, torch.tensor(request, device=q.device), slots)
+                slots = _slots_of(call.keys.cache, requests, torch.tensor(request, device=q.device), slots)
             distance = distances(count, high - low, position - low, q.device)
             products = scaled_products(q[None, queries], cached_vectors(call.keys, slots), call.scale)
             alibi = call.alibi[request] if call.alibi is not None and call.alibi.ndim == 2 else call.alibi
@@ -90,3 +93,14 @@ def attend_to_contexts(call: PagedCall, out: torch.Tensor | None) -> tuple[torch
         out[chunk.queries] = weighted_values(probs, cached_vectors(call.values, chunk.slots))[0]
         lse[chunk.queries] = with_sink_column(chunk.logits, call.sinks).logsumexp(-1)[0].T
     return out, lse.masked_fill_(lse == -torch.inf, call.empty_lse)
+
+
+def append_to_contexts(call: PagedCall, k: torch.Tensor, v: torch.Tensor) -> None:
+    assert call.values is not None
+    request, token = (torch.arange(size, device=k.device) for size in k.shape[:2])
+    index = call.requests.ends.long().clamp(-MAX_LENGTH, MAX_LENGTH)[:, None] + token
+    slots = _slots_of(call.keys.cache, call.requests, request[:, None], index)
+    for new, cache in ((k, call.keys.cache), (v, call.values.cache)):
+        cache[slot_index(cache, slots[slots >= 0], True)] = new[slots >= 0].view(
+            int((slots >= 0).sum()), *cache.shape[2:]
+        )

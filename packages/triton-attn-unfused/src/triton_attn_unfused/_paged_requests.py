@@ -12,16 +12,19 @@ from ._runtime.checks import INDEX_DTYPES, check_tensor
 class Requests(NamedTuple):
     """Request r has the keys from `starts[r]` to `ends[r] + appended`, along its row of the table.
 
-    Without a table, its row is page r of a paged cache, or the whole of a flat one. None counts as zeros.
+    Without a table, its row is page r of a paged cache, or the whole of a flat one.
     """
 
-    number: int
     page_table: torch.Tensor | None
-    ends: torch.Tensor | None
+    ends: torch.Tensor
     cu_seqlens: torch.Tensor | None
     queries_each: int = 1  # without `cu_seqlens`
-    starts: torch.Tensor | None = None
+    starts: torch.Tensor | None = None  # zeros by default
     appended: int = 0
+
+    @property
+    def number(self) -> int:
+        return self.ends.shape[0]
 
     def capacity(self, keys: Stored) -> int:
         """The positions in a row."""
@@ -30,25 +33,24 @@ class Requests(NamedTuple):
         return keys.cache.shape[1] * (1 if self.page_table is None else self.page_table.shape[1])
 
 
-def check_indices(name: str, indices: torch.Tensor | None, q: torch.Tensor, *shape: int | str) -> None:
+def check_indices(name: str, indices: torch.Tensor, q: torch.Tensor, *shape: int | str) -> None:
     check_tensor(name, indices, shape, dtypes=INDEX_DTYPES, device=q.device)
 
 
-def check_limits(q: torch.Tensor, keys: Stored, requests: Requests) -> Requests:
+def check_requests(q: torch.Tensor, keys: Stored, requests: Requests) -> Requests:
+    """Its `ends` have been checked."""
+    number, table = requests.number, requests.page_table
+    if requests.cu_seqlens is not None:
+        check_indices("cu_seqlens", requests.cu_seqlens, q, number + 1)
+    elif q.shape[0] != number * requests.queries_each:
+        raise ValueError(
+            f"q must have {requests.queries_each} for each of the {number} requests, got {q.shape[0]} queries"
+        )
+    if table is not None:
+        check_indices("page_table", table, q, "requests", "pages")
+    name, rows = ("k_cache", keys.cache) if table is None else ("page_table", table)
+    if keys.paged and rows.shape[0] < number:
+        raise ValueError(f"{name} must have a row for each of the {number} requests, got {rows.shape[0]}")
     check_sizes("q", [q.shape[0]])
-    check_sizes("k_cache" if requests.page_table is None else "page_table, in positions,", [requests.capacity(keys)])
+    check_sizes(name if table is None else f"{name} times the page size", [requests.capacity(keys)])
     return requests
-
-
-def check_requests(
-    q: torch.Tensor, keys: Stored, page_table: torch.Tensor, context_lens: torch.Tensor, cu_seqlens: torch.Tensor | None
-) -> Requests:
-    """Those of a call of `paged_attention`."""
-    check_indices("context_lens", context_lens, q, q.shape[0] if cu_seqlens is None else "requests")
-    number = context_lens.shape[0]
-    if cu_seqlens is not None:
-        check_indices("cu_seqlens", cu_seqlens, q, number + 1)
-    check_indices("page_table", page_table, q, "requests", "pages")
-    if page_table.shape[0] < number:
-        raise ValueError(f"page_table must have a row for each of the {number} requests, got {page_table.shape[0]}")
-    return check_limits(q, keys, Requests(number, page_table, context_lens, cu_seqlens))

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Iterator
 from functools import reduce
+from itertools import product
 from typing import Any
 
 import torch
 
 from ._attention import attention_op, attention_with_probs_op, key_mass_op
+from ._flash_attn import appending_call, flash_attn_appending_op, flash_attn_op, flash_call
 from ._flash_mla import check_mla_sources, flash_mla_op
 from ._formulas import (
     distances,
@@ -23,7 +25,7 @@ from ._formulas import (
 )
 from ._merge import merge_op
 from ._paged import paged_attention_op, paged_call, paged_key_mass_op
-from ._paged_formulas import attend_to_contexts, paged_chunks
+from ._paged_formulas import append_to_contexts, attend_to_contexts, paged_chunks
 from ._runtime.scales import Scale
 from ._runtime.torch_functions import deliver
 from ._sparse import sparse_attention_op, sparse_attention_with_probs_op
@@ -91,6 +93,24 @@ def _probability_chunks(
         yield keys, probabilities(q[:, queries], k[:, keys], mask_part, causal, window=window, offset=offset, **options)
 
 
+def _one_by_one(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, causal: bool, **options: Any
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Each query's output and probabilities, from products whose shapes owe nothing to the other queries."""
+    (batch, q_len, heads, _), k_len, k, v = q.shape, k.shape[1], without_padding(k, mask), without_padding(v, mask)
+    mask = None if mask is None else mask.expand(batch, heads, q_len, k_len)
+    for entry, query in product(range(batch), range(q_len)):
+        position, one = query + k_len - q_len, slice(entry, entry + 1)
+        keys = slice(0, max(position + 1, 0) if causal else k_len)
+        own_q, own_k, own_v = (
+            part.float().clone(memory_format=torch.contiguous_format)
+            for part in (q[one, query, None], k[one, keys], v[one, keys])
+        )
+        own_mask = None if mask is None else mask[one, :, query, None, keys]
+        probs = probabilities(own_q, own_k, own_mask, causal, offset=position, **options)
+        yield weighted_values(probs, own_v).to(q.dtype), _for_all_keys(probs.to(q.dtype), keys, k_len)
+
+
 def _for_all_keys(part: torch.Tensor, keys: slice, k_len: int) -> torch.Tensor:
     return torch.nn.functional.pad(part, (keys.start, k_len - keys.stop))
 
@@ -112,10 +132,15 @@ def attention(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """See `triton_attn_unfused.attention`."""
-    chunks = _probability_chunks(q, k, mask, causal, window, scale=scale, alibi=alibi, softcap=softcap, sinks=sinks)
+    options: dict[str, Any] = {"window": window, "scale": scale, "alibi": alibi, "softcap": softcap, "sinks": sinks}
     # Nothing is written in place, which `vmap` would refuse.
-    result = torch.cat([weighted_values(probs, v[:, keys]).to(q.dtype) for keys, probs in chunks], 1).contiguous()
-    return result if out is None else out.copy_(result)
+    if batch_invariant and q.shape[0] and q.shape[1]:
+        result = torch.cat([each for each, _ in _one_by_one(q, k, v, mask, causal, **options)])
+        result = result.view(*q.shape[:3], v.shape[3])
+    else:
+        chunks, v = _probability_chunks(q, k, mask, causal, **options), without_padding(v, mask)
+        result = torch.cat([weighted_values(probs, v[:, keys]).to(q.dtype) for keys, probs in chunks], 1)
+    return result.contiguous() if out is None else out.copy_(result)
 
 
 @attention_with_probs_op.differentiable_reference
@@ -134,12 +159,19 @@ def attention_with_probs(
     batch_invariant: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """See `triton_attn_unfused.attention_with_probs`."""
-    chunks = _probability_chunks(q, k, mask, causal, window, scale=scale, alibi=alibi, softcap=softcap, sinks=sinks)
-    parts = [
-        (weighted_values(part, v[:, keys]), _for_all_keys(part.to(q.dtype), keys, k.shape[1])) for keys, part in chunks
-    ]
-    out = torch.cat([out_part for out_part, _ in parts], 1).to(q.dtype).contiguous()
-    probs = torch.cat([probs_part for _, probs_part in parts], 2).contiguous()
+    options: dict[str, Any] = {"window": window, "scale": scale, "alibi": alibi, "softcap": softcap, "sinks": sinks}
+    (batch, q_len, heads, _), k_len, v = q.shape, k.shape[1], without_padding(v, mask)
+    if batch_invariant and batch and q_len:
+        outs, rows = zip(*_one_by_one(q, k, v, mask, causal, **options), strict=True)
+        out, probs = torch.cat(outs).view(batch, q_len, heads, v.shape[3]), torch.cat(rows)
+        probs = probs.view(batch, q_len, heads, k_len).transpose(1, 2)
+    else:
+        chunks = _probability_chunks(q, k, mask, causal, **options)
+        parts = [
+            (weighted_values(part, v[:, keys]), _for_all_keys(part.to(q.dtype), keys, k_len)) for keys, part in chunks
+        ]
+        out, probs = torch.cat([each for each, _ in parts], 1).to(q.dtype), torch.cat([each for _, each in parts], 2)
+    out, probs = out.contiguous(), probs.contiguous()
     if out.requires_grad:  # the same values, with a gradient that passes through the `probs` that the caller holds
         through_probs = weighted_values(probs, v)
         out = out.detach() + (through_probs - through_probs.detach()).to(out.dtype)
@@ -304,6 +336,18 @@ def _flash_mla(
         logits = torch.nn.functional.pad(logits[:, :, 0], (0, 1), value=-torch.inf)
         out[chunk], max_logits[chunk], lse[chunk] = out_part, logits.amax(-1) * unit, logits.logsumexp(-1) * unit
     return out, max_logits, lse.masked_fill_(lse == -torch.inf, torch.inf)
+
+
+@flash_attn_op.reference
+def _flash_attn(out: torch.Tensor | None = None, **arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    return attend_to_contexts(flash_call(**arguments), out)
+
+
+@flash_attn_appending_op.reference
+def _flash_attn_appending(k: torch.Tensor, v: torch.Tensor, **arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    call = appending_call(k, v, **arguments)
+    append_to_contexts(call, k, v)
+    return attend_to_contexts(call, None)
 
 
 @merge_op.reference

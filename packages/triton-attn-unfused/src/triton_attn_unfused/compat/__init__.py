@@ -1,6 +1,7 @@
 """Other projects' names for these operations, with their parameter names, in a module for each project."""
 
 from . import colossalai as colossalai
+from . import flash_attn as flash_attn
 from . import flash_mla as flash_mla
 from . import sglang as sglang
 from .colossalai import self_attention_compute_using_triton, self_attention_forward_without_fusion

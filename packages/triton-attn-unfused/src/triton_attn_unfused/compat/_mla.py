@@ -1,14 +1,15 @@
 """What FlashMLA's forms in vLLM and in SGLang have in common."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 
+from .._flash_attn import flash_attn_op
 from .._flash_mla import flash_mla_op
 from .._runtime.checks import FLOAT_DTYPES, check_bool, check_int, check_tensor, check_writable
 from .._runtime.compat import renaming
 from .._runtime.row_formats import FORMATS, LATENT_DIM
+from ._shapes import check_shape, refuse_given
 
 
 class FlashMLASchedMeta:
@@ -56,21 +57,16 @@ def _format_of(name: str, cache: torch.Tensor, formats: Mapping[int, str]) -> st
     return formats[int(cache.shape[3])]
 
 
-def _check_shape(name: str, tensor: Any, *shape: int | str) -> None:
-    """`check_tensor`, which is too slow for every call, where there is a fault to name. Only the last size is free."""
-    fixed = shape[:-1] if isinstance(shape[-1], str) else shape
-    if not isinstance(tensor, torch.Tensor) or tensor.ndim != len(shape) or tensor.shape[: len(fixed)] != fixed:
-        check_tensor(name, tensor, shape)
-
-
 @renaming(
     cache="k_cache", slots="indices", scale="softmax_scale", sinks="attn_sink", counts="topk_length",
     extra_cache="extra_k_cache", extra_slots="extra_indices_in_kvcache", extra_counts="extra_topk_length",
-    batch_invariant="enable_batch_invariant",
+    batch_invariant="enable_batch_invariant", page_table="block_table", v_cache="k_cache", ends="cache_seqlens",
 )  # fmt: skip
 def decode(
     q: torch.Tensor,
     k_cache: torch.Tensor,
+    block_table: torch.Tensor | None,
+    cache_seqlens: torch.Tensor | None,
     formats: Mapping[int, str],
     head_dim_v: int,
     softmax_scale: float | None,
@@ -86,36 +82,52 @@ def decode(
     batch_invariant: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`formats` says which format a cache of each width has."""
-    if indices is None:
-        raise ValueError("indices must be given, since dense attention through block_table is not supported, got None")
-    for name, given, needed in (("causal", causal, False), ("is_fp8_kvcache", is_fp8_kvcache, True)):
+    is_sparse = indices is not None
+    for name, given, needed in (
+        ("causal", causal, causal and not is_sparse),
+        ("is_fp8_kvcache", is_fp8_kvcache, is_sparse),
+    ):
         if given is not needed:
             check_bool(name, given)
-            raise ValueError(f"{name} must be {needed} with indices, got {given}")
+            raise ValueError(f"{name} must be {needed} {'with' if is_sparse else 'without'} indices, got {given}")
     _check_value_dim("head_dim_v", head_dim_v)
-    if not isinstance(q, torch.Tensor) or q.ndim != 4:
-        check_tensor("q", q, ["batch", "seq", "heads", "dim"])
+    check_shape("q", q, "batch", "seq", "heads", "dim")
     batch, seq, heads, dim = q.shape
-    format = _format_of("k_cache", k_cache, formats)
-    extra_format = None if extra_k_cache is None else _format_of("extra_k_cache", extra_k_cache, formats)
-    if dim not in (LATENT_DIM, FORMATS[format].dim):
-        check_tensor("q", q, [batch, seq, heads, FORMATS[format].dim])
-    _check_shape("indices", indices, batch, seq, "topk")
-    if extra_indices is not None:
-        _check_shape("extra_slots", extra_indices, batch, seq, "topk")
-        extra_indices = extra_indices.flatten(0, 1)
-    for name, lengths in (("counts", topk_length), ("extra_counts", extra_topk_length)):
-        if lengths is not None:
-            _check_shape(name, lengths, batch)
     if out is not None:
-        _check_shape("out", out, batch, seq, heads, LATENT_DIM)
+        check_shape("out", out, batch, seq, heads, LATENT_DIM)
         check_writable("out", out)
+    flat_q, flat_out = q.flatten(0, 1), None if out is None else out.flatten(0, 1)
 
-    rows, _, lse = flash_mla_op(
-        q.flatten(0, 1), k_cache, indices.flatten(0, 1), softmax_scale, attn_sink, True, format, topk_length,
-        max(seq, 1), extra_k_cache, extra_indices, extra_topk_length, extra_format, batch_invariant, False,
-        None if out is None else out.flatten(0, 1), "auto",
-    )  # fmt: skip
+    if indices is None:
+        refuse_given(
+            "without indices", attn_sink=attn_sink, extra_k_cache=extra_k_cache, topk_length=topk_length,
+            extra_indices_in_kvcache=extra_indices, extra_topk_length=extra_topk_length,
+        )  # fmt: skip
+        if dim < LATENT_DIM:
+            raise ValueError(f"q must have a dim of at least {LATENT_DIM}, got {dim}")
+        check_shape("k_cache", k_cache, "pages", "page_size", "kv_heads", "dim")
+        check_shape("block_table", block_table, batch, "pages")
+        check_shape("cache_seqlens", cache_seqlens, batch)
+        rows, lse = flash_attn_op(
+            flat_q, k_cache, k_cache[..., :LATENT_DIM], block_table, cache_seqlens, None, seq, None, softmax_scale,
+            causal, None, 0, None, None, batch_invariant, flat_out, "auto",
+        )  # fmt: skip
+    else:
+        format = _format_of("k_cache", k_cache, formats)
+        extra_format = None if extra_k_cache is None else _format_of("extra_k_cache", extra_k_cache, formats)
+        if dim not in (LATENT_DIM, FORMATS[format].dim):
+            check_tensor("q", q, [batch, seq, heads, FORMATS[format].dim])
+        check_shape("indices", indices, batch, seq, "topk")
+        if extra_indices is not None:
+            check_shape("extra_slots", extra_indices, batch, seq, "topk")
+            extra_indices = extra_indices.flatten(0, 1)
+        for name, lengths in (("counts", topk_length), ("extra_counts", extra_topk_length)):
+            if lengths is not None:
+                check_shape(name, lengths, batch)
+        rows, _, lse = flash_mla_op(
+            flat_q, k_cache, indices.flatten(0, 1), softmax_scale, attn_sink, True, format, topk_length, max(seq, 1),
+            extra_k_cache, extra_indices, extra_topk_length, extra_format, batch_invariant, False, flat_out, "auto",
+        )  # fmt: skip
     if out is None:
         out = rows.view(batch, seq, heads, LATENT_DIM)
     elif batch > 1 and seq > 1 and out.stride(0) != seq * out.stride(1):  # `flatten` made a copy

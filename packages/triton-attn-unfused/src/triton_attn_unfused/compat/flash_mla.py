@@ -1,4 +1,4 @@
-"""FlashMLA's sparse attention, in vLLM's form, which extends DeepSeek's. It runs on the `auto` back end.
+"""FlashMLA's attention, in vLLM's form, which extends DeepSeek's. It runs on the `auto` back end.
 
 As in FlashMLA, `lse` and `max_logits` leave out the sink. A query with nothing to attend gives zeros, an `lse` of
 +inf and a `max_logits` of -inf.
@@ -54,12 +54,13 @@ def flash_mla_with_kvcache(
     out: torch.Tensor | None = None,
     enable_batch_invariant: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Attend to a quantised cache at `indices` `[batch, seq, topk]`. Return `out`, and `lse` `[batch, heads, seq]`.
+    """Attend with `q` `[batch, seq, heads, dim]`. Return `out`, and `lse` `[batch, heads, seq]`.
 
-    A cache's width gives its format: 656 is `"v32"`, 584 `"v4"`, 528 `"v41"` and 288 `"v41_fp4"`. With `indices`,
-    FlashMLA does not read `block_table` or `cache_seqlens` either. The dense form, without them, is refused.
+    With `indices` `[batch, seq, topk]` it reads those slots of a quantised cache, whose width gives its format: 656 is
+    `"v32"`, 584 `"v4"`, 528 `"v41"` and 288 `"v41_fp4"`. Without them it reads each request's `cache_seqlens` positions
+    through `block_table`, from a cache in q's dtype.
     """
     return decode(
-        q, k_cache, _FORMATS, head_dim_v, softmax_scale, causal, is_fp8_kvcache, indices, attn_sink, extra_k_cache,
-        extra_indices_in_kvcache, topk_length, extra_topk_length, out, enable_batch_invariant,
+        q, k_cache, block_table, cache_seqlens, _FORMATS, head_dim_v, softmax_scale, causal, is_fp8_kvcache, indices,
+        attn_sink, extra_k_cache, extra_indices_in_kvcache, topk_length, extra_topk_length, out, enable_batch_invariant,
     )  # fmt: skip

@@ -1,9 +1,10 @@
-"""FlashMLA's sparse attention in SGLang's form, on the `auto` back end. `flash_mla` describes the results."""
+"""FlashMLA's attention in SGLang's form, on the `auto` back end. `flash_mla` describes the results."""
 
 import torch
 
 from .._runtime.checks import check_bool, check_int, check_tensor
 from ._mla import FlashMLASchedMeta, by_width, decode, prefill
+from ._shapes import refuse_given
 
 __all__ = ["FlashMLASchedMeta", "flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
 
@@ -72,7 +73,7 @@ def flash_mla_with_kvcache(
     use_legacy: bool = True,
     heads_per_group: int = 0,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return `out`, and the natural `lse` `[batch, heads, seq]`. The dense form and token packing are refused.
+    """Return `out`, and the natural `lse` `[batch, heads, seq]`. fp8 queries and token packing are refused.
 
     Rows of 528 bytes are `"v32_no_rope"` if `kv_format` is `"V32_NO_ROPE"` or the schedule is a tensor. Otherwise
     rows of 528 and 288 bytes are V4.1's: split with `use_legacy`, and interleaved without.
@@ -80,9 +81,7 @@ def flash_mla_with_kvcache(
     check_bool("use_legacy", use_legacy)
     if heads_per_group != 0:
         check_int("heads_per_group", heads_per_group, 0, 0)
-    for name, given in (("descale_q", descale_q), ("descale_k", descale_k)):
-        if given is not None:
-            raise ValueError(f"{name} must be None, since it is for dense attention, got {type(given).__name__}")
+    refuse_given("since fp8 queries are not supported", descale_q=descale_q, descale_k=descale_k)
     if kv_format is not None:
         if not isinstance(kv_format, str) or kv_format not in _NAMED_FORMATS:
             raise ValueError(f"kv_format must be None, 'V32' or 'V32_NO_ROPE', got {kv_format!r}")
@@ -92,6 +91,6 @@ def flash_mla_with_kvcache(
     else:
         formats = _LEGACY_FORMATS if use_legacy else _CURRENT_FORMATS
     return decode(
-        q, k_cache, formats, head_dim_v, softmax_scale, causal, is_fp8_kvcache, indices, attn_sink, extra_k_cache,
-        extra_indices_in_kvcache, topk_length, extra_topk_length,
+        q, k_cache, block_table, cache_seqlens, formats, head_dim_v, softmax_scale, causal, is_fp8_kvcache, indices,
+        attn_sink, extra_k_cache, extra_indices_in_kvcache, topk_length, extra_topk_length,
     )  # fmt: skip

@@ -89,7 +89,11 @@ class DenseCall:
         self.padding = bool(mask is not None and (mask.head_stride == 0) & (mask.query_stride == 0))
         # A boolean padding mask is read once, ahead of the loop, unless the keys are split. Any other, with each tile.
         is_boolean = self.mask is not None and self.mask.dtype == torch.bool
-        self._choose_tiling(scans_mask=bool(self.padding and is_boolean and not self.batch_invariant and self.q_len * self.group > MIN_DOT))
+        self._choose_tiling(
+            scans_mask=bool(
+                self.padding and is_boolean and not self.batch_invariant and self.q_len * self.group > MIN_DOT
+            )
+        )
         if self.scans_mask and self.splits is not None:
             self._choose_tiling(scans_mask=False)
 

@@ -29,7 +29,7 @@ def attention_kernel(problem, out, CONFIG: tl.constexpr, OVERLAP: tl.constexpr):
     wait_for_earlier_kernels(OVERLAP)
     tile = load_query_tile(problem, None, CONFIG)
     rows = logit_rows(problem, tile, CONFIG)
-    row_max, row_sum, acc = online_softmax(rows.start, rows.end, problem, tile, rows, True, CONFIG)
+    row_max, row_sum, acc = online_softmax(rows.start, rows.end, problem, tile, rows, CONFIG)
     acc *= normaliser(row_max, row_sum, problem.unit, problem.sinks, tile.head)[:, None]
     store_output(out, acc, tile, CONFIG)
 
@@ -62,7 +62,7 @@ def attention_split_kernel(
     tile = load_query_tile(problem, splits, CONFIG)
     rows = logit_rows(problem, tile, CONFIG)
     split, start, end = _own_split(rows.start, rows.end, splits, CONFIG)
-    row_max, row_sum, acc = online_softmax(start, end, problem, tile, rows, True, CONFIG)
+    row_max, row_sum, acc = online_softmax(start, end, problem, tile, rows, CONFIG)
     partial_ptr = partials_ptr + (tile.row * splits + split) * WIDTH
     store_vectors(partial_ptr, acc, tile.exists, tile.first_column, 1, CONFIG.v_dim, CONFIG.v_block)
     tl.store(partial_ptr + CONFIG.v_dim + ROW_MAX, row_max, mask=tile.is_owned)

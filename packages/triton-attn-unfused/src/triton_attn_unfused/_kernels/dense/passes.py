@@ -24,26 +24,12 @@ def _tile_of_logits(first, problem, tile, rows, KEYS: tl.constexpr, RUN: tl.cons
 
 
 @triton.jit
-def _load_padding(first, problem, tile, rows, RUN: tl.constexpr, CONFIG: tl.constexpr):
-    """A tile of a padding mask. A loop reads it one tile early, so that Triton can still read the values ahead."""
-    padding = 0
-    if CONFIG.padding and CONFIG.v_dim:
-        row_ptr, end = problem.mask.ptr + tile.batch * problem.mask.batch_stride, rows.k_len
-        if CONFIG.scans_mask:  # the range of the scan says it all, unless that has holes
-            end = tl.where(rows.unmasked_end == 0, end, 0)
-        mask_ptr, exists = key_tile(row_ptr, problem.mask.key_stride, first, end, CONFIG.keys, RUN, False)
-        padding = tl.load(mask_ptr, mask=exists, other=1)
-    return padding
-
-
-@triton.jit
-def _tile_of_values(first, problem, tile, rows, padding, RUN: tl.constexpr, CONFIG: tl.constexpr):
-    """With zeros for padding, since a weight of zero would not hide NaN."""
-    end = rows.end if CONFIG.padding else rows.k_len
-    WHOLE: tl.constexpr = CONFIG.whole_tiles and not CONFIG.padding
-    value_ptr, exists = key_tile(tile.v_ptr, problem.v.seq_stride, first, end, CONFIG.keys, RUN, WHOLE)
-    if CONFIG.padding:
-        exists &= is_kept(padding) & (key_order(CONFIG.keys, RUN) >= rows.unmasked_start - first)
+def _tile_of_values(first, problem, tile, k_len, RUN: tl.constexpr, SKIPS_PADDING: tl.constexpr, CONFIG: tl.constexpr):
+    value_ptr, exists = key_tile(tile.v_ptr, problem.v.seq_stride, first, k_len, CONFIG.keys, RUN, CONFIG.whole_tiles)
+    if SKIPS_PADDING:
+        row_ptr = problem.mask.ptr + tile.batch * problem.mask.batch_stride
+        mask_ptr, in_row = key_tile(row_ptr, problem.mask.key_stride, first, k_len, CONFIG.keys, RUN, False)
+        exists = in_row & is_kept(tl.load(mask_ptr, mask=in_row))
     return load_vectors(value_ptr, exists, tile.first_column, problem.v.dim_stride, CONFIG.v_dim, CONFIG.v_block)
 
 
@@ -54,12 +40,13 @@ def _by_thread(tile):
 
 
 @triton.jit
-def online_softmax(start, end, problem, tile, rows, WEIGH_VALUES: tl.constexpr, CONFIG: tl.constexpr):
-    """Each row's largest logit, and against it the sum of its weights and their weighted sum of values."""
+def _softmax_pass(
+    start, end, problem, tile, rows, WEIGH_VALUES: tl.constexpr, SKIPS_PADDING: tl.constexpr, CONFIG: tl.constexpr
+):
     row_max, row_sums = tl.full([CONFIG.rows], LOWEST_MAX, tl.float32), tl.zeros([CONFIG.rows, 4], tl.float32)
     acc = tl.zeros([CONFIG.rows, CONFIG.v_block], tl.float32)
-    padding = _load_padding(start, problem, tile, rows, CONFIG.mask_run, CONFIG)
-    for done in runtime_range(0, beyond(0, end - start), CONFIG.keys, num_stages=CONFIG.stages):
+    STAGES: tl.constexpr = 1 if SKIPS_PADDING else CONFIG.stages
+    for done in runtime_range(0, beyond(0, end - start), CONFIG.keys, num_stages=STAGES):
         first = start + done
         logits = _tile_of_logits(first, problem, tile, rows, CONFIG.keys, CONFIG.mask_run, CONFIG)
         row_max, weights, rescale = softmax_step(logits, row_max, problem.unit)
@@ -68,10 +55,24 @@ def online_softmax(start, end, problem, tile, rows, WEIGH_VALUES: tl.constexpr, 
             per_thread = tl.max(tl.max(_by_thread(tl.broadcast_to(per_thread, CONFIG.rows, CONFIG.keys)), 3), 1)
         row_sums = row_sums * per_thread + tl.sum(tl.sum(_by_thread(weights), 3), 1)
         if WEIGH_VALUES and CONFIG.v_dim:
-            values = _tile_of_values(first, problem, tile, rows, padding, CONFIG.mask_run, CONFIG)
-            padding = _load_padding(first + CONFIG.keys, problem, tile, rows, CONFIG.mask_run, CONFIG)
+            values = _tile_of_values(first, problem, tile, rows.k_len, CONFIG.mask_run, SKIPS_PADDING, CONFIG)
             acc = dot(weights, values, acc * rescale[:, None], CONFIG.precision)
     return row_max, tl.sum(row_sums, 1), acc
+
+
+@triton.jit
+def _has_nan(acc):
+    """A weight of zero does not hide NaN. Skipping padded values costs a fifth more, so it is left to a second try."""
+    return tl.max((acc != acc).to(tl.int32)) > 0
+
+
+@triton.jit
+def online_softmax(start, end, problem, tile, rows, CONFIG: tl.constexpr):
+    """Each row's largest logit, and against it the sum of its weights and their weighted sum of values."""
+    row_max, row_sum, acc = _softmax_pass(start, end, problem, tile, rows, True, False, CONFIG)
+    if CONFIG.padding and CONFIG.v_dim > 0 and _has_nan(acc):
+        row_max, row_sum, acc = _softmax_pass(start, end, problem, tile, rows, True, True, CONFIG)
+    return row_max, row_sum, acc
 
 
 @triton.jit
@@ -96,7 +97,7 @@ def row_stats(problem, tile, rows, CONFIG: tl.constexpr):
     if CONFIG.try_zero_max:
         row_sum, max_is_zero = _sum_against_zero(problem, tile, rows, CONFIG)
     if not max_is_zero:
-        row_max, row_sum, _ = online_softmax(rows.start, rows.end, problem, tile, rows, False, CONFIG)
+        row_max, row_sum, _ = _softmax_pass(rows.start, rows.end, problem, tile, rows, False, False, CONFIG)
     return row_max, normaliser(row_max, row_sum, problem.unit, problem.sinks, tile.head), max_is_zero
 
 
@@ -110,13 +111,14 @@ def _write_zeros(start, end, probs_ptr, tile, k_len, CONFIG: tl.constexpr):
 
 
 @triton.jit
-def write_probs(low, high, probs_ptr, problem, tile, rows, row_max, factor, max_is_zero, CONFIG: tl.constexpr):
-    """Store the probabilities of keys `low:high`, given `row_stats`, and return their weighted sum of values."""
-    start, end = tl.minimum(tl.maximum(rows.start, low), high), tl.minimum(tl.maximum(rows.end, low), high)
+def _probs_pass(
+    start, end, probs_ptr, problem, tile, rows, row_max, factor, max_is_zero, SKIPS_PADDING: tl.constexpr,
+    CONFIG: tl.constexpr,
+):  # fmt: skip
     offsets, acc = tile.row * rows.k_len, tl.zeros([CONFIG.rows, CONFIG.v_block], tl.float32)
     log_factor = tl.log2(factor)[:, None] + CONFIG.boost
-    padding = _load_padding(start, problem, tile, rows, CONFIG.probs_run, CONFIG)
-    for done in runtime_range(0, end - start, CONFIG.keys, num_stages=CONFIG.stages):
+    STAGES: tl.constexpr = 1 if SKIPS_PADDING else CONFIG.stages
+    for done in runtime_range(0, end - start, CONFIG.keys, num_stages=STAGES):
         first = tl.multiple_of(start + done, CONFIG.keys)
         logits = _tile_of_logits(first, problem, tile, rows, CONFIG.keys, CONFIG.probs_run, CONFIG)
         if not max_is_zero:
@@ -126,13 +128,21 @@ def write_probs(low, high, probs_ptr, problem, tile, rows, row_max, factor, max_
         else:  # one instruction fewer, and exact enough
             probs = tl.exp2(logits * (problem.unit * LOG2_E) + log_factor)
         if CONFIG.v_dim:
-            values = _tile_of_values(first, problem, tile, rows, padding, CONFIG.probs_run, CONFIG)
-            padding = _load_padding(first + CONFIG.keys, problem, tile, rows, CONFIG.probs_run, CONFIG)
+            values = _tile_of_values(first, problem, tile, rows.k_len, CONFIG.probs_run, SKIPS_PADDING, CONFIG)
             acc = dot(probs, values, acc, CONFIG.precision)
         if CONFIG.boost:
             probs *= 0.5**CONFIG.boost
         store_tile(probs_ptr, offsets, tile.is_owned, first, rows.k_len, probs, CONFIG.probs_run, CONFIG.align)
-    acc *= 0.5**CONFIG.boost
+    return acc * 0.5**CONFIG.boost
+
+
+@triton.jit
+def write_probs(low, high, probs_ptr, problem, tile, rows, row_max, factor, max_is_zero, CONFIG: tl.constexpr):
+    """Store the probabilities of keys `low:high`, given `row_stats`, and return their weighted sum of values."""
+    start, end = tl.minimum(tl.maximum(rows.start, low), high), tl.minimum(tl.maximum(rows.end, low), high)
+    acc = _probs_pass(start, end, probs_ptr, problem, tile, rows, row_max, factor, max_is_zero, False, CONFIG)
+    if CONFIG.padding and CONFIG.v_dim > 0 and _has_nan(acc):
+        acc = _probs_pass(start, end, probs_ptr, problem, tile, rows, row_max, factor, max_is_zero, True, CONFIG)
     if problem.window is not None or CONFIG.scans_mask:
         _write_zeros(low, start, probs_ptr, tile, rows.k_len, CONFIG)
     if CONFIG.causal or CONFIG.scans_mask:

@@ -27,26 +27,26 @@ def warp_group_launch(call: DenseCall, out: torch.Tensor, probs: torch.Tensor | 
     q, k, v = call.q, call.k, call.v
     if v is None or call.mask is not None or call.batch_invariant or not tiles.suits_warp_groups(q, call.v_dim):
         return None
-    products = call.batch * call.heads * call.q_len * call.k_len
-    is_large = (call.q_len > tiles.MIN_QUERIES) & (products >= tiles.MIN_PRODUCTS)
+    gains = tiles.dense_call_gains(q, call.k_len, call.causal, writes_probs=probs is not None)
     is_aligned = reduce(and_, map(_tma_can_read, (q, k, v)), probs is None or call.k_len % 8 == 0)
-    if call.splits is not None or not is_large & is_aligned:
+    if call.splits is not None or not gains & is_aligned:
         return None
-    from . import hopper
+    from .hopper.attention import hopper_attention_kernel, hopper_attention_probs_kernel
+    from .hopper.tasks import descriptor
 
     boost = call.boost(writes_probs=probs is not None)
     config = tiles.warp_group_config(q.shape[3], call.v_dim, call.group, call.causal, call.k_len, boost)
     tasks = call.batch * call.heads * ceil_div(call.q_len, config.rows)
     programs, paired = tiles.dense_programs(tasks, call.causal, q.device)
     descriptors = {
-        "q": hopper.descriptor(q, _BY_HEAD, 64, config.dim_block),
-        "k": hopper.descriptor(k, _BY_HEAD, config.keys, config.dim_block),
-        "v": hopper.descriptor(v, _BY_HEAD, config.keys, config.v_block),
+        "q": descriptor(q, _BY_HEAD, tiles.GROUP_ROWS, config.dim_block),
+        "k": descriptor(k, _BY_HEAD, config.keys, config.dim_block),
+        "v": descriptor(v, _BY_HEAD, config.keys, config.v_block),
     }
     if probs is not None:
-        descriptors["probs"] = hopper.descriptor(probs, (0, 1, 2, 3), 64, config.keys)
+        descriptors["probs"] = descriptor(probs, (0, 1, 2, 3), tiles.GROUP_ROWS, config.keys)
     return Launch(
-        hopper.hopper_attention_kernel if probs is None else hopper.hopper_attention_probs_kernel,
+        hopper_attention_kernel if probs is None else hopper_attention_probs_kernel,
         programs,
         problem=call.problem._replace(q=None, k=None, v=None),
         tasks=tasks,
@@ -54,5 +54,5 @@ def warp_group_launch(call: DenseCall, out: torch.Tensor, probs: torch.Tensor | 
         out=heads_group(out),
         CONFIG=config,
         **descriptors,
-        **config.compiler_options(),
+        **tiles.COMPILER_OPTIONS,
     )

@@ -17,6 +17,12 @@ def wgmma_layout(row_warps, column_warps, columns):
 
 
 @gluon.jit
+def allocate_numbers(dtype: gl.constexpr, COUNT: gl.constexpr, LENGTH: gl.constexpr):
+    """So many plain vectors."""
+    return gl.allocate_shared_memory(dtype, [COUNT, LENGTH], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
 def allocate_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr, IS_USED: gl.constexpr = True):
     barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     # Triton gives an unused barrier's memory to another buffer, which PTX forbids once the barrier is initialised.

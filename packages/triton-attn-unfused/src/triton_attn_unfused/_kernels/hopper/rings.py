@@ -10,9 +10,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ..._runtime.device_gluon import arrive_together
+from .. import warp_group_tiles
 from .layouts import allocate_barriers
 
-GROUP_ROWS = gl.constexpr(64)  # what one wgmma multiplies, and so a warp group's queries
+GROUP_ROWS, WARP_GROUPS = map(gl.constexpr, (warp_group_tiles.GROUP_ROWS, warp_group_tiles.WARP_GROUPS))
+FIRST_GROUP, SECOND_GROUP = gl.constexpr(0), gl.constexpr(1)
 
 
 class Ring(NamedTuple):
@@ -27,18 +29,17 @@ def allocate_tiles(dtype: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr,
 
 
 @gluon.jit
-def _ring(buffers, FILLERS: gl.constexpr, USERS: gl.constexpr):
-    return Ring(buffers, allocate_barriers(buffers.shape[0], FILLERS), allocate_barriers(buffers.shape[0], USERS))
+def _ring(buffers, USERS: gl.constexpr):
+    return Ring(buffers, allocate_barriers(buffers.shape[0], 1), allocate_barriers(buffers.shape[0], USERS))
 
 
 @gluon.jit
-def allocate_rings(dtype: gl.constexpr, FILLERS: gl.constexpr, CONFIG: gl.constexpr):
-    """For queries, keys and values. FILLERS arrivals fill a buffer. The warp groups take turns in the first ring."""
-    GROUPS: gl.constexpr = CONFIG.warp_groups
+def allocate_rings(dtype: gl.constexpr, CONFIG: gl.constexpr):
+    """For queries, keys and values. The warp groups take turns in the first ring."""
     return (
-        _ring(allocate_tiles(dtype, CONFIG.q_stages * GROUPS, GROUP_ROWS, CONFIG.dim_block), FILLERS, 1),
-        _ring(allocate_tiles(dtype, CONFIG.stages, CONFIG.keys, CONFIG.dim_block), FILLERS, GROUPS),
-        _ring(allocate_tiles(dtype, CONFIG.v_stages, CONFIG.keys, CONFIG.v_block), FILLERS, GROUPS),
+        _ring(allocate_tiles(dtype, CONFIG.q_stages * WARP_GROUPS, GROUP_ROWS, CONFIG.dim_block), 1),
+        _ring(allocate_tiles(dtype, CONFIG.stages, CONFIG.keys, CONFIG.dim_block), WARP_GROUPS),
+        _ring(allocate_tiles(dtype, CONFIG.stages, CONFIG.keys, CONFIG.v_block), WARP_GROUPS),
     )
 
 
@@ -50,6 +51,11 @@ def stage_of(ring, step):
 @gluon.jit
 def _phase(ring, step):
     return (gl.cast(step, gl.uint32) // ring.buffers.shape[0]).to(gl.int32) & 1
+
+
+@gluon.jit
+def buffer_of(ring, step):
+    return ring.buffers.index(stage_of(ring, step))
 
 
 @gluon.jit

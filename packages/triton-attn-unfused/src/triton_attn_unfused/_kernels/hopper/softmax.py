@@ -7,9 +7,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
+from ..._runtime.device_gluon import barrier
 from ..logits import LOWEST_MAX, logits_of, softmax_step
-from .layouts import least, wgmma_layout
-from .rings import GROUP_ROWS, release, stage_of, wait_until_full
+from .layouts import least, rows_layout, wgmma_layout
+from .rings import GROUP_ROWS, buffer_of, release, stage_of, wait_until_full
 
 
 @gluon.jit
@@ -19,13 +20,18 @@ def own_rows(CONFIG: gl.constexpr):
 
 
 @gluon.jit
+def lowest_max(CONFIG: gl.constexpr):
+    return gl.full([GROUP_ROWS], LOWEST_MAX, gl.float32, gl.SliceLayout(1, wgmma_layout(4, 1, CONFIG.keys)))
+
+
+@gluon.jit
 def zero_sums(CONFIG: gl.constexpr):
     return gl.zeros([GROUP_ROWS, CONFIG.v_block], gl.float32, wgmma_layout(4, 1, CONFIG.v_block))
 
 
 @gluon.jit
-def for_each_row(per_row, sums):
-    return gl.convert_layout(per_row, gl.SliceLayout(1, sums.type.layout))[:, None]
+def times_each_row(sums, factors):
+    return sums * gl.convert_layout(factors, gl.SliceLayout(1, sums.type.layout))[:, None]
 
 
 @gluon.jit
@@ -34,18 +40,18 @@ def as_operand(weights, sums, dtype: gl.constexpr):
 
 
 @gluon.jit
-def start_products(q, keys, step, CONFIG: gl.constexpr):
-    zeros = gl.zeros([GROUP_ROWS, CONFIG.keys], gl.float32, wgmma_layout(4, 1, CONFIG.keys))
-    tile = wait_until_full(keys, step)
-    if CONFIG.paged:  # whose tiles are not written by TMA
-        fence_async_shared()
-    return warpgroup_mma(q, tile.permute((1, 0)), zeros, use_acc=False, is_async=True)
+def keep_in_order(ring, step):
+    """Wait again for a full buffer. That is a loop, which keeps ptxas from waiting for a wgmma before earlier work."""
+    wait_until_full(ring, step)
 
 
 @gluon.jit
-def start_sums(weights, values, step, sums):
-    """The values must be there."""
-    return warpgroup_mma(weights, values.buffers.index(stage_of(values, step)), sums, is_async=True)
+def start_products(q, keys, step, CONFIG: gl.constexpr):
+    tile = wait_until_full(keys, step)
+    if CONFIG.paged:  # whose tiles are not written by TMA
+        fence_async_shared()
+    zeros = gl.zeros([GROUP_ROWS, CONFIG.keys], gl.float32, wgmma_layout(4, 1, CONFIG.keys))
+    return warpgroup_mma(q, tile.permute((1, 0)), zeros, use_acc=False, is_async=True)
 
 
 @gluon.jit
@@ -56,54 +62,70 @@ def finish_sums(pending, weights, values, step):
 
 
 @gluon.jit
-def finish_logits(pending, LATER: gl.constexpr, keys, real, step, first, rows, problem, k_scale, CONFIG: gl.constexpr):
-    """The logits of the keys from `first`. LATER products were started after these. `real` marks those of a cache."""
+def tile_of_logits(products, first, rows, problem, CONFIG: gl.constexpr):
+    column = gl.arange(0, CONFIG.keys, gl.SliceLayout(0, products.type.layout))
+    return logits_of(products, first, column, rows, problem, CONFIG)
+
+
+@gluon.jit
+def _finish_logits(pending, LATER: gl.constexpr, keys, real, step, first, rows, problem, k_scale, CONFIG: gl.constexpr):
+    """Those of the keys from `first`. LATER other products were started after these."""
     if CONFIG.paged:
-        real = real.index(stage_of(keys, step))
-        has_padding = least(real) == 0
-    products = warpgroup_mma_wait(LATER, deps=[pending])
-    BY_KEY: gl.constexpr = gl.SliceLayout(0, products.type.layout)
-    if not CONFIG.paged:
-        release(keys, step)
-    if k_scale is not None:
-        products *= k_scale
-    logits = logits_of(products, first, gl.arange(0, CONFIG.keys, BY_KEY), rows, problem, CONFIG)
-    if CONFIG.paged:
+        is_real = real.index(stage_of(keys, step))
+        has_padding = least(is_real) == 0
+        logits = tile_of_logits(warpgroup_mma_wait(LATER, deps=[pending]) * k_scale, first, rows, problem, CONFIG)
         if has_padding:
-            logits = gl.where(real.load(BY_KEY)[None, :] != 0, logits, float("-inf"))
+            logits = gl.where(is_real.load(gl.SliceLayout(0, logits.type.layout))[None, :] != 0, logits, float("-inf"))
         release(keys, step)
+    else:
+        products = warpgroup_mma_wait(LATER, deps=[pending])
+        release(keys, step)
+        logits = tile_of_logits(products, first, rows, problem, CONFIG)
     return logits
 
 
 @gluon.jit
-def online_softmax(q, keys, values, real, step, tiles, rows, problem, k_scale, CONFIG: gl.constexpr):
+def online_softmax(q, keys, values, step, tiles, rows, problem, CONFIG: gl.constexpr, real=None, k_scale=None):
     """Each row's largest logit, and against it the sum of its weights and their weighted sum of values.
 
-    It takes at least one tile, and as many as `tiles`, from `rows.start` on.
+    It takes `tiles` of keys from `rows.start`, and at least one. For a paged cache, `real` marks those that are not
+    padding, and `k_scale` multiplies them.
     """
     pending, sums = start_products(q, keys, step, CONFIG), zero_sums(CONFIG)
-    logits = finish_logits(pending, 0, keys, real, step, rows.start, rows, problem, k_scale, CONFIG)
-    lowest = gl.full([GROUP_ROWS], LOWEST_MAX, gl.float32, gl.SliceLayout(1, logits.type.layout))
-    row_max, weights, _ = softmax_step(logits, lowest, problem.unit)
+    logits = _finish_logits(pending, 0, keys, real, step, rows.start, rows, problem, k_scale, CONFIG)
+    row_max, weights, _ = softmax_step(logits, lowest_max(CONFIG), problem.unit)
     row_sum, operand = gl.sum(weights, 1), as_operand(weights, sums, q.dtype)
-    if CONFIG.v_wait == 0:
-        wait_until_full(values, step)
     for tile in range(1, tiles):
-        if CONFIG.v_wait == 1:
-            wait_until_full(values, step + tile - 1)
+        first, earlier = rows.start + tile * CONFIG.keys, step + tile - 1
+        wait_until_full(values, earlier)
         next_products = start_products(q, keys, step + tile, CONFIG)
-        if CONFIG.v_wait == 2:
-            wait_until_full(values, step + tile - 1)
-        next_sums = start_sums(operand, values, step + tile - 1, sums)
-        first = rows.start + tile * CONFIG.keys
-        logits = finish_logits(next_products, 1, keys, real, step + tile, first, rows, problem, k_scale, CONFIG)
+        next_sums = warpgroup_mma(operand, buffer_of(values, earlier), sums, is_async=True)
+        logits = _finish_logits(next_products, 1, keys, real, step + tile, first, rows, problem, k_scale, CONFIG)
         row_max, weights, rescale = softmax_step(logits, row_max, problem.unit)
         row_sum = row_sum * rescale + gl.sum(weights, 1)
-        wait_until_full(values, step + tile - (1 if CONFIG.v_wait else 0))  # a loop, which keeps ptxas from waiting for the sums before the softmax
-        sums = finish_sums(next_sums, operand, values, step + tile - 1) * for_each_row(rescale, sums)
+        keep_in_order(values, earlier)
+        sums = times_each_row(finish_sums(next_sums, operand, values, earlier), rescale)
         operand = as_operand(weights, sums, q.dtype)
     last = step + tiles - 1
-    wait_until_full(values, last)
+    last_values = wait_until_full(values, last)
     if CONFIG.paged:
         fence_async_shared()
-    return row_max, row_sum, finish_sums(start_sums(operand, values, last, sums), operand, values, last)
+    return (
+        row_max,
+        row_sum,
+        finish_sums(warpgroup_mma(operand, last_values, sums, is_async=True), operand, values, last),
+    )
+
+
+@gluon.jit
+def by_row(result, queries, q_step):
+    """A result in q's dtype, laid out for stores of 16 bytes. It passes through the queries' buffer, and frees that."""
+    passage = buffer_of(queries, q_step)
+    if result.shape[1] < passage.shape[1]:
+        passage = passage.slice(0, result.shape[1], 1)
+    passage.store(result.to(passage.dtype))
+    barrier()
+    vectors = passage.load(rows_layout(8, 8, 4))
+    fence_async_shared()
+    release(queries, q_step)
+    return vectors

@@ -13,13 +13,12 @@ from .tasks import (
     end_task,
     load_pages,
     load_task,
-    logit_rows,
     query_pointers,
-    query_range,
     rows_at,
     scale_of,
     slots_in,
     store_sums,
+    task_bounds,
 )
 
 
@@ -49,8 +48,7 @@ def tile_of_logits(q, keys, slot, first, bounds, problem, kv_head, CONFIG: tl.co
 @triton.jit
 def _online_softmax(problem, task, kv_head, rows, CONFIG: tl.constexpr):
     KEYS: tl.constexpr = CONFIG.keys
-    lowest, highest = query_range(task.q_len, task.tile, CONFIG.group, CONFIG.rows)
-    bounds = logit_rows(problem, task, rows, lowest, highest, KEYS)
+    bounds = task_bounds(problem, task, rows, CONFIG)
     q_ptr, key = query_pointers(problem.q, rows), tl.arange(0, KEYS)
     k_ptr = problem.k_cache.ptr + kv_head * problem.k_cache.head_stride
     v_ptr = problem.v_cache.ptr + kv_head * problem.v_cache.head_stride

@@ -1,7 +1,8 @@
 """The kernel for tiles of many rows on Hopper.
 
 Four warps gather queries, keys and values into rings, with zeros for padding, and turn fp8 into q's dtype on the way.
-Each of two warp groups attends with 64 of a task's rows.
+Each of two warp groups attends with 64 of a task's rows. Tasks differ in length, so each program takes the next from a
+counter when it has loaded its last.
 """
 
 from triton.experimental import gluon
@@ -12,21 +13,32 @@ from ..._runtime.device_fp8 import decode
 from ..._runtime.device_functions import wait_for_earlier_kernels
 from ..._runtime.device_gluon import arrive_together, async_load, uniform
 from ..._runtime.device_pages import slot_offsets
-from ..hopper.layouts import least, rows_layout
-from ..hopper.rings import GROUP_ROWS, allocate_rings, release, stage_of, wait_until_free, wait_until_full
-from ..hopper.softmax import for_each_row, online_softmax, own_rows
+from ..hopper.layouts import allocate_numbers, least, rows_layout
+from ..hopper.rings import (
+    FIRST_GROUP,
+    GROUP_ROWS,
+    SECOND_GROUP,
+    WARP_GROUPS,
+    allocate_rings,
+    buffer_of,
+    release,
+    stage_of,
+    wait_until_free,
+    wait_until_full,
+)
+from ..hopper.softmax import by_row, online_softmax, own_rows, times_each_row
 from .tasks import (
     TAKEN,
     end_task,
     load_pages,
     load_task,
-    logit_rows,
     query_pointers,
-    query_range,
     rows_at,
     scale_of,
     slots_in,
-    store_sums,
+    store_output,
+    store_partial,
+    task_bounds,
 )
 
 
@@ -39,14 +51,13 @@ def _find_task(problem, tasks_ptr, index, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def _elements(start_ptr, exists, DIM: gl.constexpr, BLOCK: gl.constexpr):
-    column = gl.arange(0, BLOCK, gl.SliceLayout(0, start_ptr.type.layout.parent))[None, :]
-    return start_ptr[:, None] + column, exists[:, None] if DIM == BLOCK else exists[:, None] & (column < DIM)
-
-
-@gluon.jit
-def _rows_of(cache, kv_head, slot, BLOCK: gl.constexpr):
-    return _elements(cache.ptr + kv_head * cache.head_stride + slot_offsets(slot, cache.pages), slot >= 0, cache.DIM, BLOCK)
+def _copy(buffer, start_ptr, exists, DIM: gl.constexpr):
+    """Start copying vectors that may be narrower than the buffer."""
+    column, mask = (
+        gl.arange(0, buffer.shape[1], gl.SliceLayout(0, start_ptr.type.layout.parent))[None, :],
+        exists[:, None],
+    )
+    async_load(buffer, start_ptr[:, None] + column, mask if buffer.shape[1] == DIM else mask & (column < DIM))
 
 
 @gluon.jit
@@ -70,8 +81,7 @@ def _next_task(queries, indices, q_step):
 
 @gluon.jit
 def _fetch(buffer, cache, kv_head, slot):
-    pointers, mask = _rows_of(cache, kv_head, slot, buffer.shape[1])
-    async_load(buffer, pointers, mask)
+    _copy(buffer, cache.ptr + kv_head * cache.head_stride + slot_offsets(slot, cache.pages), slot >= 0, cache.DIM)
     async_copy.commit_group()
 
 
@@ -102,12 +112,11 @@ def _load(problem, tasks_ptr, tasks, queries, keys, values, real, indices, CONFI
         task, kv_head, tiles = _find_task(problem, tasks_ptr, index, CONFIG)
         key = task.start // KEYS * KEYS + gl.arange(0, KEYS, ROWS if problem.k_cache.scaling is None else CODES)
         page, next_page = load_pages(problem, task, key), load_pages(problem, task, key + KEYS)
-        for group in gl.static_range(CONFIG.warp_groups):
+        for group in gl.static_range(WARP_GROUPS):
             member = group * GROUP_ROWS + gl.arange(0, GROUP_ROWS, ROWS)
             rows = rows_at(task, kv_head, problem.kv_heads, member, CONFIG.group, CONFIG.rows)
-            pointers, mask = _elements(query_pointers(problem.q, rows), rows.exists, CONFIG.dim, CONFIG.dim_block)
             buffer, full = wait_until_free(queries, q_step + group)
-            async_load(buffer, pointers, mask)
+            _copy(buffer, query_pointers(problem.q, rows), rows.exists, CONFIG.dim)
             _announce(index, indices.index(stage_of(queries, q_step + group)), full)
 
         slot = slots_in(page, problem, task, key)
@@ -124,36 +133,56 @@ def _load(problem, tasks_ptr, tasks, queries, keys, values, real, indices, CONFI
             _publish(_fill(values, step + tile, v_codes, problem.v_cache, kv_head, slot, next_slot))
             slot = next_slot
         index = gl.num_programs(0) + gl.atomic_add(tasks_ptr + TAKEN, 1, sem="relaxed")
-        q_step, step = q_step + CONFIG.warp_groups, step + tiles
-    for group in gl.static_range(CONFIG.warp_groups):
+        q_step, step = q_step + WARP_GROUPS, step + tiles
+    for group in gl.static_range(WARP_GROUPS):
         _announce(index, indices.index(stage_of(queries, q_step + group)), wait_until_free(queries, q_step + group)[1])
     async_copy.wait_group(0)
 
 
 @gluon.jit
+def _places_of(tile, problem, task, kv_head, GROUP: gl.constexpr, CONFIG: gl.constexpr):
+    """The rows and the columns of a warp group's result."""
+    member = GROUP * GROUP_ROWS + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, tile.type.layout))
+    rows = rows_at(task, kv_head, problem.kv_heads, member, CONFIG.group, CONFIG.rows)
+    return rows, gl.arange(0, CONFIG.v_block, gl.SliceLayout(0, tile.type.layout))
+
+
+@gluon.jit
 def _attend(
-    problem, tasks_ptr, tasks, partials, results, queries, keys, values, real, indices, GROUP: gl.constexpr, CONFIG: gl.constexpr
+    problem,
+    tasks_ptr,
+    tasks,
+    partials,
+    results,
+    queries,
+    keys,
+    values,
+    real,
+    indices,
+    GROUP: gl.constexpr,
+    CONFIG: gl.constexpr,
 ):
     q_step, step = gl.to_tensor(GROUP), 0
     index = _next_task(queries, indices, q_step)
     while index < uniform(tasks):
         task, kv_head, tiles = _find_task(problem, tasks_ptr, index, CONFIG)
-        member = GROUP * GROUP_ROWS + own_rows(CONFIG)
-        rows = rows_at(task, kv_head, problem.kv_heads, member, CONFIG.group, CONFIG.rows)
-        lowest, highest = query_range(task.q_len, task.tile, CONFIG.group, CONFIG.rows)
-        bounds = logit_rows(problem, task, rows, lowest, highest, CONFIG.keys)
-        q = queries.buffers.index(stage_of(queries, q_step))
-        if problem.k_cache.scaling is None:
-            row_max, row_sum, sums = online_softmax(q, keys, values, real, step, tiles, bounds, problem, None, CONFIG)
+        rows = rows_at(
+            task, kv_head, problem.kv_heads, GROUP * GROUP_ROWS + own_rows(CONFIG), CONFIG.group, CONFIG.rows
+        )
+        bounds, k_scale = task_bounds(problem, task, rows, CONFIG), scale_of(problem.k_cache, kv_head)
+        q = buffer_of(queries, q_step)
+        row_max, row_sum, sums = online_softmax(q, keys, values, step, tiles, bounds, problem, CONFIG, real, k_scale)
+        factor = end_task(problem, partials, results, task, kv_head, rows, row_max, row_sum, CONFIG.v_dim)
+        sums = times_each_row(sums, factor)
+        if task.splits > 1:
+            release(queries, q_step)
+            partial_rows, partial_column = _places_of(sums, problem, task, kv_head, GROUP, CONFIG)
+            store_partial(problem, partials, task, kv_head, partial_rows, sums, partial_column, CONFIG.v_dim)
         else:
-            row_max, row_sum, sums = online_softmax(q, keys, values, real, step, tiles, bounds, problem, scale_of(problem.k_cache, kv_head), CONFIG)
-        release(queries, q_step)
-        sums *= for_each_row(end_task(problem, partials, results, task, kv_head, rows, row_max, row_sum, CONFIG.v_dim), sums)
-        member = GROUP * GROUP_ROWS + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, sums.type.layout))
-        rows = rows_at(task, kv_head, problem.kv_heads, member, CONFIG.group, CONFIG.rows)
-        column = gl.arange(0, CONFIG.v_block, gl.SliceLayout(0, sums.type.layout))
-        store_sums(problem, partials, results, task, kv_head, rows, sums, column, CONFIG.v_dim)
-        q_step, step = q_step + CONFIG.warp_groups, step + tiles
+            vectors = by_row(sums, queries, q_step)
+            out_rows, out_column = _places_of(vectors, problem, task, kv_head, GROUP, CONFIG)
+            store_output(results.out, out_rows, vectors, out_column, CONFIG.v_dim)
+        q_step, step = q_step + WARP_GROUPS, step + tiles
         index = _next_task(queries, indices, q_step)
 
 
@@ -161,14 +190,48 @@ def _attend(
 def hopper_paged_prefill_kernel(problem, tasks_ptr, partials, results, CONFIG: gl.constexpr, OVERLAP: gl.constexpr):
     wait_for_earlier_kernels(OVERLAP)
     tasks = gl.load(tasks_ptr) * problem.kv_heads
-    queries, keys, values = allocate_rings(problem.q.ptr.dtype.element_ty, 1, CONFIG)
-    real = gl.allocate_shared_memory(gl.int32, [CONFIG.stages, CONFIG.keys], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    indices = gl.allocate_shared_memory(gl.int32, [queries.buffers.shape[0], 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    G0: gl.constexpr = 0
-    G1: gl.constexpr = 1
-    REGISTERS: gl.constexpr = 208
-    gl.warp_specialize([
-        (_load, (problem, tasks_ptr, tasks, queries, keys, values, real, indices, CONFIG)),
-        (_attend, (problem, tasks_ptr, tasks, partials, results, queries, keys, values, real, indices, G0, CONFIG)),
-        (_attend, (problem, tasks_ptr, tasks, partials, results, queries, keys, values, real, indices, G1, CONFIG)),
-    ], [4, 4], [REGISTERS, REGISTERS])
+    queries, keys, values = allocate_rings(problem.q.ptr.dtype.element_ty, CONFIG)
+    real = allocate_numbers(gl.int32, CONFIG.stages, CONFIG.keys)
+    indices = allocate_numbers(gl.int32, queries.buffers.shape[0], 1)
+    REGISTERS: gl.constexpr = 216 if problem.k_cache.scaling is None else 208  # the loading warps get the rest
+    gl.warp_specialize(
+        [
+            (_load, (problem, tasks_ptr, tasks, queries, keys, values, real, indices, CONFIG)),
+            (
+                _attend,
+                (
+                    problem,
+                    tasks_ptr,
+                    tasks,
+                    partials,
+                    results,
+                    queries,
+                    keys,
+                    values,
+                    real,
+                    indices,
+                    FIRST_GROUP,
+                    CONFIG,
+                ),
+            ),
+            (
+                _attend,
+                (
+                    problem,
+                    tasks_ptr,
+                    tasks,
+                    partials,
+                    results,
+                    queries,
+                    keys,
+                    values,
+                    real,
+                    indices,
+                    SECOND_GROUP,
+                    CONFIG,
+                ),
+            ),
+        ],
+        [4, 4],
+        [REGISTERS, REGISTERS],
+    )

@@ -31,7 +31,9 @@ def _add_up(problem, task, stats_ptr, kv_head, first_member, first, MEMBERS: tl.
         rows = Rows(member, head, query, query * problem.kv_heads * CONFIG.group + head, exists)
         row_max = tl.load(stats_ptr + 2 * rows.row, mask=exists, other=0)
         factor = tl.load(stats_ptr + 2 * rows.row + 1, mask=exists, other=0)
-        q = load_chunks(query_pointers(problem.q, rows), exists, problem.q.dim_stride, problem.k_cache.DIM, CONFIG.widths)
+        q = load_chunks(
+            query_pointers(problem.q, rows), exists, problem.q.dim_stride, problem.k_cache.DIM, CONFIG.widths
+        )
         bounds = logit_rows(problem, task, rows, lowest, lowest + QUERIES - 1, CONFIG.keys)
         logits = tile_of_logits(q, keys, slot, first, bounds, problem, kv_head, CONFIG)
         mass += tl.where(exists[:, None], weight_of(logits, row_max[:, None], problem.unit) * factor[:, None], 0.0)
@@ -46,7 +48,11 @@ def paged_key_mass_kernel(
     wait_for_earlier_kernels(OVERLAP)
     HEAD_TILES: tl.constexpr = (CONFIG.group + MEMBERS - 1) // MEMBERS
     first_member, rest = tl.program_id(0) % HEAD_TILES * MEMBERS, tl.program_id(0) // HEAD_TILES
-    kv_head, rest, key_tiles = (rest % problem.kv_heads).to(tl.int64), rest // problem.kv_heads, tl.cdiv(capacity, CONFIG.keys)
+    kv_head, rest, key_tiles = (
+        (rest % problem.kv_heads).to(tl.int64),
+        rest // problem.kv_heads,
+        tl.cdiv(capacity, CONFIG.keys),
+    )
     first, request = rest % key_tiles * CONFIG.keys, rest // key_tiles
     task, mass = load_task(requests_ptr, request), tl.zeros([MEMBERS, CONFIG.keys], tl.float32)
     if first < task.end:

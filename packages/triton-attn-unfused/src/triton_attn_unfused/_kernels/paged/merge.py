@@ -1,7 +1,5 @@
 """Join the splits of each tile that the schedule lists for it."""
 
-from typing import Any, NamedTuple
-
 import triton
 import triton.language as tl
 
@@ -10,18 +8,6 @@ from ..logits import LOWEST_MAX, softmax_step
 from ..partials import ROW_MAX, ROW_SUM
 from .schedule import merge_list
 from .tasks import end_softmax, load_task, partial_pointers, rows_at, store_output
-
-
-class Config(NamedTuple):
-    """What one program takes of a tile, and how many programs share the tile."""
-
-    group: int
-    v_dim: int
-    splits: int  # at a time
-    rows: int
-    columns: int
-    row_blocks: Any
-    column_blocks: int
 
 
 @triton.jit

@@ -1,26 +1,30 @@
 """The launches and scratch behind paged attention: a schedule, attention for each kind of request, and a merge."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ..._checks import MAX_LENGTH
+from ..._flash_attn import appending_call, flash_attn_appending_op, flash_attn_op, flash_call
 from ..._paged import PagedCall, paged_attention_op, paged_call, paged_key_mass_op
-from ..._runtime.device_functions import FreeWidthMatrix, Matrix, indices_group, vector
+from ..._runtime.device_functions import FreeWidthMatrix, Indices, Matrix, indices_group, vector
 from ..._runtime.gpu import multiprocessors
-from ..._runtime.plan import Fill, Launch, Ref, pointer, scratch
+from ..._runtime.plan import Fill, Launch, Ref, Step, pointer, scratch
 from ..._runtime.sizes import ceil_div, maximum, minimum, power_of_two_above
 from ..cache_rows import row_cache
 from ..logits import logit_options
 from ..partials import partial_width
-from ..vectors import QueryHeads, group_size
+from ..vectors import QueryHeads, heads_group
 from . import tiles
+from .append import paged_append_kernel
+from .choices import choose_kernel, group_of, portable_choice
 from .key_mass import paged_key_mass_kernel
 from .merge import paged_merge_kernel
 from .schedule import Batch, Schedule, paged_schedule_kernel
 from .tasks import RECORD, Partials, Problem, Results
-from .tiles import FEW_ROWS, choose_kernel, merge_config
+from .tiles import FEW_ROWS, MergeConfig
 
 _RECORD = int(RECORD.value)
 
@@ -51,19 +55,18 @@ class Kind:
     is_alone: bool  # it takes every request
 
     def __post_init__(self) -> None:
-        call, requests, (queries, heads, _) = self.call, self.call.requests, self.call.q.shape
-        self.kv_heads, self.group = call.keys.kv_heads, group_size(heads, call.keys.kv_heads)
-        self.choice = choose_kernel(call, self.group, self.many_rows)
+        call, requests, queries = self.call, self.call.requests, self.call.q.shape[0]
+        self.kv_heads, self.group, self.choice = call.keys.kv_heads, group_of(call), choose_kernel(call, self.many_rows)
         rows, least_rows = self.choice.config.rows, 1 if self.is_alone or not self.many_rows else FEW_ROWS + 1
         if requests.cu_seqlens is None:
             row_tiles = requests.number * ceil_div(requests.queries_each * self.group, rows)
         else:  # two more requests own the queries that are left over
             owners = minimum(requests.number + 2, queries // ceil_div(least_rows, self.group))
             row_tiles = queries * self.group // rows * self.many_rows + owners
-        wave = max(int(tiles.WAVE * self.choice.resident * multiprocessors(call.q.device)) // self.kv_heads, 1)
-        min_split_keys = tiles.MANY_ROWS_MIN_SPLIT_KEYS if self.many_rows else tiles.MIN_SPLIT_KEYS
-        most_splits = maximum(requests.capacity(call.keys) // min_split_keys, 1)
-        partials = minimum(wave + minimum(4 * row_tiles, (1 if self.many_rows else 3) * wave), row_tiles * most_splits)
+        wave = max(self.choice.resident * multiprocessors(call.q.device) // self.kv_heads, 1)
+        costs = tiles.split_costs(self.many_rows, self.choice.config.v_dim)
+        most_splits = maximum(requests.capacity(call.keys) // costs.least, 1)
+        partials = minimum(tiles.most_partials(wave, row_tiles, self.many_rows), row_tiles * most_splits)
         partials = 0 if call.batch_invariant else partials
         tasks, self.merges = minimum(row_tiles + partials, row_tiles * most_splits), minimum(row_tiles, partials // 2)
         name = "many" if self.many_rows else "few"
@@ -76,8 +79,8 @@ class Kind:
             KEYS=self.choice.config.keys,
             LEAST_ROWS=least_rows,
             ONE_TILE=not self.many_rows,
-            MIN_SPLIT_KEYS=min_split_keys,
-            TASK_KEYS=tiles.TASK_KEYS or (256 if self.many_rows or self.choice.config.v_dim > 256 else 64),
+            MIN_SPLIT_KEYS=costs.least,
+            TASK_KEYS=costs.task,
         )
         width = partial_width(self.choice.config.v_dim)
         floats = partials * self.kv_heads * rows * width
@@ -87,7 +90,7 @@ class Kind:
         programs, choice = self.schedule.max_tasks * self.kv_heads, self.choice
         return Launch(
             choice.kernel,
-            minimum(programs, multiprocessors(self.call.q.device)) if choice.takes_turns else programs,
+            minimum(programs, multiprocessors(self.call.q.device)) if choice.is_persistent else programs,
             problem=problem,
             tasks_ptr=self.schedule.tasks_ptr,
             partials=self.partials,
@@ -96,18 +99,18 @@ class Kind:
             **choice.options,
         )
 
-    def merging(self) -> tuple[Any, int]:
+    def merging(self) -> tuple[MergeConfig, int]:
         """The merge's configuration, and its programs."""
         requests, rows = self.call.requests, self.choice.config.rows
-        if requests.cu_seqlens is None and isinstance(requests.queries_each, int):
-            rows = min(rows, requests.queries_each * self.group)
-        many_splits = self.is_alone and not self.many_rows and 16 * requests.number < self.schedule.wave
-        config = merge_config(self.group, self.choice.config.v_dim, rows, bool(many_splits))
+        if requests.cu_seqlens is None and requests.queries_each == 1:
+            rows = min(rows, self.group)
+        many_splits = not self.many_rows and 16 * requests.number < self.schedule.wave
+        config = tiles.merge_config(self.group, self.choice.config.v_dim, rows, bool(many_splits))
         return config, self.merges * self.kv_heads * config.row_blocks * config.column_blocks
 
 
 def _kinds(call: PagedCall) -> list[Kind]:
-    requests, group = call.requests, group_size(call.q.shape[1], call.keys.kv_heads)
+    requests, group = call.requests, group_of(call)
     if call.batch_invariant or group > FEW_ROWS:  # then a query gets the same tile whatever comes with it
         return [Kind(call, many_rows=True, is_alone=True)]
     if requests.cu_seqlens is None:
@@ -119,7 +122,7 @@ def _attend(call: PagedCall, problem: Problem, results: Results, requests_ptr: R
     requests, kinds = call.requests, _kinds(call)
     first, other = kinds[0], kinds[1] if len(kinds) > 1 else None
     batch = Batch(
-        ends=indices_group(requests.ends),
+        ends=Indices(requests.ends, requests.ends.stride(0)),
         starts=indices_group(requests.starts),
         cu_seqlens=indices_group(requests.cu_seqlens),
         requests=requests.number,
@@ -133,14 +136,15 @@ def _attend(call: PagedCall, problem: Problem, results: Results, requests_ptr: R
         GROUP=first.group,
     )
     schedules = {"schedule": first.schedule, "other_schedule": other and other.schedule}
+    block, num_warps = tiles.schedule_block(requests.number)
     schedule = Launch(
         paged_schedule_kernel,
         sum(ceil_div(kind.schedule.max_tasks, tiles.SCHEDULE_TASKS) for kind in kinds),
         batch=batch,
         requests_ptr=requests_ptr,
         TASKS=tiles.SCHEDULE_TASKS,
-        BLOCK=tiles.SCHEDULE_REQUESTS,
-        num_warps=tiles.SCHEDULE_WARPS,
+        BLOCK=block,
+        num_warps=num_warps,
         **schedules,
     )
     (config, programs), (other_config, other_programs) = first.merging(), other.merging() if other else (None, 0)
@@ -154,14 +158,13 @@ def _attend(call: PagedCall, problem: Problem, results: Results, requests_ptr: R
         other_partials=other and other.partials,
         CONFIG=config,
         OTHER_CONFIG=other_config,
-        num_warps=tiles.MERGE_WARPS,
         **schedules,
     )
     return [schedule, *(kind.attend(problem, results) for kind in kinds), merge]
 
 
-def plan_paged_call(call: PagedCall, out: torch.Tensor, lse: torch.Tensor) -> list[Launch]:
-    if not call.q.shape[1]:
+def _plan_output(call: PagedCall, out: torch.Tensor, lse: torch.Tensor) -> list[Launch]:
+    if not (call.q.shape[1] and call.q.shape[0]):
         return []
     problem = _problem(call)
     results = Results(QueryHeads(out, *out.stride()), lse, None, vector(call.sinks), problem.unit, call.empty_lse)
@@ -172,30 +175,58 @@ def plan_paged_call(call: PagedCall, out: torch.Tensor, lse: torch.Tensor) -> li
 def plan_paged_attention(
     v_cache: torch.Tensor, v_scale: Any, out: torch.Tensor, lse: torch.Tensor, **inputs: Any
 ) -> list[Launch]:
-    return plan_paged_call(paged_call(values=(v_cache, v_scale), **inputs), out, lse)
+    return _plan_output(paged_call(values=(v_cache, v_scale), **inputs), out, lse)
+
+
+@flash_attn_op.plan
+def plan_flash_attn(out: torch.Tensor, lse: torch.Tensor, **inputs: Any) -> list[Launch]:
+    return _plan_output(flash_call(**inputs), out, lse)
+
+
+@flash_attn_appending_op.plan
+def plan_flash_attn_appending(
+    k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, lse: torch.Tensor, **inputs: Any
+) -> list[Launch]:
+    call, (requests, tokens, kv_heads, dim) = appending_call(k, v, **inputs), k.shape
+    append = Launch(
+        paged_append_kernel,
+        requests * tokens * kv_heads,
+        problem=_problem(call),
+        lengths=indices_group(call.requests.ends),
+        k=heads_group(k),
+        v=heads_group(v),
+        tokens=tokens,
+        capacity=call.requests.capacity(call.keys),
+        BLOCK=power_of_two_above(max(dim, v.shape[3])),
+        num_warps=1,
+    )
+    return [append, *_plan_output(call, out, lse)]
 
 
 @paged_key_mass_op.plan
-def plan_paged_key_mass(mass: torch.Tensor, **inputs: Any) -> Any:
+def plan_paged_key_mass(mass: torch.Tensor, **inputs: Any) -> Sequence[Step]:
     call = paged_call(**inputs)
     (queries, heads, _), (requests, _, capacity), kv_heads = call.q.shape, mass.shape, call.keys.kv_heads
     if not (heads and queries):
         return [Fill(pointer(mass), 0)]
-    problem, group = _problem(call), group_size(heads, kv_heads)
-    stats, listed = scratch("stats", 2 * queries * heads, torch.float32), scratch("requests", (requests + 1) * _RECORD, torch.int32)
+    problem, group = _problem(call), group_of(call)
+    stats, listed = (
+        scratch("stats", 2 * queries * heads, torch.float32),
+        scratch("requests", (requests + 1) * _RECORD, torch.int32),
+    )
     find_stats = _attend(call, problem, Results(None, None, stats, vector(call.sinks), problem.unit, 0.0), listed)
-    tiling = tiles.portable_tiling(call, many_rows=call.requests.cu_seqlens is not None or group > FEW_ROWS)
-    members = min(power_of_two_above(group), tiling.tile.rows)
+    _, config, options, *_ = portable_choice(call, many_rows=call.requests.cu_seqlens is not None or group > FEW_ROWS)
+    members = min(power_of_two_above(group), config.rows)
     add_up = Launch(
         paged_key_mass_kernel,
-        requests * ceil_div(capacity, tiling.tile.keys) * kv_heads * ceil_div(group, members),
+        requests * ceil_div(capacity, config.keys) * kv_heads * ceil_div(group, members),
         problem=problem,
         requests_ptr=listed,
         stats_ptr=stats,
         mass_ptr=mass,
         capacity=capacity,
         MEMBERS=members,
-        CONFIG=tiles.portable_config(call, group, tiling),
-        **tiling.tile._replace(num_stages=1).compiler_options(),
+        CONFIG=config,
+        **options | {"num_stages": 1},
     )
     return [*find_stats, add_up]

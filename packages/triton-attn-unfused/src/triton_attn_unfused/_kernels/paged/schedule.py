@@ -25,7 +25,7 @@ _CHOICES = tl.constexpr(32)  # of how finely to split
 class Batch(NamedTuple):
     """See `Requests`."""
 
-    ends: Indices | None
+    ends: Indices
     starts: Indices | None
     cu_seqlens: Indices | None
     requests: Unspecialized
@@ -79,11 +79,8 @@ def _load_requests(batch, first, owned, BLOCK: tl.constexpr):
     """
     request = first + tl.arange(0, BLOCK)
     exists = (request >= 0) & (request < batch.requests)
-    end, shift = tl.zeros([BLOCK], tl.int64), tl.zeros([BLOCK], tl.int64)
-    if batch.ends is not None:
-        end = tl.minimum(tl.maximum(_load(batch.ends, request, exists, 0), -_MAX_LENGTH), _MAX_LENGTH)
-    if batch.starts is not None:
-        shift = _load(batch.starts, request, exists, 0)
+    end = tl.minimum(tl.maximum(_load(batch.ends, request, exists, 0), -_MAX_LENGTH), _MAX_LENGTH)
+    shift = end * 0 if batch.starts is None else _load(batch.starts, request, exists, 0)
     end = tl.minimum(end + batch.appended, _MAX_LENGTH)
     if batch.cu_seqlens is not None:
         low, high = _owned_by(batch, request), _owned_by(batch, request + 1)

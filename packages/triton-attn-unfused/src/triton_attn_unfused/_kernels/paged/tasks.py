@@ -122,13 +122,24 @@ def logit_rows(problem, task, rows, lowest, highest, KEYS: tl.constexpr):
     """For rows whose queries lie from `lowest` to `highest`. Tiles of keys start at multiples of KEYS."""
     position, slope = (rows.query - task.first_query).to(tl.int32) + task.offset, 0
     if problem.alibi is not None:
-        slopes_ptr = problem.alibi.ptr + tl.maximum(task.request, 0).to(tl.int64) * problem.alibi.row_stride
-        slope = tl.load(slopes_ptr + rows.head * problem.alibi.column_stride, mask=rows.exists).to(tl.float32)
+        slopes_ptr = problem.alibi.ptr + task.request.to(tl.int64) * problem.alibi.row_stride
+        slope = tl.load(
+            slopes_ptr + rows.head * problem.alibi.column_stride,
+            mask=tl.where(task.end > 0, rows.exists, False),
+            other=0,
+        ).to(tl.float32)
     ahead, start = task.offset + problem.lookahead, task.start // KEYS * KEYS
     return LogitRows(
         task.end, position, position + problem.lookahead, lowest + ahead, highest + ahead, slope, start, task.end,
         0, 0, 0, 0,
     )  # fmt: skip
+
+
+@triton.jit
+def task_bounds(problem, task, rows, CONFIG: tl.constexpr):
+    """The `logit_rows` of some of a task's own rows."""
+    lowest, highest = query_range(task.q_len, task.tile, CONFIG.group, CONFIG.rows)
+    return logit_rows(problem, task, rows, lowest, highest, CONFIG.keys)
 
 
 @triton.jit
@@ -202,10 +213,15 @@ def end_task(problem, partials, results, task, kv_head, rows, row_max, row_sum, 
 
 
 @triton.jit
+def store_partial(problem, partials, task, kv_head, rows, sums, column, V_DIM: tl.constexpr):
+    partial_ptr = partial_pointers(partials, task.partial, kv_head, problem.kv_heads, rows.member)
+    tl.store(partial_ptr[:, None] + column[None, :], sums, mask=rows.exists[:, None] & (column < V_DIM)[None, :])
+
+
+@triton.jit
 def store_sums(problem, partials, results, task, kv_head, rows, sums, column, V_DIM: tl.constexpr):
     """These columns of the weighted sums, times `end_task`'s factor: to the output, or for the merge."""
     if task.splits > 1:
-        partial_ptr = partial_pointers(partials, task.partial, kv_head, problem.kv_heads, rows.member)
-        tl.store(partial_ptr[:, None] + column[None, :], sums, mask=rows.exists[:, None] & (column < V_DIM)[None, :])
+        store_partial(problem, partials, task, kv_head, rows, sums, column, V_DIM)
     else:
         store_output(results.out, rows, sums, column, V_DIM)

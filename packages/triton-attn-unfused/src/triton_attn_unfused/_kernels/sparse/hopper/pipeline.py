@@ -73,7 +73,9 @@ def allocate(dtype: gl.constexpr, HEADS: gl.constexpr, NORMALIZES: gl.constexpr)
         gl.allocate_shared_memory(gl.float32, [HEADS], PLAIN),
         gl.allocate_shared_memory(gl.float32, [4], PLAIN),
         gl.allocate_shared_memory(gl.float32, [HEADS], PLAIN),
-        allocate_barriers(2, 32 * gl.num_warps() + 1),  # each thread's asynchronous copies, and then all ordinary stores
+        allocate_barriers(
+            2, 32 * gl.num_warps() + 1
+        ),  # each thread's asynchronous copies, and then all ordinary stores
         allocate_barriers(1, 1),
         allocate_barriers(2, 1),
         allocate_barriers(1, 1, IS_USED=NORMALIZES),

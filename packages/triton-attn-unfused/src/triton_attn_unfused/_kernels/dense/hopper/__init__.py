@@ -1,0 +1,1 @@
+"""Dense attention for Hopper, in Gluon. It takes no mask."""

@@ -1,0 +1,20 @@
+"""The checks that drop-ins make before they reshape their arguments."""
+
+from typing import Any
+
+import torch
+
+from .._runtime.checks import check_tensor
+
+
+def check_shape(name: str, tensor: Any, *shape: int | str) -> None:
+    """`check_tensor`, which is too slow for every call, where there is a fault to name. Free sizes come last."""
+    fixed = tuple(size for size in shape if not isinstance(size, str))
+    if not isinstance(tensor, torch.Tensor) or tensor.ndim != len(shape) or tensor.shape[: len(fixed)] != fixed:
+        check_tensor(name, tensor, shape)
+
+
+def refuse_given(reason: str, **arguments: Any) -> None:
+    for name, given in arguments.items():
+        if given is not None:
+            raise ValueError(f"{name} must be None {reason}, got {type(given).__name__}")
