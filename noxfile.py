@@ -113,6 +113,13 @@ def pipeline(session: nox.Session) -> None:
     session.run("python", "-m", "pipeline", *session.posargs, env={"PYTHONPATH": "tests-integration"})
 
 
+@nox.session
+def engine(session: nox.Session) -> None:
+    """Answer the prompts after `--` with SmolLM2, served by the example engine. Try `-- --help`."""
+    install_workspace(session, *group("integration"))
+    session.run("python", "-m", "engine", *session.posargs, env={"PYTHONPATH": "tests-integration"})
+
+
 @nox.session(venv_backend="none")
 def tests(session: nox.Session) -> None:
     """Test every package in one cell of the matrix, then all of them together."""

@@ -1,3 +1,6 @@
+from functools import partial
+
+import numpy as np
 import pytest
 import torch
 
@@ -39,3 +42,9 @@ def qkv(place):
         return [place(torch.randn(batch, *shape).to(dtype)) for shape in shapes]
 
     return make
+
+
+@pytest.fixture
+def _row_by_row(monkeypatch):
+    """The interpreter multiplies with BLAS, which unlike a GPU rounds a row according to its place in a tile."""
+    monkeypatch.setattr("numpy.matmul", partial(np.einsum, "ij,jk->ik"))

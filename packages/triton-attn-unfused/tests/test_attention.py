@@ -151,6 +151,7 @@ def test_nan_that_a_padding_mask_hides_reaches_no_gradient(function, backend, pl
     ids=str,
 )
 @pytest.mark.parametrize("function", [attn.attention, attn.attention_with_probs])
+@pytest.mark.usefixtures("_row_by_row")
 def test_batch_invariance_holds_alone_in_chunks_and_under_padding(dim, dtype, length, function, backend, qkv, place):
     q, k, v = qkv(length, length, 2, 1, dim, dim, dtype)
     options, mask = (

@@ -164,6 +164,7 @@ def test_huge_logits_do_not_overflow(batch, backend):
     ids=str,
 )
 @pytest.mark.parametrize("options", [{}, {"window": 70, "softcap": 9.0}], ids=str)
+@pytest.mark.usefixtures("_row_by_row")
 def test_batch_invariance_holds_however_a_prompt_is_chunked(dim, dtype, length, options, batch, backend, place):
     arguments = batch([(length, length), (1, 1100)], 2, 1, dim, dtype=dtype) | options
     arguments |= {"batch_invariant": True, "backend": backend, "alibi": place(torch.rand(2) / 64) if options else None}

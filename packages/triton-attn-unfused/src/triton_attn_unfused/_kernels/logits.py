@@ -78,7 +78,7 @@ def masked(logits, first, row_ptr, row_exists, k_len, key_stride, RUN: tl.conste
     mask = in_key_order(tl.load(pointers, mask=row_exists[:, None] & (key < k_len)[None, :], other=0), RUN)
     if mask.dtype.is_floating():
         if HIDES_NAN:
-            logits = tl.where(is_kept(mask), logits, 0.0)
+            logits = tl.where(is_kept(mask) & row_exists[:, None], logits, 0.0)
         logits += mask.to(tl.float32)
     else:
         logits = tl.where(mask != 0, logits, float("-inf"))

@@ -30,7 +30,7 @@ def _chain_stages(
     scale: float | None,
     alibi: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    attention_op.declaration.check(q, k, v, mask, causal, None, window=None, alibi=alibi, softcap=None, sinks=None)
+    attention_op.declaration.check(q, k, v, mask, causal, None, None, alibi, None, None, batch_invariant=False)
     refuse_gradients(alibi=alibi)
     logits = scores(q, k, scale=scale)
     if alibi is not None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..._runtime.gpu import multiprocessors
 from ..._runtime.plan import Launch
 from ..._runtime.sizes import ceil_div
 from .. import warp_group_tiles as tiles
@@ -27,16 +28,18 @@ def warp_group_launch(call: DenseCall, out: torch.Tensor, probs: torch.Tensor | 
     q, k, v = call.q, call.k, call.v
     if v is None or call.mask is not None or call.batch_invariant or not tiles.suits_warp_groups(q, call.v_dim):
         return None
+    tasks = call.batch * call.heads * ceil_div(call.q_len, tiles.WARP_GROUPS * tiles.GROUP_ROWS)
     gains = tiles.dense_call_gains(q, call.k_len, call.causal, writes_probs=probs is not None)
     is_aligned = reduce(and_, map(_tma_can_read, (q, k, v)), probs is None or call.k_len % 8 == 0)
-    if call.splits is not None or not gains & is_aligned:
+    if call.splits is not None:  # these kernels do not split, so they need tasks for half the GPU
+        gains &= 2 * tasks > multiprocessors(q.device)
+    if not gains & is_aligned:
         return None
     from .hopper.attention import hopper_attention_kernel, hopper_attention_probs_kernel
     from .hopper.tasks import descriptor
 
     boost = call.boost(writes_probs=probs is not None)
     config = tiles.warp_group_config(q.shape[3], call.v_dim, call.group, call.causal, call.k_len, boost)
-    tasks = call.batch * call.heads * ceil_div(call.q_len, config.rows)
     programs, paired = tiles.dense_programs(tasks, call.causal, q.device)
     descriptors = {
         "q": descriptor(q, _BY_HEAD, tiles.GROUP_ROWS, config.dim_block),

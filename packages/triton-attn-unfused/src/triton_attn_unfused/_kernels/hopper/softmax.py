@@ -94,9 +94,9 @@ def online_softmax(q, keys, values, step, tiles, rows, problem, CONFIG: gl.const
     pending, sums = start_products(q, keys, step, CONFIG), zero_sums(CONFIG)
     logits = _finish_logits(pending, 0, keys, real, step, rows.start, rows, problem, k_scale, CONFIG)
     row_max, weights, _ = softmax_step(logits, lowest_max(CONFIG), problem.unit)
-    row_sum, operand = gl.sum(weights, 1), as_operand(weights, sums, q.dtype)
+    row_sum = gl.sum(weights, 1)
     for tile in range(1, tiles):
-        first, earlier = rows.start + tile * CONFIG.keys, step + tile - 1
+        first, earlier, operand = rows.start + tile * CONFIG.keys, step + tile - 1, as_operand(weights, sums, q.dtype)
         wait_until_full(values, earlier)
         next_products = start_products(q, keys, step + tile, CONFIG)
         next_sums = warpgroup_mma(operand, buffer_of(values, earlier), sums, is_async=True)
@@ -105,8 +105,7 @@ def online_softmax(q, keys, values, step, tiles, rows, problem, CONFIG: gl.const
         row_sum = row_sum * rescale + gl.sum(weights, 1)
         keep_in_order(values, earlier)
         sums = times_each_row(finish_sums(next_sums, operand, values, earlier), rescale)
-        operand = as_operand(weights, sums, q.dtype)
-    last = step + tiles - 1
+    last, operand = step + tiles - 1, as_operand(weights, sums, q.dtype)
     last_values = wait_until_full(values, last)
     if CONFIG.paged:
         fence_async_shared()
