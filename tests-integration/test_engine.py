@@ -74,7 +74,7 @@ def test_eviction_keeps_the_page_with_the_most_attention(tiny):
     engine, (prompt,) = Engine(tiny, keep_pages=4, backend="torch"), prompts_with_a_prefix(6 * PAGE_SIZE)
     tiny.set_attn_implementation("eager")
     maps = tiny(torch.tensor([prompt], device=tiny.device), output_attentions=True).attentions
-    by_page = sum(each[0, :, :, : 7 * PAGE_SIZE].sum((0, 1)) for each in maps).view(7, PAGE_SIZE).sum(1)
+    by_page = sum(each[0, :, -1, : 7 * PAGE_SIZE].sum(0) for each in maps).view(7, PAGE_SIZE).sum(1)
     order, tokens = engine.pages.free[::-1], engine.generate([prompt], 2)
     next(tokens)
     kept = [column for column in range(9) if order[column] not in engine.pages.free]

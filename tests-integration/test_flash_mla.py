@@ -70,3 +70,16 @@ def test_decode(format, width, dim, extra_page_size, batch, seq, heads, cuda_pee
         for each in (flash_mla, cuda_peers.flash_mla())
     ]
     assert_alike(*map(tuple, results))
+
+
+@pytest.mark.parametrize(("seq", "heads", "causal"), [(1, 16, False), (2, 128, True)])
+def test_dense_decode(seq, heads, causal, cuda_peers):
+    """The first request is empty."""
+    q, cache = torch.randn(4, seq, heads, 576).bfloat16(), torch.randn(64, 64, 1, 576).bfloat16()
+    given = q, cache, torch.randperm(64).view(4, 16).int(), torch.tensor([0, 2, 1000, 333]).int(), 512
+    found, expected = (
+        module.flash_mla_with_kvcache(*given, *module.get_mla_metadata(), causal=causal)
+        for module in (flash_mla, cuda_peers.flash_mla())
+    )
+    torch.testing.assert_close(found[0], expected[0], atol=2e-2, rtol=2e-2)
+    torch.testing.assert_close(found[1], expected[1], atol=1e-4, rtol=1e-4)

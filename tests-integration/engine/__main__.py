@@ -19,7 +19,10 @@ def main() -> None:
     options = parser.parse_args()
 
     device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
-    llama = AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype).to(device)
+    try:
+        llama = AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype).to(device)
+    except OSError as error:
+        parser.error(f"--model could not be loaded: {error}")
     if llama.config.model_type != "llama":
         parser.error(f"--model must be a Llama, got a {llama.config.model_type}")
     tokenizer = AutoTokenizer.from_pretrained(options.model)

@@ -35,10 +35,11 @@ class PagedModel:
 
     @torch.no_grad()
     def __call__(self, step: Step) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each request's next token, and the attention that each of its pages got. It never waits for the GPU."""
+        """Each request's next token, and its last token's attention to each page. It never waits for the GPU."""
         body, dim, scale = self.llama.model, self.llama.config.head_dim, self.scale
         batch: dict[str, Any] = {"cu_seqlens": step.cu_seqlens, "backend": self.backend}
         context = step.page_table, step.context_lens
+        last = slice(None) if step.cu_seqlens is None else step.cu_seqlens[1:] - 1  # of each request's tokens
         slots = sparse_pagetable.lookup(step.page_table, step.places[:, None], page_size=PAGE_SIZE, **batch)[:, 0]
         hidden, page_mass = body.embed_tokens(step.tokens), torch.zeros_like(step.page_table, dtype=torch.float32)
         cos, sin = (each[0, :, None] for each in body.rotary_emb(hidden, step.positions[None]))
@@ -56,13 +57,12 @@ class PagedModel:
                 q, keys, values, *context, k_scale=scale, v_scale=scale, **batch
             )
             if self.weighs_pages:
-                mass = triton_attn_unfused.paged_key_mass(q, keys, *context, k_scale=scale, **batch)
+                mass = triton_attn_unfused.paged_key_mass(q[last], keys, *context, k_scale=scale, backend=self.backend)
                 page_mass += mass.unflatten(2, (-1, PAGE_SIZE)).sum((1, 3))
             hidden = hidden + attention.o_proj(out.flatten(1))
             hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
 
-        last = hidden if step.cu_seqlens is None else hidden[step.cu_seqlens[1:] - 1]
-        return self.llama.lm_head(body.norm(last)).argmax(1), page_mass
+        return self.llama.lm_head(body.norm(hidden[last])).argmax(1), page_mass
 
 
 class DecodeGraph:

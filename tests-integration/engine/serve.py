@@ -76,16 +76,18 @@ class Engine:
             count = min(len(request.tokens) - request.done, room)
             while len(request.pages) * PAGE_SIZE < request.done + count - request.evicted:
                 request.pages.append(self.pages.take())
-            # A layer writes before it attends, so a page can be shared within the very step that fills it.
-            for page in range(request.done // PAGE_SIZE, 0 if request.evicted else (request.done + count) // PAGE_SIZE):
-                self.pages.offer(request.pages[page], request.tokens[: (page + 1) * PAGE_SIZE])
+            # A layer writes before it attends, so a page can be shared within the very step that fills it. After an
+            # eviction, later pages no longer follow from their prefix alone.
+            if not request.evicted:
+                for page in range(request.done // PAGE_SIZE, (request.done + count) // PAGE_SIZE):
+                    self.pages.offer(request.pages[page], request.tokens[: (page + 1) * PAGE_SIZE])
             batch.append((request, count))
             if not (room := room - count):
                 break
         return batch
 
     def _share_prefix(self, request: Request) -> None:
-        # The last token must go through the model, to give the next.
+        """While its own pages are full and none was evicted. The last token stays, since it must give the next."""
         while request.done == len(request.pages) * PAGE_SIZE < len(request.tokens) - PAGE_SIZE:
             if (page := self.pages.share(request.tokens[: request.done + PAGE_SIZE])) is None:
                 return
@@ -106,7 +108,7 @@ class Engine:
         return step._replace(cu_seqlens=None) if len(runs) == len(batch) else step
 
     def _evict(self, request: Request, page_mass: torch.Tensor) -> None:
-        """Drop the pages that this step attended to least, but not the first or the last two.
+        """Drop the pages that the last token attended to least, but not the first or the last two.
 
         Keys are rotated before they are cached, so the later pages can simply move up in the table.
         """

@@ -96,7 +96,10 @@ def our_attention(a, backend):
 
 def attention(shape, kind=""):
     peers = sdpa_peers("efficient" if kind in ("padded", "masked") else "flash", "cuDNN")
-    return workload("`attention`", shape, our_attention, peers, kind, speedups={} if kind else {"SDPA flash": 1.35})
+    speedups = {} if kind else {"SDPA flash": 1.35}
+    if kind in ("", "causal"):
+        speedups["SDPA cuDNN"] = 1.0 if shape == LONG else 0.9
+    return workload("`attention`", shape, our_attention, peers, kind, speedups=speedups)
 
 
 def one_query(length):
@@ -202,13 +205,13 @@ def whole_model(length):
 
 
 def workloads():
-    yield from (with_probs(shape, speedup=speedup) for shape, speedup in zip(SHAPES, (2.1, 1.5, 1.35), strict=True))
+    yield from (with_probs(shape, speedup=speedup) for shape, speedup in zip(SHAPES, (2.1, 2.0, 2.0), strict=True))
     yield from (with_probs(MEDIUM, kind) for kind in ("causal", "padded", "masked"))
     yield with_probs((32, 12, 577, 64))
     yield with_probs(SHORT, "float32")
     yield whole_model(4096)
-    yield from map(attention, SHAPES)
-    yield from (attention(MEDIUM, kind) for kind in ("causal", "padded", "masked"))
+    yield from (attention(shape, kind) for kind in ("", "causal") for shape in SHAPES)
+    yield from (attention(MEDIUM, kind) for kind in ("padded", "masked"))
     yield one_query(131072)
     yield forward_and_backward(MEDIUM)
     yield key_mass(LONG)

@@ -100,6 +100,16 @@ def test_kvcache_skips_writes_to_bad_pages_and_past_the_table(place):
     assert out.isfinite().all()
 
 
+@pytest.mark.usefixtures("_each_back_end")
+def test_kvcache_takes_a_bad_row_as_padding(place):
+    caches, new = place(torch.zeros(2, 2, 3, 1, 16)), place(torch.ones(3, 1, 1, 16))
+    out = flash_attn_with_kvcache(
+        new, *caches, new, new, cache_seqlens=0, cache_batch_idx=place(torch.tensor([2, 1, -1]))
+    )
+    assert out[:, 0, 0, 0].tolist() == [0, 1, 0]
+    assert caches[1, :, :, 0, 0].tolist() == [[0, 0, 0], [1, 0, 0]]
+
+
 @pytest.mark.parametrize("length", [None, 7])
 def test_kvcache_with_one_length_for_all(length, place):
     q, (k, v) = place(torch.randn(2, 1, 2, 16).half()), place(torch.randn(2, 2, 9, 1, 16).half())
@@ -117,6 +127,8 @@ def test_kvcache_with_one_length_for_all(length, place):
         ({"v": None}, TypeError, "v must be a torch.Tensor"),
         ({"k": torch.ones(2, 1, 2, 16)}, ValueError, r"k must have shape \[2, 1, 1, 16\]"),
         ({"alibi_slopes": torch.ones(3)}, ValueError, "alibi_slopes must have shape"),
+        ({"softcap": torch.nan}, ValueError, "softcap must be finite"),
+        ({"num_splits": "1"}, TypeError, "num_splits must be an int"),
         ({"window_size": 3}, TypeError, "window_size must be a pair"),
         ({"softmax_scale": "1"}, TypeError, "softmax_scale must be a float"),
         ({"block_table": torch.zeros(1, 1).int()}, ValueError, "block_table must have a row for each"),
@@ -168,24 +180,19 @@ def test_dense_flash_mla(module, seq, causal, place):
 @pytest.mark.compiler
 @pytest.mark.parametrize("call", ["varlen", "kvcache", "appending"])
 def test_after_precompile_no_smaller_call_needs_a_kernel(call, offline):
+    """Nor does a cache of another length."""
+
     def arguments(batch, seq):
         q, lengths = torch.zeros(batch, seq, 4, 64).half(), torch.zeros(batch + 1).int()
         if call == "varlen":
             return flash_attn_varlen_func, *[q.flatten(0, 1)] * 3, lengths, lengths, seq, seq
-        return (
-            flash_attn_with_kvcache,
-            q,
-            *caches,
-            *[q if call == "appending" else None] * 2,
-            None,
-            None,
-            lengths[:batch],
-        )
+        caches, new = torch.zeros(2, batch, 7 * seq, 4, 64).half(), q if call == "appending" else None
+        return flash_attn_with_kvcache, q, *caches, new, new, None, None, lengths[:batch]
 
-    driver, caches = offline(compiling=False), torch.zeros(2, 40, 512, 4, 64).half()
+    driver = offline(compiling=False)
     attn.precompile(*arguments(40, 50))
     driver.looked_up.clear()
-    for function, *given in (arguments(batch, seq) for batch in (1, 2, 16, 39) for seq in (1, 3, 16, 17, 50)):
+    for function, *given in (arguments(batch, seq) for batch in (1, 2, 16, 39) for seq in (2, 3, 16, 17, 50)):
         function(*given)
     assert driver.launches
     assert not driver.looked_up

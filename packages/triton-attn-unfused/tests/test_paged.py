@@ -186,7 +186,7 @@ def test_batch_invariance_holds_however_a_prompt_is_chunked(dim, dtype, length, 
     [
         ({"page_table": (1, 3)}, "page_table must have a row for each of the 2 requests, got 1"),
         ({"page_table": (2, 2**26 + 1)}, "page_table times the page size must have a length of at most"),
-        ({"cu_seqlens": (2,)}, r"cu_seqlens must have shape \[3\]"),
+        ({"cu_seqlens": (2,)}, "cu_seqlens must have one entry more than the 2 context lengths"),
         ({"cu_seqlens": None}, r"context_lens must have shape \[5\]"),
         ({"window": 3, "causal": False}, "window must come with causal=True"),
     ],

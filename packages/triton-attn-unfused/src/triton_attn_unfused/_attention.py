@@ -144,7 +144,8 @@ def attention(
         q: `[batch, q_len, heads, dim]` in float16, bfloat16 or float32.
         k: `[batch, k_len, kv_heads, dim]` in q's dtype. Head h reads key head `h // (heads / kv_heads)`.
         v: `[batch, k_len, kv_heads, v_dim]` in q's dtype.
-        mask: broadcasts to `[batch, heads, q_len, k_len]`; boolean (True attends) or additive.
+        mask: broadcasts to `[batch, heads, q_len, k_len]`; boolean (True attends) or additive. NaN in what it hides
+            never shows if it is a padding mask, which broadcasts over heads and queries.
         causal: keep only `j <= i`, so the last query sees every key.
         scale: `dim ** -0.5` by default.
         window: with `causal`, keep only `i - window < j <= i`.

@@ -7,17 +7,19 @@ from typing import Annotated, Any
 
 import torch
 
-from ._caches import check_caches
+from ._caches import check_caches, check_queries
 from ._checks import MAX_LENGTH, Sequences
 from ._paged import FOR_GRADIENT, PagedCall
 from ._paged_requests import Requests, check_indices, check_requests
-from ._runtime.checks import FLOAT_DTYPES, check_int, check_tensor, check_writable
+from ._runtime.checks import FLOAT_DTYPES, check_bool, check_int, check_tensor, check_writable
 from ._runtime.operation import operation
-from ._runtime.parameters import Batched, Free, Table, WrittenCache
+from ._runtime.parameters import WRITTEN, Batched, Free, Table
 from ._runtime.plan import Result
 
 MAX_LOOKAHEAD = MAX_LENGTH // 2
 
+Pages = Annotated[torch.Tensor, Free(0, 1, shrinks=False)]  # whose size is free if each is a whole context
+WrittenPages = Annotated[Pages, WRITTEN]
 QueriesEach = Annotated[int, Free()]
 Slopes = Annotated[torch.Tensor | None, Free(slice(-2, -1))]  # [heads] or [requests, heads]
 
@@ -30,21 +32,24 @@ def flash_call(
     ends: torch.Tensor,
     starts: torch.Tensor | None,
     queries_each: int,
+    in_rows: bool,
     cu_seqlens: torch.Tensor | None = None,
     appended: int = 0,
     **options: Any,
 ) -> PagedCall:
-    """Keys are paged, unless packed queries come with no table."""
-    paged = cu_seqlens is None or page_table is not None
-    check_tensor("k_cache", k_cache, dtypes=FLOAT_DTYPES)
-    check_tensor("v_cache", v_cache, dtypes=FLOAT_DTYPES)
-    keys, values = check_caches(q, k_cache, v_cache, paged, None, None, None, None)
+    check_queries(q)
+    for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
+        check_tensor(name, cache, ["pages", "page_size", "kv_heads", "dim"], dtypes=[q.dtype])
+    keys, values = check_caches(q, k_cache, v_cache, True, None, None, None, None)
+    check_bool("in_rows", in_rows)
     check_int("queries_each", queries_each, 0)
     check_int("lookahead", options["lookahead"], 0, MAX_LOOKAHEAD)
     check_indices("ends", ends, q, "requests")
     if starts is not None:
         check_indices("starts", starts, q, ends.shape[0])
-    requests = check_requests(q, keys, Requests(page_table, ends, cu_seqlens, queries_each, starts, appended))
+    requests = check_requests(
+        q, keys, Requests(page_table, ends, cu_seqlens, queries_each, starts, appended, in_rows or page_table is None)
+    )
     if (alibi := options["alibi"]) is not None:
         check_tensor("alibi", alibi, [q.shape[1]], [requests.number, q.shape[1]], dtypes=FLOAT_DTYPES, device=q.device)
     return PagedCall(q, keys, values, requests, empty_lse=torch.inf, **options).check_options()
@@ -52,12 +57,12 @@ def flash_call(
 
 @operation(outs=1, for_gradient=FOR_GRADIENT)
 def flash_attn_op(
-    q: Batched, k_cache: Batched, v_cache: Batched, page_table: Table | None, ends: Batched, starts: Batched | None,
-    queries_each: QueriesEach, cu_seqlens: Batched | None, scale: float | None, causal: bool, window: int | None,
-    lookahead: int, alibi: Slopes, softcap: float | None, batch_invariant: bool,
+    q: Batched, k_cache: Pages, v_cache: Pages, page_table: Table | None, ends: Batched, starts: Batched | None,
+    queries_each: QueriesEach, in_rows: bool, cu_seqlens: Batched | None, scale: float | None, causal: bool,
+    window: int | None, lookahead: int, alibi: Slopes, softcap: float | None, batch_invariant: bool,
 ) -> tuple[Result, Result]:  # fmt: skip
     return flash_call(
-        q, k_cache, v_cache, page_table, ends, starts, queries_each, cu_seqlens, scale=scale, causal=causal,
+        q, k_cache, v_cache, page_table, ends, starts, queries_each, in_rows, cu_seqlens, scale=scale, causal=causal,
         window=window, lookahead=lookahead, alibi=alibi, softcap=softcap, batch_invariant=batch_invariant,
     ).results()  # fmt: skip
 
@@ -75,12 +80,12 @@ def appending_call(k: torch.Tensor, v: torch.Tensor, **arguments: Any) -> PagedC
 
 @operation(outs=0, for_gradient=FOR_GRADIENT)
 def flash_attn_appending_op(
-    q: Batched, k_cache: WrittenCache, v_cache: WrittenCache, k: Sequences, v: Sequences, page_table: Table | None,
-    ends: Batched, starts: Batched | None, queries_each: QueriesEach, scale: float | None, causal: bool,
-    window: int | None, lookahead: int, alibi: Slopes, softcap: float | None, batch_invariant: bool,
+    q: Batched, k_cache: WrittenPages, v_cache: WrittenPages, k: Sequences, v: Sequences, page_table: Table | None,
+    ends: Batched, starts: Batched | None, queries_each: QueriesEach, in_rows: bool, scale: float | None,
+    causal: bool, window: int | None, lookahead: int, alibi: Slopes, softcap: float | None, batch_invariant: bool,
 ) -> tuple[Result, Result]:  # fmt: skip
     return appending_call(
         k, v, q=q, k_cache=k_cache, v_cache=v_cache, page_table=page_table, ends=ends, starts=starts,
-        queries_each=queries_each, scale=scale, causal=causal, window=window, lookahead=lookahead, alibi=alibi,
-        softcap=softcap, batch_invariant=batch_invariant,
+        queries_each=queries_each, in_rows=in_rows, scale=scale, causal=causal, window=window, lookahead=lookahead,
+        alibi=alibi, softcap=softcap, batch_invariant=batch_invariant,
     ).results()  # fmt: skip

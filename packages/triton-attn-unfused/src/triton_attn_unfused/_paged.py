@@ -133,7 +133,7 @@ def paged_attention(
         v_scale: as in `sparse_attention`.
         cache_dtype: as in `sparse_attention`.
         batch_invariant: make a query's bits independent of the rest of the batch, and of how a prefill is chunked.
-            Decoding then takes longer.
+            Decoding then takes longer. A value that is not finite still reaches the earlier queries of its chunk.
         out: where to put the output.
         backend: `"auto"`, `"triton"` or `"torch"`.
     """

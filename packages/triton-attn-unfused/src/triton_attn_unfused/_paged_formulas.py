@@ -46,7 +46,7 @@ def _query_spans(requests: Requests, queries: int) -> Iterator[tuple[int, int, i
 
 
 def _slots_of(cache: torch.Tensor, requests: Requests, request: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-    """The slot of a paged cache at each index along a request's row, or -1."""
+    """The slot at each index along a request's row, or -1."""
     pages, page_size = cache.shape[0], max(cache.shape[1], 1)
     table = torch.arange(pages, device=index.device)[:, None] if requests.page_table is None else requests.page_table
     page = find_pages(table, request, index, page_size)
@@ -71,9 +71,8 @@ def paged_chunks(call: PagedCall) -> Iterator[Chunk]:
             high = min(position + call.lookahead + count, stored) if call.causal else stored
             if low >= high:
                 continue
-            slots = torch.arange(low + shift, high + shift, device=q.device)[None, None]
-            if call.keys.paged:
-                slots = _slots_of(call.keys.cache, requests, torch.tensor(request, device=q.device), slots)
+            index = torch.arange(low + shift, high + shift, device=q.device)[None, None]
+            slots = _slots_of(call.keys.cache, requests, torch.tensor(request, device=q.device), index)
             distance = distances(count, high - low, position - low, q.device)
             products = scaled_products(q[None, queries], cached_vectors(call.keys, slots), call.scale)
             alibi = call.alibi[request] if call.alibi is not None and call.alibi.ndim == 2 else call.alibi

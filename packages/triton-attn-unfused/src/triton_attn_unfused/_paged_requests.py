@@ -12,7 +12,7 @@ from ._runtime.checks import INDEX_DTYPES, check_tensor
 class Requests(NamedTuple):
     """Request r has the keys from `starts[r]` to `ends[r] + appended`, along its row of the table.
 
-    Without a table, its row is page r of a paged cache, or the whole of a flat one.
+    With `in_rows`, a context is one page of any length: the one that the table names, or without a table page r.
     """
 
     page_table: torch.Tensor | None
@@ -21,6 +21,7 @@ class Requests(NamedTuple):
     queries_each: int = 1  # without `cu_seqlens`
     starts: torch.Tensor | None = None  # zeros by default
     appended: int = 0
+    in_rows: bool = False
 
     @property
     def number(self) -> int:
@@ -28,8 +29,6 @@ class Requests(NamedTuple):
 
     def capacity(self, keys: Stored) -> int:
         """The positions in a row."""
-        if not keys.paged:
-            return keys.cache.shape[0]
         return keys.cache.shape[1] * (1 if self.page_table is None else self.page_table.shape[1])
 
 
@@ -41,15 +40,17 @@ def check_requests(q: torch.Tensor, keys: Stored, requests: Requests) -> Request
     """Its `ends` have been checked."""
     number, table = requests.number, requests.page_table
     if requests.cu_seqlens is not None:
-        check_indices("cu_seqlens", requests.cu_seqlens, q, number + 1)
+        check_indices("cu_seqlens", requests.cu_seqlens, q, "requests + 1")
+        if (entries := requests.cu_seqlens.shape[0]) != number + 1:
+            raise ValueError(f"cu_seqlens must have one entry more than the {number} context lengths, got {entries}")
     elif q.shape[0] != number * requests.queries_each:
         raise ValueError(
             f"q must have {requests.queries_each} for each of the {number} requests, got {q.shape[0]} queries"
         )
     if table is not None:
-        check_indices("page_table", table, q, "requests", "pages")
+        check_indices("page_table", table, q, "requests", 1 if requests.in_rows else "pages")
     name, rows = ("k_cache", keys.cache) if table is None else ("page_table", table)
-    if keys.paged and rows.shape[0] < number:
+    if rows.shape[0] < number:
         raise ValueError(f"{name} must have a row for each of the {number} requests, got {rows.shape[0]}")
     check_sizes("q", [q.shape[0]])
     check_sizes(name if table is None else f"{name} times the page size", [requests.capacity(keys)])

@@ -3,7 +3,7 @@
 
 from collections.abc import Callable
 from copy import copy
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -145,11 +145,20 @@ def compile_kernel(launch: Launch, device: torch.device, arguments: tuple[Any, .
     return compiled
 
 
+def bind_context(launch: Launch, device: torch.device) -> Callable[[], None] | None:
+    """What must run before a launch with descriptors: encoding one needs a CUDA context, which a new thread lacks."""
+    has_descriptors = any(isinstance(each, Descriptor) for each in launch.arguments.values())
+    return partial(torch.cuda.set_device, device.index) if has_descriptors and device.type == "cuda" else None
+
+
 def ordinary_launcher(launch: Launch, device: torch.device) -> Callable[[int, Any, Any], None]:
     """Launches by Triton's public interface, given the programs, the arguments, and those `for_compiling`."""
+    bind = bind_context(launch, device)
 
     def run(programs: int, arguments: tuple[Any, ...], compiled_for: tuple[Any, ...]) -> None:
         with on(device):
+            if bind:
+                bind()
             if interpreting():
                 launch.kernel[(programs,)](*arguments)
             else:

@@ -206,8 +206,10 @@ class _Function(_Expressions):
         for step in plan.steps:
             if isinstance(step, Fill):
                 lines.append(f"{step.target.name}.fill_({self.number(step.value, scope)})")
-            else:
-                lines.append(self._launch(step, scope, direct))
+                continue
+            if direct and (bind := launch.bind_context(step, self.device)):
+                lines.append(f"{self.constant(bind)}()")
+            lines.append(self._launch(step, scope, direct))
         if written := [tensor.name for tensor in self.tensors if tensor.written]:
             # So that autograd notices when a tensor that it saved has changed.
             lines.append(f"{self.constant(private.increment_versions)}(({', '.join(written)},))")

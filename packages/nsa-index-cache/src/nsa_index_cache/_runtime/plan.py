@@ -13,7 +13,7 @@ from .sizes import Size, fixed
 # `do_not_specialize` is for a parameter, and Triton applies that to no member of a tuple.
 Unspecialized = Annotated[Any, "unspecialized"]
 
-COMPILER_OPTIONS = ("num_warps", "num_stages", "maxnreg")
+COMPILER_OPTIONS = ("num_warps", "num_stages", "maxnreg", "enable_fp_fusion")
 
 
 @dataclass(frozen=True, eq=False)

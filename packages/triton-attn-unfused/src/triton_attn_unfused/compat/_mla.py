@@ -82,14 +82,14 @@ def decode(
     batch_invariant: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`formats` says which format a cache of each width has."""
-    is_sparse = indices is not None
-    for name, given, needed in (
-        ("causal", causal, causal and not is_sparse),
-        ("is_fp8_kvcache", is_fp8_kvcache, is_sparse),
-    ):
-        if given is not needed:
-            check_bool(name, given)
-            raise ValueError(f"{name} must be {needed} {'with' if is_sparse else 'without'} indices, got {given}")
+    check_bool("causal", causal)
+    check_bool("is_fp8_kvcache", is_fp8_kvcache)
+    if indices is None and is_fp8_kvcache:
+        raise ValueError("is_fp8_kvcache must be False without indices, got True")
+    if indices is not None and not is_fp8_kvcache:
+        raise ValueError("is_fp8_kvcache must be True with indices, got False")
+    if indices is not None and causal:
+        raise ValueError("causal must be False with indices, got True")
     _check_value_dim("head_dim_v", head_dim_v)
     check_shape("q", q, "batch", "seq", "heads", "dim")
     batch, seq, heads, dim = q.shape
@@ -109,8 +109,8 @@ def decode(
         check_shape("block_table", block_table, batch, "pages")
         check_shape("cache_seqlens", cache_seqlens, batch)
         rows, lse = flash_attn_op(
-            flat_q, k_cache, k_cache[..., :LATENT_DIM], block_table, cache_seqlens, None, seq, None, softmax_scale,
-            causal, None, 0, None, None, batch_invariant, flat_out, "auto",
+            flat_q, k_cache, k_cache[..., :LATENT_DIM], block_table, cache_seqlens, None, seq, False, None,
+            softmax_scale, causal, None, 0, None, None, batch_invariant, flat_out, "auto",
         )  # fmt: skip
     else:
         format = _format_of("k_cache", k_cache, formats)

@@ -1,7 +1,8 @@
 """flash-attn 2.8's calls for inference, on the `auto` back end.
 
 As there, `causal` and `window_size` align the last query with the last key, and a query with nothing to attend gives
-zeros and a log-sum-exp of +inf. Any page size works. `backward` through a result raises.
+zeros and a log-sum-exp of +inf. Any page size works. `backward` through a result raises. With `causal` and ALiBi,
+flash-attn shifts each log-sum-exp by `slope * position`, and these do not.
 """
 
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 
 from .._flash_attn import MAX_LOOKAHEAD, flash_attn_appending_op, flash_attn_op
-from .._runtime.checks import INT32_MAX, check_bool, check_float, check_int, check_tensor
+from .._runtime.checks import INDEX_DTYPES, INT32_MAX, check_bool, check_dtype, check_float, check_int, check_tensor
 from .._runtime.compat import renaming
 from ._shapes import check_shape, refuse_given
 
@@ -26,10 +27,11 @@ def _logit_options(
     if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
         raise TypeError(f"window_size must be a pair of ints, got {window_size!r}")
     left, right = window_size
-    if type(left) is not int or type(right) is not int or type(causal) is not bool or type(softcap) is not float:
+    if type(left) is not int or type(right) is not int or type(causal) is not bool:
         check_int("window_size", left)
         check_int("window_size", right)
         check_bool("causal", causal)
+    if softcap:
         check_float("softcap", softcap)
     is_bounded = causal or bool(left >= 0 or right >= 0)
     lookahead = 0 if causal or not is_bounded else MAX_LOOKAHEAD if right < 0 else min(right, MAX_LOOKAHEAD)
@@ -65,10 +67,19 @@ def flash_attn_varlen_func(
         raise ValueError(f"dropout_p must be 0, since this is for inference, got {dropout_p}")
     check_shape("cu_seqlens_q", cu_seqlens_q, "requests + 1")
     check_shape("cu_seqlens_k", cu_seqlens_k, cu_seqlens_q.shape[0])
+    check_dtype("cu_seqlens_k", cu_seqlens_k.dtype, INDEX_DTYPES)
     starts, ends = cu_seqlens_k[:-1], cu_seqlens_k[1:]
-    bounds = (ends, starts) if block_table is None else (ends - starts, None)
+    if block_table is None:  # every request has all the keys as its row, and reads a part
+        check_shape("k", k, "keys", "kv_heads", "dim")
+        check_shape("v", v, k.shape[0], k.shape[1], "v_dim")
+        rows = ends.shape[0] + 2  # a lone row would get another stride, and so another layout
+        contexts = *(each.expand(rows, *each.shape) for each in (k, v)), None, ends, starts
+    else:
+        check_shape("k", k, "pages", "page_size", "kv_heads", "dim")
+        check_shape("v", v, *k.shape[:3], "v_dim")
+        contexts = k, v, block_table, ends - starts, None
     options = _logit_options(softmax_scale, causal, window_size, alibi_slopes, softcap)
-    out, lse = flash_attn_op(q, k, v, block_table, *bounds, 1, cu_seqlens_q, *options, False, None, "auto")
+    out, lse = flash_attn_op(q, *contexts, 1, block_table is None, cu_seqlens_q, *options, False, None, "auto")
     return (out, lse.T, out.new_empty(0)) if return_attn_probs else out
 
 
@@ -106,17 +117,21 @@ def flash_attn_with_kvcache(
     table = block_table
     if cache_batch_idx is not None:
         refuse_given("with cache_batch_idx", block_table=block_table)
-        check_tensor("cache_batch_idx", cache_batch_idx, [batch], dtypes=(torch.int32, torch.int64), device=q.device)
+        check_tensor("cache_batch_idx", cache_batch_idx, [batch], dtypes=INDEX_DTYPES, device=q.device)
         table = cache_batch_idx[:, None]
     if cache_seqlens is None:
-        refuse_given("without cache_seqlens", k=k, block_table=block_table)
+        refuse_given("without cache_seqlens", k=k)
         check_shape("k_cache", k_cache, "batch", "length", "kv_heads", "dim")
-        cache_seqlens = k_cache.shape[1]
+        if block_table is not None:
+            check_shape("block_table", block_table, "batch", "pages")
+        cache_seqlens = k_cache.shape[1] * (1 if block_table is None else block_table.shape[1])
     if not isinstance(cache_seqlens, torch.Tensor):
         check_int("cache_seqlens", cache_seqlens, 0)
         cache_seqlens = q.new_full((batch,), cache_seqlens, dtype=torch.int64)
     check_shape("cache_seqlens", cache_seqlens, batch)
-    requests = table, cache_seqlens, cache_leftpad, seq
+    if type(num_splits) is not int:
+        check_int("num_splits", num_splits)
+    requests = table, cache_seqlens, cache_leftpad, seq, block_table is None
     options = *_logit_options(softmax_scale, causal, window_size, alibi_slopes, softcap), num_splits == 1
     if k is None and v is None:
         out, lse = flash_attn_op(q.flatten(0, 1), k_cache, v_cache, *requests, None, *options, None, "auto")

@@ -59,6 +59,7 @@ class Config(NamedTuple):
     first_keys: int = 0  # in a tile of a first pass, which has the room that values later take
     mask_run: int = 2
     probs_run: int = 2
+    sums_in_order: bool = False  # so that all variants of a kernel round alike
     boost: int = 0  # probabilities meet the values times 2 to this power
 
 
@@ -165,7 +166,10 @@ class DenseCall:
             first_keys=first_keys,
             mask_run=key_run(tile, q, run_align, 8 if self.mask_bytes == 1 else 2),
             probs_run=key_run(tile, q, run_align, 2 if probs is None else 16 // probs.element_size()),
+            sums_in_order=self.batch_invariant,
             boost=self.boost(writes_probs=probs is not None) if v_dim else 0,
         )
         programs = self.row_tiles * config.v_tiles * (1 if self.splits is None else self.splits)
-        return Launch(kernel, programs, problem=self.problem, CONFIG=config, **arguments, **tile.compiler_options())
+        # Which products are fused with a sum can differ between the variants of a kernel, such as with a mask.
+        options = tile.compiler_options() | {"enable_fp_fusion": not self.batch_invariant}
+        return Launch(kernel, programs, problem=self.problem, CONFIG=config, **arguments, **options)

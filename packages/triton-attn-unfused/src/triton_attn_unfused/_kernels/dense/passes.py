@@ -40,6 +40,15 @@ def _by_thread(tile):
 
 
 @triton.jit
+def _sum_by_halves(tile):
+    """Each row's sum, as one column. `tl.sum` of more than two numbers follows the layout that the compiler chose."""
+    for _ in tl.static_range(8):
+        if tile.shape[1] > 1:
+            tile = tl.sum(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2), 1)
+    return tile
+
+
+@triton.jit
 def _softmax_pass(
     start, end, problem, tile, rows, WEIGH_VALUES: tl.constexpr, SKIPS_PADDING: tl.constexpr, CONFIG: tl.constexpr
 ):
@@ -53,11 +62,12 @@ def _softmax_pass(
         per_thread = rescale[:, None]
         if _BEFORE_3_6:  # the same values, reshaped as the sums are, or they would pass through shared memory
             per_thread = tl.max(tl.max(_by_thread(tl.broadcast_to(per_thread, CONFIG.rows, CONFIG.keys)), 3), 1)
-        row_sums = row_sums * per_thread + tl.sum(tl.sum(_by_thread(weights), 3), 1)
+        added = _sum_by_halves(weights) if CONFIG.sums_in_order else tl.sum(tl.sum(_by_thread(weights), 3), 1)
+        row_sums = row_sums * per_thread + added
         if WEIGH_VALUES and CONFIG.v_dim:
             values = _tile_of_values(first, problem, tile, rows.k_len, CONFIG.mask_run, SKIPS_PADDING, CONFIG)
             acc = dot(weights, values, acc * rescale[:, None], CONFIG.precision)
-    return row_max, tl.sum(row_sums, 1), acc
+    return row_max, tl.max(row_sums, 1) if CONFIG.sums_in_order else tl.sum(row_sums, 1), acc
 
 
 @triton.jit

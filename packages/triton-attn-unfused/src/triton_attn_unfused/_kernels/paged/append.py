@@ -6,15 +6,15 @@ import triton.language as tl
 from ..._runtime.device_functions import wait_for_earlier_kernels
 from ..._runtime.device_pages import slot_offsets
 from ..vectors import vector_pointers
-from .tasks import Task, load_pages, slots_in
+from .tasks import Task, head_starts, load_pages, slots_in
 
 
 @triton.jit
-def _copy_vector(cache, slot, new, request, token, kv_head, BLOCK: tl.constexpr):
+def _copy_vector(cache, head_ptr, slot, new, request, token, kv_head, BLOCK: tl.constexpr):
     column = tl.arange(0, BLOCK).to(tl.int64)
     is_copied = tl.where(slot >= 0, column < cache.DIM, False)
     vector = tl.load(vector_pointers(new, request, token, kv_head) + column * new.dim_stride, mask=is_copied)
-    row_ptr = cache.ptr + kv_head * cache.head_stride + slot_offsets(slot, cache.pages)
+    row_ptr = head_ptr + slot_offsets(slot, cache.pages)
     tl.store(row_ptr + column * cache.dim_stride, vector, mask=is_copied)
 
 
@@ -25,7 +25,8 @@ def paged_append_kernel(problem, lengths, k, v, tokens, capacity, BLOCK: tl.cons
     token, request = (rest % tokens).to(tl.int64), (rest // tokens).to(tl.int64)
     length = tl.load(lengths.ptr + request * lengths.stride)
     position = (tl.minimum(tl.maximum(length, -tokens), capacity) + token).to(tl.int32)
-    row = Task(request, 0, 0, 0, 0, 0, capacity, 0, 0, 0)
+    row = Task(request, first_query=0, q_len=0, offset=0, shift=0, start=0, end=capacity, tile=0, splits=0, partial=0)
+    k_ptr, v_ptr = head_starts(problem, row, kv_head)
     slot = slots_in(load_pages(problem, row, position), problem, row, position)
-    _copy_vector(problem.k_cache, slot, k, request, token, kv_head, BLOCK)
-    _copy_vector(problem.v_cache, slot, v, request, token, kv_head, BLOCK)
+    _copy_vector(problem.k_cache, k_ptr, slot, k, request, token, kv_head, BLOCK)
+    _copy_vector(problem.v_cache, v_ptr, slot, v, request, token, kv_head, BLOCK)

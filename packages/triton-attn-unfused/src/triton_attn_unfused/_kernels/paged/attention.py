@@ -11,6 +11,7 @@ from ..logits import LOWEST_MAX, logits_of, softmax_step
 from ..vectors import beyond, dot
 from .tasks import (
     end_task,
+    head_starts,
     load_pages,
     load_task,
     query_pointers,
@@ -50,8 +51,7 @@ def _online_softmax(problem, task, kv_head, rows, CONFIG: tl.constexpr):
     KEYS: tl.constexpr = CONFIG.keys
     bounds = task_bounds(problem, task, rows, CONFIG)
     q_ptr, key = query_pointers(problem.q, rows), tl.arange(0, KEYS)
-    k_ptr = problem.k_cache.ptr + kv_head * problem.k_cache.head_stride
-    v_ptr = problem.v_cache.ptr + kv_head * problem.v_cache.head_stride
+    k_ptr, v_ptr = head_starts(problem, task, kv_head)
     # Pages are read a tile early, so that Triton can read the keys ahead without waiting for them.
     page = load_pages(problem, task, bounds.start + key)
     q, sums = load_chunks(q_ptr, rows.exists, problem.q.dim_stride, problem.k_cache.DIM, CONFIG.widths), ()

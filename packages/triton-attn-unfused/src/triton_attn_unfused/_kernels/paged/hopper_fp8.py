@@ -52,6 +52,12 @@ def _decode_values(codes, CONFIG: gl.constexpr):
 
 
 @gluon.jit
+def _hidden_zero(stage):
+    """An index for a lone buffer. Given a constant, the compiler keeps wgmma's descriptors in registers, and spills."""
+    return stage >> 31
+
+
+@gluon.jit
 def _wait_for(pending):
     done = warpgroup_mma_wait(0, deps=pending)
     return (done,) if len(pending) == 1 else done
@@ -60,7 +66,7 @@ def _wait_for(pending):
 @gluon.jit
 def _tile_of_products(q, q_factor, keys, ropes, stage, scales, CONFIG: gl.constexpr):
     """`[rows, keys]`. Each chunk has a product of its own, since fp8 products are summed with few bits."""
-    zero, pending = stage >> 31, ()  # which the compiler cannot tell. Otherwise it keeps q's descriptors in registers
+    zero, pending = _hidden_zero(stage), ()
     for i in gl.static_range(len(keys)):
         part = gl.zeros([CONFIG.keys, ROWS], gl.float32, _FP8_PRODUCTS)
         for j in gl.static_range(CONFIG.terms):  # the least first
@@ -107,7 +113,7 @@ def _add_values(sums, rescale, weights, values, stage, CONFIG: gl.constexpr):
     """`sums` holds each chunk's even dims and then its odd ones, as `[dims, rows]`."""
     passed, rescaled, operands, pending = (), (), (), ()
     for i in gl.static_range(len(weights)):
-        passed += (allocate_tiles(gl.float16, 1, ROWS, CONFIG.keys).index(stage >> 31),)
+        passed += (allocate_tiles(gl.float16, 1, ROWS, CONFIG.keys).index(_hidden_zero(stage)),)
         passed[i].store(weights[i].to(gl.float16))
     for i in gl.static_range(len(sums)):
         rescaled += (sums[i] * gl.convert_layout(rescale, gl.SliceLayout(0, _PRODUCTS))[None, :],)

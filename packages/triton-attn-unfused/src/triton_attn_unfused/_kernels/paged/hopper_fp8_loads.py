@@ -86,6 +86,7 @@ def stage_queries(problem, task, kv_head, CONFIG: gl.constexpr):
 
 @gluon.jit
 def _row_pointers(cache, kv_head, slots, LAYOUT: gl.constexpr):
+    """An fp8 cache is always paged."""
     slot = slots.load(LAYOUT)
     return cache.ptr + kv_head * cache.head_stride + slot_offsets(slot, cache.pages), slot
 

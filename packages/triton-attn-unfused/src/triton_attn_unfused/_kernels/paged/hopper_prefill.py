@@ -30,6 +30,7 @@ from ..hopper.softmax import by_row, online_softmax, own_rows, times_each_row
 from .tasks import (
     TAKEN,
     end_task,
+    head_starts,
     load_pages,
     load_task,
     query_pointers,
@@ -80,21 +81,21 @@ def _next_task(queries, indices, q_step):
 
 
 @gluon.jit
-def _fetch(buffer, cache, kv_head, slot):
-    _copy(buffer, cache.ptr + kv_head * cache.head_stride + slot_offsets(slot, cache.pages), slot >= 0, cache.DIM)
+def _fetch(buffer, cache, head_ptr, slot):
+    _copy(buffer, head_ptr + slot_offsets(slot, cache.pages), slot >= 0, cache.DIM)
     async_copy.commit_group()
 
 
 @gluon.jit
-def _fill(ring, step, codes, cache, kv_head, slot, next_slot):
+def _fill(ring, step, codes, cache, head_ptr, slot, next_slot):
     """Return the barrier to publish it at. fp8 `codes` are fetched a tile ahead, keys' and values' in turn."""
     if cache.scaling is None:
         buffer, full = wait_until_free(ring, step)
-        _fetch(buffer, cache, kv_head, slot)
+        _fetch(buffer, cache, head_ptr, slot)
     else:
         async_copy.wait_group(1)
         tile = codes.load(slot.type.layout.parent)
-        _fetch(codes, cache, kv_head, next_slot)
+        _fetch(codes, cache, head_ptr, next_slot)
         buffer, full = wait_until_free(ring, step)
         buffer.store(decode(tile, cache.scaling.FORMAT).to(buffer.dtype))
     return full
@@ -120,17 +121,18 @@ def _load(problem, tasks_ptr, tasks, queries, keys, values, real, indices, CONFI
             _announce(index, indices.index(stage_of(queries, q_step + group)), full)
 
         slot = slots_in(page, problem, task, key)
+        k_ptr, v_ptr = head_starts(problem, task, kv_head)
         if problem.k_cache.scaling is not None:
             async_copy.wait_group(0)  # the last task's fetch past its end writes zeros to the same place
-            _fetch(k_codes, problem.k_cache, kv_head, slot)
-            _fetch(v_codes, problem.v_cache, kv_head, slot)
+            _fetch(k_codes, problem.k_cache, k_ptr, slot)
+            _fetch(v_codes, problem.v_cache, v_ptr, slot)
         for tile in range(tiles):
             key += KEYS
             next_slot, next_page = slots_in(next_page, problem, task, key), load_pages(problem, task, key + KEYS)
-            k_full = _fill(keys, step + tile, k_codes, problem.k_cache, kv_head, slot, next_slot)
+            k_full = _fill(keys, step + tile, k_codes, problem.k_cache, k_ptr, slot, next_slot)
             real.index(stage_of(keys, step + tile)).store((slot >= 0).to(gl.int32))
             _publish(k_full)
-            _publish(_fill(values, step + tile, v_codes, problem.v_cache, kv_head, slot, next_slot))
+            _publish(_fill(values, step + tile, v_codes, problem.v_cache, v_ptr, slot, next_slot))
             slot = next_slot
         index = gl.num_programs(0) + gl.atomic_add(tasks_ptr + TAKEN, 1, sem="relaxed")
         q_step, step = q_step + WARP_GROUPS, step + tiles
@@ -197,41 +199,11 @@ def hopper_paged_prefill_kernel(problem, tasks_ptr, partials, results, CONFIG: g
     gl.warp_specialize(
         [
             (_load, (problem, tasks_ptr, tasks, queries, keys, values, real, indices, CONFIG)),
-            (
-                _attend,
-                (
-                    problem,
-                    tasks_ptr,
-                    tasks,
-                    partials,
-                    results,
-                    queries,
-                    keys,
-                    values,
-                    real,
-                    indices,
-                    FIRST_GROUP,
-                    CONFIG,
-                ),
-            ),
-            (
-                _attend,
-                (
-                    problem,
-                    tasks_ptr,
-                    tasks,
-                    partials,
-                    results,
-                    queries,
-                    keys,
-                    values,
-                    real,
-                    indices,
-                    SECOND_GROUP,
-                    CONFIG,
-                ),
-            ),
+            (_attend, (problem, tasks_ptr, tasks, partials, results, queries, keys, values, real, indices,
+                       FIRST_GROUP, CONFIG)),
+            (_attend, (problem, tasks_ptr, tasks, partials, results, queries, keys, values, real, indices,
+                       SECOND_GROUP, CONFIG)),
         ],
         [4, 4],
         [REGISTERS, REGISTERS],
-    )
+    )  # fmt: skip

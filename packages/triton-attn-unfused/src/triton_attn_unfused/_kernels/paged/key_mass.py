@@ -11,7 +11,7 @@ from ..._runtime.device_functions import runtime_range, wait_for_earlier_kernels
 from ..cache_rows import decode_rows, load_chunks, load_rows
 from ..logits import queries_that_see, weight_of
 from .attention import tile_of_logits
-from .tasks import Rows, load_pages, load_task, logit_rows, query_pointers, slots_in
+from .tasks import Rows, head_starts, load_pages, load_task, logit_rows, query_pointers, slots_in
 
 
 @triton.jit
@@ -20,7 +20,7 @@ def _add_up(problem, task, stats_ptr, kv_head, first_member, first, MEMBERS: tl.
     QUERIES: tl.constexpr = CONFIG.rows // MEMBERS
     key, place = first + tl.arange(0, CONFIG.keys), tl.arange(0, CONFIG.rows)
     slot = slots_in(load_pages(problem, task, key), problem, task, key)
-    keys = load_rows(problem.k_cache, problem.k_cache.ptr + kv_head * problem.k_cache.head_stride, slot, CONFIG.widths)
+    keys = load_rows(problem.k_cache, head_starts(problem, task, kv_head)[0], slot, CONFIG.widths)
     keys = decode_rows(problem.k_cache, keys, problem.q.ptr.dtype.element_ty, CONFIG.widths, CONFIG.e4m3)
     member, mass = first_member + place % MEMBERS, tl.zeros([CONFIG.rows, CONFIG.keys], tl.float32)
     head = kv_head * CONFIG.group + member

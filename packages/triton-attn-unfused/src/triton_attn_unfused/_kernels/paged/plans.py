@@ -6,14 +6,16 @@ from typing import Any
 
 import torch
 
+from ..._caches import Stored
 from ..._checks import MAX_LENGTH
 from ..._flash_attn import appending_call, flash_attn_appending_op, flash_attn_op, flash_call
 from ..._paged import PagedCall, paged_attention_op, paged_call, paged_key_mass_op
-from ..._runtime.device_functions import FreeWidthMatrix, Indices, Matrix, indices_group, vector
+from ..._runtime.device_functions import Indices, Matrix, indices_group, vector
+from ..._runtime.device_pages import Pages
 from ..._runtime.gpu import multiprocessors
 from ..._runtime.plan import Fill, Launch, Ref, Step, pointer, scratch
 from ..._runtime.sizes import ceil_div, maximum, minimum, power_of_two_above
-from ..cache_rows import row_cache
+from ..cache_rows import RowCache, row_cache
 from ..logits import logit_options
 from ..partials import partial_width
 from ..vectors import QueryHeads, heads_group
@@ -23,25 +25,31 @@ from .choices import choose_kernel, group_of, portable_choice
 from .key_mass import paged_key_mass_kernel
 from .merge import paged_merge_kernel
 from .schedule import Batch, Schedule, paged_schedule_kernel
-from .tasks import RECORD, Partials, Problem, Results
+from .tasks import RECORD, CacheRows, PageTable, Partials, Problem, Results
 from .tiles import FEW_ROWS, MergeConfig
 
 _RECORD = int(RECORD.value)
 
 
+def _cache(stored: Stored, in_rows: bool) -> RowCache:
+    cache = row_cache(stored)
+    return cache._replace(pages=Pages(stored.cache.shape[1], 1, stored.cache.stride(1), 0)) if in_rows else cache
+
+
 def _problem(call: PagedCall) -> Problem:
+    keys, values, in_rows = call.keys, call.values or call.keys, call.requests.in_rows
     q, table, alibi = call.q, call.requests.page_table, call.alibi
     return Problem(
         q=QueryHeads(q, *q.stride()),
-        k_cache=row_cache(call.keys),
-        v_cache=row_cache(call.values or call.keys),
-        table=None if table is None else FreeWidthMatrix(table, *table.stride()),
+        k_cache=_cache(keys, in_rows),
+        v_cache=_cache(values, in_rows),
+        rows=CacheRows(keys.cache.shape[0], keys.cache.stride(0), values.cache.stride(0)) if in_rows else None,
+        table=None if table is None else PageTable(table, *table.stride()),
         alibi=None if alibi is None else Matrix(alibi, alibi.stride(0) if alibi.ndim == 2 else 0, alibi.stride(-1)),
         mask=None,
         window=None if call.window is None else minimum(call.window, MAX_LENGTH + call.lookahead),
         lookahead=call.lookahead,
         kv_heads=call.keys.kv_heads,
-        PAGED=call.keys.paged,
         **logit_options(q.shape[2], call.scale, alibi, call.softcap),
     )
 
@@ -67,7 +75,7 @@ class Kind:
         costs = tiles.split_costs(self.many_rows, self.choice.config.v_dim)
         most_splits = maximum(requests.capacity(call.keys) // costs.least, 1)
         partials = minimum(tiles.most_partials(wave, row_tiles, self.many_rows), row_tiles * most_splits)
-        partials = 0 if call.batch_invariant else partials
+        partials = 0 if call.batch_invariant else maximum(partials, 2)  # or a short table would need a plan of its own
         tasks, self.merges = minimum(row_tiles + partials, row_tiles * most_splits), minimum(row_tiles, partials // 2)
         name = "many" if self.many_rows else "few"
         self.schedule = Schedule(

@@ -122,7 +122,8 @@ def _choose_density(batch, schedule, BLOCK: tl.constexpr):
         total += tl.sum(tiles.to(tl.float32) * keys)
 
     choice, wave = tl.arange(0, _CHOICES), schedule.wave.to(tl.float32)
-    density = tl.where(choice == 0, 0.0, tl.exp2(choice * 0.1 - 1.102) * wave / tl.maximum(total, 1.0))
+    # Ten steps to each doubling. Step 11 is just under one wave, so that rounding never adds a split to an even share.
+    density = tl.where(choice == 0, 0.0, tl.exp2((choice - 11.02) * 0.1) * wave / tl.maximum(total, 1.0))
     zeros = tl.zeros([_CHOICES], tl.float32)
     tasks, partials, longest, owned = zeros, zeros, zeros, 0
     for first in runtime_range(-1, batch.requests + 1, BLOCK):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..._runtime.device_functions import FreeWidthMatrix, Matrix, Vector, rounded_to
+from ..._runtime.device_functions import Matrix, Vector, rounded_to
 from ..._runtime.device_pages import unsigned
 from ..._runtime.device_scales import head_scales
 from ..._runtime.plan import Unspecialized
@@ -38,11 +38,26 @@ class Task(NamedTuple):
     partial: Any  # its place among the partial results, if there are several splits
 
 
+class PageTable(NamedTuple):
+    ptr: Unspecialized
+    row_stride: Unspecialized
+    column_stride: int
+
+
+class CacheRows(NamedTuple):
+    """For caches that hold each context in one row, whose length may change from call to call."""
+
+    number: Unspecialized
+    k_stride: int
+    v_stride: int
+
+
 class Problem(NamedTuple):
     q: QueryHeads
     k_cache: RowCache
     v_cache: RowCache
-    table: FreeWidthMatrix | None
+    table: PageTable | None
+    rows: CacheRows | None  # with them, any table has one column, and the caches are those of one row
     alibi: Matrix | None
     mask: None
     scale: float | None  # logits.py explains this and `unit`
@@ -51,7 +66,6 @@ class Problem(NamedTuple):
     window: Unspecialized
     lookahead: Unspecialized
     kv_heads: Unspecialized
-    PAGED: bool
 
 
 class Results(NamedTuple):
@@ -143,16 +157,31 @@ def task_bounds(problem, task, rows, CONFIG: tl.constexpr):
 
 
 @triton.jit
-def load_pages(problem, task, key):
-    """The page of each of these positions, or -1 for one that the task does not read."""
-    index, is_read = key + task.shift, (key >= task.start) & (key < task.end)
-    if problem.table is not None:
-        column = (unsigned(index) // problem.k_cache.pages.PAGE_SIZE).to(tl.int64)
-        row_ptr = problem.table.ptr + task.request.to(tl.int64) * problem.table.row_stride
-        page = tl.load(row_ptr + column * problem.table.column_stride, mask=is_read, other=-1)
+def _table_entry(problem, task, column, is_read):
+    if problem.table is None:
+        entry = tl.where(is_read, task.request, -1)
     else:
-        page = tl.where(is_read, task.request if problem.PAGED else index, -1)
-    return page
+        row_ptr = problem.table.ptr + task.request.to(tl.int64) * problem.table.row_stride
+        entry = tl.load(row_ptr + column.to(tl.int64) * problem.table.column_stride, mask=is_read, other=-1)
+    return entry
+
+
+@triton.jit
+def head_starts(problem, task, kv_head):
+    """Pointers to a key head's slot 0, in the keys and in the values."""
+    k_ptr = problem.k_cache.ptr + kv_head * problem.k_cache.head_stride
+    v_ptr = problem.v_cache.ptr + kv_head * problem.v_cache.head_stride
+    if problem.rows is not None:
+        row = _table_entry(problem, task, task.end * 0, task.end > 0).to(tl.int64)
+        k_ptr, v_ptr = k_ptr + row * problem.rows.k_stride, v_ptr + row * problem.rows.v_stride
+    return k_ptr, v_ptr
+
+
+@triton.jit
+def load_pages(problem, task, key):
+    """The page or the row of each of these positions, or -1 for one that the task does not read."""
+    column = unsigned(key + task.shift) // problem.k_cache.pages.PAGE_SIZE if problem.rows is None else key * 0
+    return _table_entry(problem, task, column, (key >= task.start) & (key < task.end))
 
 
 @triton.jit
@@ -160,8 +189,12 @@ def slots_in(page, problem, task, key):
     """The slot of each position, given `load_pages`, or -1."""
     SIZE: tl.constexpr = problem.k_cache.pages.PAGE_SIZE
     num_slots = problem.k_cache.pages.num_slots
-    slot = page.to(num_slots.dtype) * SIZE + (unsigned(key + task.shift) % SIZE).to(num_slots.dtype)
-    return tl.where(names_a_row(page, num_slots // SIZE), slot, -1)
+    if problem.rows is None:
+        slot = page.to(num_slots.dtype) * SIZE + (unsigned(key + task.shift) % SIZE).to(num_slots.dtype)
+        is_real = names_a_row(page, num_slots // SIZE)
+    else:
+        slot, is_real = key + task.shift, names_a_row(page, problem.rows.number)
+    return tl.where(is_real, slot, -1)
 
 
 @triton.jit
