@@ -224,7 +224,7 @@ def attend_to_pages(queries, heads, cache, v_cache=None, dtype=torch.bfloat16, *
     attn.paged_attention(q, cache, values, table, table[:, 0], **options)
 
 
-@pytest.mark.parametrize("target", ["sm_86", "sm_90", "gfx942"])
+@pytest.mark.parametrize("target", ["sm_86", "gfx942"])
 @pytest.mark.parametrize(("heads", "dtype"), [(128, torch.bfloat16), (16, torch.float32)], ids=str)
 def test_paged_tiles_fit_in_shared_memory(heads, dtype, target, offline):
     driver = offline(target)
@@ -234,11 +234,11 @@ def test_paged_tiles_fit_in_shared_memory(heads, dtype, target, offline):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("kind", ["v32", "fp8 prefill"])
-def test_hopper_has_its_own_kernels_for_paged_fp8(kind, offline):
+@pytest.mark.parametrize("v32_heads", [16, 128, None], ids=["fp8 decode", "mla", "prefill"])
+def test_hopper_has_its_own_kernels_for_paged_attention(v32_heads, offline):
     driver, codes = offline(), torch.zeros(2, 2, 16, 1, 128).to(torch.float8_e4m3fn)
-    if kind == "v32":
-        attend_to_pages(2, 16, torch.zeros(2, 16, 1, 656, dtype=torch.uint8))
+    if v32_heads:
+        attend_to_pages(2, v32_heads, torch.zeros(2, 16, 1, 656, dtype=torch.uint8))
     else:
         attend_to_pages(2, 32, *codes, k_scale=1.0, v_scale=1.0)
     assert_hoppers_own(driver.kernels[1])

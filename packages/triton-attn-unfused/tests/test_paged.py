@@ -65,7 +65,16 @@ def test_more_requests_than_the_schedule_reads_at_once(batch, monkeypatch):
     ("heads", "format"), [(3, None), (3, "v32"), on_gpu(128, None), *(on_gpu(16, format) for format in FORMATS)]
 )
 def test_mla(heads, format, batch, backend, place):
-    arguments, stored = batch([(1, 70), (6, 20)], heads, 1, FORMATS[format or "v32"].dim, dtype=torch.bfloat16), None
+    arguments, stored = (
+        batch(
+            [(1, 1300 if heads > 3 else 70), (6, 20), (2, 0)],
+            heads,
+            1,
+            FORMATS[format or "v32"].dim,
+            dtype=torch.bfloat16,
+        ),
+        None,
+    )
     if format:
         is_unused = arguments["k_cache"][..., 0, 0].isnan()
         cache, keys = map(place, formatted_cache(format, *is_unused.shape, half_nan=False))
@@ -168,6 +177,8 @@ def test_huge_logits_do_not_overflow(batch, backend):
 def test_batch_invariance_holds_however_a_prompt_is_chunked(dim, dtype, length, options, batch, backend, place):
     arguments = batch([(length, length), (1, 1100)], 2, 1, dim, dtype=dtype) | options
     arguments |= {"batch_invariant": True, "backend": backend, "alibi": place(torch.rand(2) / 64) if options else None}
+    if dim == 576:
+        arguments["v_cache"] = arguments["k_cache"][..., :512]
     whole = attn.paged_attention(**arguments)
     for start, end in [(0, 7), (7, length - 1), (length - 1, length)]:
         lengths, totals = (

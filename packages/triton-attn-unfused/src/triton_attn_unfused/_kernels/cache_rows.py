@@ -1,4 +1,4 @@
-"""Reading the rows of a cache that slots name, and multiplying them by queries.
+"""Reading the rows of a cache that slots name.
 
 A vector is held as a tuple of chunks, whose WIDTHS are powers of two. So 576 values need no padding to 1,024, and the
 values of MLA are the first chunks of its keys. In a row format, a chunk is either whole groups of codes or the rope.
@@ -19,7 +19,7 @@ from .._runtime.device_scales import Scaling, scaling_of
 from .._runtime.gpu import is_seen_aligned
 from .._runtime.plan import pointer
 from .._runtime.row_formats import RowFormat
-from .vectors import dot, load_vectors
+from .vectors import load_vectors
 
 
 class RowCache(NamedTuple):
@@ -122,23 +122,6 @@ def decode_rows(cache, loaded, dtype: tl.constexpr, WIDTHS: tl.constexpr, E4M3: 
         else:
             chunks += (loaded[i],)
     return chunks
-
-
-@triton.jit
-def chunk_products(q, keys, scale, TWO_WARP_GROUPS: tl.constexpr, PRECISION: tl.constexpr):
-    """`scale * q . k`. With two warp groups, the caller must pass the result through a run-time branch.
-
-    Where Triton 3.6 sees one wgmma feed another, both groups compute all of the first. Scaling each chunk apart, and
-    that branch, keep this from it.
-    """
-    zeros = chunk_zeros(q[0].shape[0], keys[0].shape[0])
-    products = zeros
-    for i in tl.static_range(len(q)):
-        if TWO_WARP_GROUPS:
-            products += dot(q[i], tl.trans(keys[i]), zeros, PRECISION) * scale
-        else:
-            products = dot(q[i], tl.trans(keys[i]), products, PRECISION)
-    return products if TWO_WARP_GROUPS else products * scale
 
 
 @triton.jit

@@ -11,6 +11,7 @@ from .gpu import TRITON_RELEASE
 
 barrier = gl.barrier if TRITON_RELEASE >= (3, 7) else gl.thread_barrier
 async_load = async_copy.async_load if TRITON_RELEASE >= (3, 8) else async_copy.async_copy_global_to_shared
+reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret" if TRITON_RELEASE >= (3, 9) else "_reinterpret")
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 

@@ -5,6 +5,7 @@ zeros and a log-sum-exp of +inf. Any page size works. `backward` through a resul
 flash-attn shifts each log-sum-exp by `slope * position`, and these do not.
 """
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,16 +25,14 @@ def _logit_options(
     scale: float | None, causal: bool, window_size: Sequence[int], alibi: torch.Tensor | None, softcap: float
 ) -> tuple[Any, ...]:
     """The operation's, from `scale` to `softcap`. A window on both sides is a causal one that looks ahead."""
-    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
-        raise TypeError(f"window_size must be a pair of ints, got {window_size!r}")
-    left, right = window_size
-    if type(left) is not int or type(right) is not int or type(causal) is not bool:
-        check_int("window_size", left)
-        check_int("window_size", right)
-        check_bool("causal", causal)
+    try:
+        left, right = map(operator.index, window_size)
+    except (TypeError, ValueError):
+        raise TypeError(f"window_size must be a pair of ints, got {window_size!r}") from None
+    check_bool("causal", causal)
     if softcap:
         check_float("softcap", softcap)
-    is_bounded = causal or bool(left >= 0 or right >= 0)
+    is_bounded = causal or left >= 0 or right >= 0
     lookahead = 0 if causal or not is_bounded else MAX_LOOKAHEAD if right < 0 else min(right, MAX_LOOKAHEAD)
     window = None if left < 0 else min(left, INT32_MAX) + lookahead + 1
     return scale, is_bounded, window, lookahead, alibi, softcap if softcap and softcap > 0 else None

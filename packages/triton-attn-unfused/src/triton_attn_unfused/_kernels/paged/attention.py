@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ..._runtime.device_functions import runtime_range, wait_for_earlier_kernels
-from ..cache_rows import chunk_products, chunk_zeros, decode_rows, load_chunks, load_rows
+from ..cache_rows import chunk_zeros, decode_rows, load_chunks, load_rows
 from ..logits import LOWEST_MAX, logits_of, softmax_step
 from ..vectors import beyond, dot
 from .tasks import (
@@ -34,14 +34,16 @@ class Config(NamedTuple):
     v_in_k: bool  # the values are the first chunks of the keys
     e4m3: int  # its `fp8_format`
     read_ahead: bool  # by hand, where Triton does not
-    two_warp_groups: bool
     precision: str
     whole_tiles: bool = True  # `load_pages` bounds the keys, so `logits_of` need not
 
 
 @triton.jit
 def tile_of_logits(q, keys, slot, first, bounds, problem, kv_head, CONFIG: tl.constexpr):
-    products = chunk_products(q, keys, scale_of(problem.k_cache, kv_head), CONFIG.two_warp_groups, CONFIG.precision)
+    products = chunk_zeros(CONFIG.rows, CONFIG.keys)
+    for i in tl.static_range(len(q)):
+        products = dot(q[i], tl.trans(keys[i]), products, CONFIG.precision)
+    products *= scale_of(problem.k_cache, kv_head)
     logits = logits_of(products, first, tl.arange(0, CONFIG.keys), bounds, problem, CONFIG)
     return tl.where((slot >= 0)[None, :], logits, float("-inf"))
 

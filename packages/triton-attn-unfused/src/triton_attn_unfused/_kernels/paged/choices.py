@@ -13,6 +13,8 @@ from ..._runtime.row_formats import FORMATS, LATENT_DIM
 from .. import warp_group_tiles
 from ..cache_rows import moves_in_vectors, values_lie_in_keys
 from ..cache_tiles import key_and_value_widths
+from ..logits import logit_options
+from ..mla_tiles import mla_config, suits_mla_kernel
 from ..precision import dot_precision
 from ..vectors import group_size
 from .attention import Config, paged_attention_kernel
@@ -22,7 +24,7 @@ from .tiles import FP8_CHUNK, FP8_TILE, fp8_resident, portable_tiling
 class Choice(NamedTuple):
     kernel: Any
     config: Any
-    options: dict[str, Any]
+    options: dict[str, Any]  # of the launch
     resident: int  # programs that a multiprocessor holds
     is_persistent: bool = False  # a program takes one task after another
 
@@ -41,6 +43,15 @@ class Fp8Config(NamedTuple):
     rows: int = FP8_TILE.rows
     keys: int = FP8_TILE.keys
     stages: int = FP8_TILE.num_stages
+    whole_tiles: bool = True
+
+
+class PagedMlaConfig(NamedTuple):
+    causal: bool
+    group: int
+    v_dim: int
+    rows: int
+    keys: int
     whole_tiles: bool = True
 
 
@@ -64,7 +75,6 @@ def portable_choice(call: PagedCall, many_rows: bool) -> Choice:
         v_in_k=v_in_k,
         e4m3=fp8_format(torch.float8_e4m3fn, q.device),
         read_ahead=read_ahead,
-        two_warp_groups=tile.num_warps == 8,
         precision=dot_precision(q, on_tensor_cores=False),
     )
     return Choice(paged_attention_kernel, config, tile.compiler_options(), resident)
@@ -109,8 +119,22 @@ def _prefill_choice(call: PagedCall, keys: Stored, values: Stored) -> Choice | N
     return Choice(hopper_paged_prefill_kernel, config, warp_group_tiles.COMPILER_OPTIONS, 1, is_persistent=True)
 
 
+def _mla_choice(call: PagedCall, keys: Stored, values: Stored) -> Choice | None:
+    is_only_scaled = logit_options(keys.dim, call.scale, call.alibi, call.softcap)["scale"] is None
+    if not (is_only_scaled and suits_mla_kernel(call.q, keys, values)) or call.requests.in_rows:
+        return None
+    from .hopper_mla import hopper_paged_mla_kernel
+
+    tile, config = mla_config([keys], group_of(call), warp_group_tiles.GROUP_ROWS)
+    own = PagedMlaConfig(call.causal, config.group, values.dim, tile.rows, tile.keys)
+    return Choice(hopper_paged_mla_kernel, own, tile.compiler_options() | {"MLA": config}, resident=1)
+
+
 def choose_kernel(call: PagedCall, many_rows: bool) -> Choice:
     q, keys, values, choice = call.q, call.keys, call.values, None
     if values is not None and runs_gluon(q.device) and moves_in_vectors(q, keys) and moves_in_vectors(q, values):
-        choice = (_prefill_choice if many_rows else _fp8_choice)(call, keys, values)
+        if many_rows:
+            choice = _prefill_choice(call, keys, values) or _mla_choice(call, keys, values)
+        else:
+            choice = _fp8_choice(call, keys, values)
     return choice or portable_choice(call, many_rows)

@@ -17,7 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from ..._runtime.device_functions import LOG2_E, wait_for_earlier_kernels
-from ..._runtime.device_gluon import barrier, uniform
+from ..._runtime.device_gluon import barrier, reinterpret, uniform
 from ..hopper.layouts import wgmma_layout
 from ..hopper.rings import allocate_tiles
 from ..logits import LOWEST_MAX, logits_of, softmax_step
@@ -46,7 +46,7 @@ def _unpacking(e5m2):
 @gluon.jit
 def _decode_values(codes, CONFIG: gl.constexpr):
     """A chunk's even dims and its odd ones, as left operands."""
-    words = codes._reinterpret(gl.int16, [CONFIG.keys, CHUNK // 2], gl.NVMMASharedLayout(128, 16))
+    words = reinterpret(codes, gl.int16, [CONFIG.keys, CHUNK // 2], gl.NVMMASharedLayout(128, 16))
     words = words.permute((1, 0)).load(gl.DotOperandLayout(0, _PRODUCTS, 2))
     return gl.inline_asm_elementwise(_unpacking(CONFIG.e5m2), "=r,=r,r", [words], (gl.float16, gl.float16), False, 2)
 

@@ -31,6 +31,7 @@ from .tasks import (
     TAKEN,
     end_task,
     head_starts,
+    key_tiles,
     load_pages,
     load_task,
     query_pointers,
@@ -45,10 +46,9 @@ from .tasks import (
 
 @gluon.jit
 def _find_task(problem, tasks_ptr, index, CONFIG: gl.constexpr):
-    """The task, the key head, and how many tiles of keys it has: at least one."""
+    """The task, the key head, and how many tiles of keys it has."""
     task = load_task(tasks_ptr, index // problem.kv_heads)
-    tiles = gl.maximum(gl.cdiv(task.end, CONFIG.keys) - task.start // CONFIG.keys, 1)
-    return task, (index % problem.kv_heads).to(gl.int64), uniform(tiles)
+    return task, (index % problem.kv_heads).to(gl.int64), uniform(key_tiles(task, CONFIG.keys))
 
 
 @gluon.jit

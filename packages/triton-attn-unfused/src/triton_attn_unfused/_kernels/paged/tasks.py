@@ -112,6 +112,12 @@ def load_task(list_ptr, index):
 
 
 @triton.jit
+def key_tiles(task, KEYS: tl.constexpr):
+    """At least one, for kernels whose warps end a task with its last tile."""
+    return tl.maximum(tl.cdiv(task.end, KEYS) - task.start // KEYS, 1)
+
+
+@triton.jit
 def rows_at(task, kv_head, kv_heads, member, GROUP: tl.constexpr, ROWS: tl.constexpr):
     """These members of the task's tile."""
     row = task.tile.to(tl.int64) * ROWS + member

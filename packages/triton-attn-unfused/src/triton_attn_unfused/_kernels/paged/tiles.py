@@ -10,8 +10,9 @@ from ..._runtime.sizes import ceil_div, minimum
 from ..cache_tiles import Tiling, tiling_for
 from ..tiles import LARGE_BATCH, Tile, dim_block, is_hopper, swizzled_alike
 
-FEW_ROWS, MANY_ROWS = MIN_DOT, 64  # a request's rows are its queries times the heads that share a key head
-NARROW_TILE, NARROW_DIM = Tile(MANY_ROWS, 64, 4, 2), 128
+FEW_ROWS = MIN_DOT  # a request's rows are its queries times the heads that share a key head
+NARROW_TILE, NARROW_DIM = Tile(64, 64, 4, 2), 128
+WIDE_ROWS = 32  # of the portable kernel, for wider heads
 FP8_TILE, FP8_CHUNK = Tile(FEW_ROWS, 64, 4, 2), 128
 SCHEDULE_TASKS = 32  # that one program writes
 
@@ -41,7 +42,7 @@ def portable_tiling(q: torch.Tensor, keys: Stored, values: Stored | None, v_in_k
         tensors, blocks = [q, *(each.cache for each in read)], [dim_block(each.dim, NARROW_DIM) for each in read]
         if not is_hopper(q.device) or (all(each.scale is None for each in read) and swizzled_alike(tensors, blocks)):
             return Tiling(NARROW_TILE, NARROW_DIM, resident=2)
-    return tiling_for(q, [keys, values or keys], LARGE_BATCH, MANY_ROWS if many_rows else FEW_ROWS, v_in_k)
+    return tiling_for(q, [keys, values or keys], LARGE_BATCH, WIDE_ROWS if many_rows else FEW_ROWS, v_in_k)
 
 
 def fp8_resident(keys: Stored, values: Stored, v_in_k: bool) -> int:

@@ -13,7 +13,6 @@ from ..._runtime.device_scales import head_scales
 from ..._runtime.plan import Unspecialized
 from ..cache_rows import (
     RowCache,
-    chunk_products,
     chunk_zeros,
     decode_rows,
     load_chunks,
@@ -98,10 +97,19 @@ def _own_rows(problem, CONFIG: tl.constexpr):
 
 @triton.jit
 def _logits(q, keys, real, scale, always, PRECISION: tl.constexpr):
-    TWO_WARP_GROUPS: tl.constexpr = q[0].shape[0] >= 64
-    logits = chunk_products(q, keys, scale, TWO_WARP_GROUPS, PRECISION)
-    if not TWO_WARP_GROUPS or always:
-        logits = tl.where(real[None, :], logits, float("-inf"))
+    ROWS: tl.constexpr = q[0].shape[0]
+    logits = chunk_zeros(ROWS, real.shape[0])
+    if ROWS < 64:
+        for i in tl.static_range(len(q)):
+            logits = dot(q[i], tl.trans(keys[i]), logits, PRECISION)
+        logits = tl.where(real[None, :], logits * scale, float("-inf"))
+    else:
+        # Where Triton 3.6 sees one wgmma feed another, both warp groups compute all of the first. Scaling each chunk
+        # apart, and a branch that is always taken, keep that from it.
+        for i in tl.static_range(len(q)):
+            logits += dot(q[i], tl.trans(keys[i]), chunk_zeros(ROWS, real.shape[0]), PRECISION) * scale
+        if always:
+            logits = tl.where(real[None, :], logits, float("-inf"))
     return logits
 
 

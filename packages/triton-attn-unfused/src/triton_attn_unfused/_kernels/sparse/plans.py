@@ -10,14 +10,13 @@ from ..._checks import scale_or_default
 from ..._flash_mla import check_mla_sources, flash_mla_op
 from ..._runtime.device_fp8 import fp8_format
 from ..._runtime.device_functions import indices_group, vector
-from ..._runtime.gpu import runs_gluon
 from ..._runtime.plan import Launch, scratch
-from ..._runtime.row_formats import LATENT_DIM, ROPE_DIM
 from ..._runtime.sizes import ceil_div, maximum
 from ..._sparse import sparse_attention_op, sparse_attention_with_probs_op
 from ..._sparse_sources import Source, check_sources
-from ..cache_rows import moves_in_vectors, row_cache, values_lie_in_keys
+from ..cache_rows import row_cache, values_lie_in_keys
 from ..cache_tiles import Tiling, key_and_value_widths, tiling_for
+from ..mla_tiles import MlaConfig, mla_config, suits_mla_kernel
 from ..partials import partial_width
 from ..precision import dot_precision
 from ..statistics import Statistics
@@ -36,8 +35,7 @@ from .merge import Partials, sparse_merge_kernel, sparse_merge_probs_kernel
 from .slots import Selection
 from .tiles import (
     MERGE_SPLITS,
-    HopperConfig,
-    hopper_config,
+    hopper_heads,
     hopper_programs,
     split_size,
 )
@@ -60,14 +58,6 @@ def _source_group(source: Source, start: int) -> SourceGroup:
         queries_per_count=source.queries_per_count,
     )
     return SourceGroup(row_cache(source.keys), row_cache(source.values), selection, _values_lie_in_keys(source))
-
-
-def _suits_hopper(q: torch.Tensor, source: Source, out: torch.Tensor) -> bool:
-    """Whether the Gluon kernel can read a source: MLA's dims, with the values in the keys, 16 bytes at a time."""
-    is_mla = q.element_size() == 2 and q.shape[2] in (LATENT_DIM, LATENT_DIM + ROPE_DIM) and out.shape[2] == LATENT_DIM
-    if not (runs_gluon(q.device) and is_mla and source.keys.scale is None and _values_lie_in_keys(source)):
-        return False
-    return out.stride(2) == 1 and moves_in_vectors(q, source.keys)
 
 
 def _portable_config(q: torch.Tensor, sources: tuple[Source, ...], tiling: Tiling, group: int) -> Config:
@@ -103,11 +93,14 @@ class SparseCall:
         q, sources, (queries, heads, dim) = self.q, self.sources, self.q.shape
         kv_heads, tiled_for = sources[0].keys.kv_heads, LARGE_BATCH if self.batch_invariant else queries
         group = group_size(heads, kv_heads)
-        self.on_hopper = all(_suits_hopper(q, source, self.out) for source in sources)
-        self.config: Config | HopperConfig
+        self.on_hopper = (
+            all(suits_mla_kernel(q, each.keys, each.values) for each in sources) and self.out.stride(2) == 1
+        )
+        self.config: Config | MlaConfig
         if self.on_hopper:
             keeps_largest = self.statistics is not None and self.statistics.max_logits_ptr is not None
-            (self.tile, self.config), resident = hopper_config(sources, tiled_for, group, keeps_largest), 1
+            caches, tile_heads = [source.keys for source in sources], hopper_heads(tiled_for, kv_heads, group)
+            (self.tile, self.config), resident = mla_config(caches, group, tile_heads, keeps_largest), 1
         else:
             stored = [each for source in sources for each in (source.keys, source.values)]
             tiling = tiling_for(q, stored, tiled_for, group, _values_lie_in_keys(sources[0]))

@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from ...._runtime.device_gluon import tma_load, uniform
+from ...._runtime.device_gluon import reinterpret, tma_load, uniform
 from ...._runtime.plan import Descriptor
 from ...._runtime.sizes import where
 from ...hopper.rings import GROUP_ROWS, WARP_GROUPS, wait_until_free
@@ -34,7 +34,7 @@ def descriptor(tensor: torch.Tensor, axes: tuple[int, ...], rows: int, columns: 
 
 @gluon.jit
 def as_block(buffer, descriptor):
-    return buffer._reinterpret(buffer.dtype, descriptor.block_shape, descriptor.layout)
+    return reinterpret(buffer, buffer.dtype, descriptor.block_shape, descriptor.layout)
 
 
 @gluon.jit

@@ -2,9 +2,6 @@
 
 A program has three kinds of warp: `load_rows` brings the rows, `_weigh` takes their online softmax, and `_sum_values`
 multiplies those weights by the rows' latents.
-
-wgmma multiplies 64 rows at a time. With 64 heads, those are the heads. With fewer, both products are transposed, so
-that the rows are keys in the first and the latent's dims in the second. `CONFIG.head_axis` is 0 or 1 accordingly.
 """
 
 from triton.experimental import gluon
@@ -12,69 +9,28 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
     mbarrier,
-    warpgroup_mma,
-    warpgroup_mma_wait,
 )
 
 from ...._runtime.device_functions import LOG2_E, aligned, wait_for_earlier_kernels
 from ...._runtime.device_gluon import arrive_together, barrier
-from ...hopper.layouts import least, rows_layout, wgmma_layout
+from ...hopper.layouts import rows_layout, wgmma_layout
+from ...hopper.mla.pipeline import KEYS, LATENT_DIM, allocate
+from ...hopper.mla.products import (
+    SLACK,
+    add_values,
+    heads_first,
+    pass_weights_on,
+    tile_of_logits,
+    times_each_head,
+    zero_sums,
+)
 from ...partials import ROW_MAX, ROW_SUM, WIDTH_STEP
 from ...statistics import load_sinks, normalizer_of, store_statistics
 from ...vectors import finite_or_zero
 from ..merge import LARGEST, TILE_MAXIMA
 from ..slots import probs_columns
-from .pipeline import KEYS, LATENT_DIM, allocate, find_task, tiles_after, wait_until_served
 from .rows import load_rows
-
-# A row's maximum may lag this far behind, in base 2, so that most tiles rescale nothing. Weights then reach 256.
-_SLACK = gl.constexpr(8.0)
-
-
-@gluon.jit
-def _heads_first(x, CONFIG: gl.constexpr):
-    return x if CONFIG.head_axis == 0 else x.permute((1, 0))
-
-
-@gluon.jit
-def _add_logits(q, keys, logits, IS_FIRST: gl.constexpr, CONFIG: gl.constexpr):
-    if CONFIG.head_axis == 0:
-        logits = warpgroup_mma(q, keys.permute((1, 0)), logits, use_acc=not IS_FIRST, is_async=True)
-    else:
-        logits = warpgroup_mma(keys, q.permute((1, 0)), logits, use_acc=not IS_FIRST, is_async=True)
-    return logits
-
-
-@gluon.jit
-def _logits(shared, step, scale, LAYOUT: gl.constexpr, CONFIG: gl.constexpr):
-    """A step's scaled logits, with -inf for padding, and how many tiles follow in its task."""
-    # The compiler cannot tell that this is zero. Otherwise it keeps q's 36 descriptors in registers, and spills them.
-    stage, zero = step & 1, step >> 31
-    mbarrier.wait(shared.loaded.index(stage), step >> 1 & 1)
-    fence_async_shared()
-    logits = gl.zeros([KEYS, CONFIG.heads], gl.float32, LAYOUT)
-    logits = _add_logits(shared.q_latent.index(zero), shared.latents.index(stage), logits, True, CONFIG)
-    if CONFIG.has_rope:
-        logits = _add_logits(shared.q_rope.index(zero), shared.ropes.index(stage), logits, False, CONFIG)
-    has_padding, tiles_left = least(shared.real.index(stage)) == 0, tiles_after(shared, step)
-    logits = warpgroup_mma_wait(0, deps=[logits]) * scale
-    if has_padding:
-        real = shared.real.index(stage).load(gl.SliceLayout(CONFIG.head_axis, LAYOUT))
-        logits = gl.where(gl.expand_dims(real, CONFIG.head_axis) != 0, logits, float("-inf"))
-    return logits, tiles_left
-
-
-@gluon.jit
-def _pass_weights_on(shared, step, weights, rescale, CONFIG: gl.constexpr):
-    if CONFIG.head_axis == 0:
-        least_rescale = gl.min(gl.reshape(rescale, [4, 16]), 1)
-    wait_until_served(shared, step - 1)
-    shared.weights.store(_heads_first(weights, CONFIG))
-    shared.rescale.store(rescale)
-    if CONFIG.head_axis == 0:
-        shared.least_rescale.store(least_rescale)
-    fence_async_shared()
-    arrive_together(shared.weighed.index(0))
+from .tasks import find_task
 
 
 @gluon.jit
@@ -97,13 +53,13 @@ def _weigh(problem, tasks, shared, statistics, partials_ptr, width, probs_ptr, C
 
         tile, tiles_left = 0, 1
         while tiles_left > 0:
-            logits, tiles_left = _logits(shared, step, problem.scale * LOG2_E, LOGITS, CONFIG)
+            logits, tiles_left = tile_of_logits(shared, step, problem.scale * LOG2_E, LOGITS, CONFIG)
             tile_max = gl.max(logits, KEY_AXIS)
-            new_max = gl.where(tile_max - row_max > _SLACK, tile_max, row_max)
+            new_max = gl.where(tile_max - row_max > SLACK, tile_max, row_max)
             shift = finite_or_zero(new_max)
             weights, rescale = gl.exp2(logits - gl.expand_dims(shift, KEY_AXIS)), gl.exp2(row_max - shift)
             narrow_weights = weights.to(shared.weights.dtype)
-            _pass_weights_on(shared, step, narrow_weights, rescale, CONFIG)
+            pass_weights_on(shared, step, narrow_weights, rescale, CONFIG)
             added = gl.sum(weights, 1)[:, None] if CONFIG.head_axis == 0 else weights
             row_max, row_sums = new_max, row_sums * gl.expand_dims(rescale, KEY_AXIS) + added
             if CONFIG.keeps_largest:
@@ -129,28 +85,6 @@ def _weigh(problem, tasks, shared, statistics, partials_ptr, width, probs_ptr, C
 
 
 @gluon.jit
-def _times_each_head(sums, factors, CONFIG: gl.constexpr):
-    DIM_AXIS: gl.constexpr = 1 - CONFIG.head_axis
-    return sums * gl.expand_dims(factors.load(gl.SliceLayout(DIM_AXIS, sums.type.layout)), DIM_AXIS)
-
-
-@gluon.jit
-def _add_values(shared, step, sums, CONFIG: gl.constexpr):
-    """Return the sums with this step's values, and how many tiles follow in its task."""
-    latents = shared.latents.index(step & 1)
-    mbarrier.wait(shared.weighed.index(0), step & 1)
-    if CONFIG.head_axis == 0:
-        if least(shared.least_rescale) < 1.0:
-            sums = _times_each_head(sums, shared.rescale, CONFIG)
-        pending = warpgroup_mma(shared.weights, latents, sums, is_async=True)
-    else:
-        sums = _times_each_head(sums, shared.rescale, CONFIG)
-        pending = warpgroup_mma(latents.permute((1, 0)), shared.weights.permute((1, 0)), sums, is_async=True)
-    tiles_left = tiles_after(shared, step)
-    return warpgroup_mma_wait(0, deps=[pending]), tiles_left
-
-
-@gluon.jit
 def _store_heads(first_ptr, head_stride, vectors, heads):
     LAYOUT: gl.constexpr = vectors.type.layout
     member = gl.arange(0, vectors.shape[0], gl.SliceLayout(1, LAYOUT))[:, None]
@@ -163,13 +97,9 @@ def _sum_values(problem, tasks, shared, out, partials_ptr, width, CONFIG: gl.con
     WARPS: gl.constexpr = gl.num_warps()
     step, done_tasks = 0, 0
     for index in range(gl.program_id(0), tasks, gl.num_programs(0)):
-        if CONFIG.head_axis == 0:  # ptxas refuses one wgmma that needs more registers than the launch gives a thread
-            sums = gl.zeros([CONFIG.heads, LATENT_DIM], gl.float32, wgmma_layout(4, WARPS // 4, 128))
-        else:
-            sums = gl.zeros([LATENT_DIM, CONFIG.heads], gl.float32, wgmma_layout(WARPS, 1, CONFIG.heads))
-        tiles_left = 1
+        sums, tiles_left = zero_sums(CONFIG), 1
         while tiles_left > 0:
-            sums, tiles_left = _add_values(shared, step, sums, CONFIG)
+            sums, tiles_left = add_values(shared, step, sums, CONFIG)
             if partials_ptr is not None or tiles_left > 0:
                 arrive_together(shared.free.index(step & 1))
             step += 1
@@ -180,7 +110,7 @@ def _sum_values(problem, tasks, shared, out, partials_ptr, width, CONFIG: gl.con
             passage = shared.latents.index(stage).slice(0, CONFIG.heads)
             mbarrier.wait(shared.finished.index(0), done_tasks & 1)
             barrier()  # after every warp's last product
-            passage.store(_heads_first(_times_each_head(sums, shared.normalizer, CONFIG).to(passage.dtype), CONFIG))
+            passage.store(heads_first(times_each_head(sums, shared.normalizer, CONFIG).to(passage.dtype), CONFIG))
             barrier()
             vectors = passage.load(rows_layout(8, 32, WARPS))
             fence_async_shared()  # or Triton 3.9 puts one before every tile's product
@@ -191,7 +121,7 @@ def _sum_values(problem, tasks, shared, out, partials_ptr, width, CONFIG: gl.con
         else:
             task, row_width = find_task(problem, index, CONFIG), aligned(width, WIDTH_STEP)
             partial_ptr = partials_ptr + (task.first_row * problem.splits + task.split) * row_width
-            _store_heads(partial_ptr, problem.splits * row_width, _heads_first(sums, CONFIG), task.heads)
+            _store_heads(partial_ptr, problem.splits * row_width, heads_first(sums, CONFIG), task.heads)
 
 
 @gluon.jit

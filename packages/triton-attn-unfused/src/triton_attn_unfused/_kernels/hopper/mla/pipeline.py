@@ -1,7 +1,7 @@
-"""What the warps of a program share: their tasks, and the buffers and barriers between them.
+"""The buffers and barriers between the warps of a program.
 
-A task is one query, some of the heads that share a key head, and one split of the slots. Its keys come in tiles of 64.
-A program may take several tasks in turn, and `step` counts its tiles through all of them. Step s uses stage `s % 2`.
+A task's keys come in tiles of 64. A program may take several tasks in turn, and `step` counts its tiles through all of
+them. Step s uses stage `s % 2`. "Heads" are a task's rows, which in paged attention may belong to several queries.
 """
 
 from typing import Any, NamedTuple
@@ -11,18 +11,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ...._runtime import row_formats
-from ...hopper.layouts import allocate_barriers, least
+from ..layouts import allocate_barriers, least
 
 KEYS, LATENT_DIM, ROPE_DIM = map(gl.constexpr, (64, row_formats.LATENT_DIM, row_formats.ROPE_DIM))
-
-
-class Task(NamedTuple):
-    query: Any
-    kv_head: Any
-    split: Any
-    first_head: Any
-    heads: Any  # that exist from the first on
-    first_row: Any  # among all of the call's
 
 
 class Shared(NamedTuple):
@@ -43,18 +34,6 @@ class Shared(NamedTuple):
     weighed: Any  # a step's weights are ready, and it needs q no more
     free: Any  # a stage and the weights have served
     finished: Any  # a task's normalizer is ready
-
-
-@gluon.jit
-def find_task(problem, index, CONFIG: gl.constexpr):
-    # Tasks that read the same rows of the cache are neighbours, so that L2 serves all but the first.
-    HEAD_TILES: gl.constexpr = (CONFIG.group + CONFIG.heads - 1) // CONFIG.heads
-    first_member, rest = index % HEAD_TILES * CONFIG.heads, index // HEAD_TILES
-    kv_head, rest = (rest % CONFIG.kv_heads).to(gl.int64), rest // CONFIG.kv_heads
-    split, query = (rest % problem.splits).to(gl.int32), (rest // problem.splits).to(gl.int64)
-    first_head = kv_head * CONFIG.group + first_member
-    first_row = query * CONFIG.kv_heads * CONFIG.group + first_head
-    return Task(query, kv_head, split, first_head, CONFIG.group - first_member, first_row)
 
 
 @gluon.jit

@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 from ...._runtime.device_fp4 import decode_fp4
 from ...._runtime.device_gluon import barrier, copy_vectors, split_columns
 from ...._runtime.device_row_formats import E8M0, FLOAT32, rope_start, scales_start
-from ...hopper.layouts import rows_layout
+from ..layouts import rows_layout
 from .pipeline import KEYS, LATENT_DIM, ROPE_DIM
 
 _PART = gl.constexpr(64)
