@@ -1,5 +1,6 @@
 """Paged attention in bfloat16, with a batch as each request's queries and context length."""
 
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -20,15 +21,14 @@ def uneven(requests=64, queries=1):
 
 
 def caches(kind, fp8, pages, page_size):
-    """Keys and values. fp8 ones have a scale of 1."""
+    """Keys, and values unless they lie in the keys. fp8 ones have a scale of 1."""
     if kind == GROUPED:
         return [randn(pages, page_size, 8, 128).to(FP8 if fp8 else torch.bfloat16) for _ in range(2)]
     rows = randn(pages, page_size, 1, 576)
     if kind == V32:
         parts = rows[..., :512].to(FP8), torch.ones(pages, page_size, 1, 4, device="cuda"), rows[..., 512:]
-        return [torch.cat([part.view(torch.uint8) for part in parts], 3)] * 2
-    rows = rows.to(FP8) if fp8 else rows
-    return rows, rows[..., :512]
+        return torch.cat([part.view(torch.uint8) for part in parts], 3), None
+    return rows.to(FP8) if fp8 else rows, None
 
 
 def paged_inputs(batch, kind, heads, page_size, fp8):
@@ -52,7 +52,9 @@ def paged_inputs(batch, kind, heads, page_size, fp8):
 
 def ours(a, backend, **options):
     options |= {"cu_seqlens": None if a.longest[0] == 1 else a.cu_seqlens, "k_scale": a.scales, "v_scale": a.scales}
-    return attn.paged_attention(a.q, a.k_cache, a.v_cache, a.table, a.lengths, **options, backend=backend)
+    latents = a.k_cache if a.k_cache.dtype == torch.uint8 else a.k_cache[..., :512]
+    v_cache = latents if a.v_cache is None else a.v_cache
+    return attn.paged_attention(a.q, a.k_cache, v_cache, a.table, a.lengths, **options, backend=backend)
 
 
 def vllm_triton(a):
@@ -113,30 +115,25 @@ def key_mass(title, batch):
     )
 
 
-def drop_ins():
-    def varlen(a, backend):
-        if backend == "torch":
-            return ours(a, backend)[0]
-        lengths = a.cu_seqlens  # each request is a whole prompt
-        return flash_attn.flash_attn_varlen_func(
-            a.q, a.k_cache, a.v_cache, lengths, lengths, *a.longest, causal=True, block_table=a.table
-        )
+def drop_in(name, call, native):
+    """On the inputs of a native workload."""
+    return replace(
+        native,
+        name=native.name.replace("`paged_attention`", f"`{name}`"),
+        ours=lambda a, backend: ours(a, backend)[0] if backend == "torch" else call(a),
+        native=partial(ours, backend="triton"),
+    )
 
-    def mla(a, backend):
-        if backend == "torch":
-            return ours(a, backend)[0]
-        return flash_mla.flash_mla_with_kvcache(a.q[:, None], a.k_cache, a.table, a.lengths, 512, None)[0][:, 0]
 
-    for name, call, native in (
-        ("`flash_attn_varlen_func`", varlen, paged("4 prompts of 2,048", [(2048, 2048)] * 4, page_size=64)),
-        ("`flash_mla_with_kvcache`", mla, paged("decode of 64", uneven(), MLA, 64, heads=16)),
-    ):
-        native.name, native.ours, native.native = (
-            native.name.replace("`paged_attention`", name),
-            call,
-            partial(ours, backend="triton"),
-        )
-        yield native
+def varlen(a):
+    totals = a.cu_seqlens  # each request is a whole prompt
+    return flash_attn.flash_attn_varlen_func(
+        a.q, a.k_cache, a.v_cache, totals, totals, *a.longest, causal=True, block_table=a.table
+    )
+
+
+def dense_mla(a):
+    return flash_mla.flash_mla_with_kvcache(a.q[:, None], a.k_cache, a.table, a.lengths, 512, None)[0][:, 0]
 
 
 def workloads():
@@ -156,11 +153,11 @@ def workloads():
     yield prefill("a chunk of 32 in 32,768", [(32, 32768)])
     yield prefill("32 prompts of 128", [(128, 128)] * 32)
     invariant = paged("batch-invariant decode of 64", uneven(), **others)
-    invariant.ours, invariant.peers = partial(ours, batch_invariant=True), {}
-    yield invariant
+    yield replace(invariant, ours=partial(ours, batch_invariant=True), peers={})
     yield key_mass("decode of 64", uneven())
     yield key_mass("a chunk of 2,048 in 16,384", [(2048, 16384)])
-    yield from drop_ins()
+    yield drop_in("flash_attn_varlen_func", varlen, paged("4 prompts of 2,048", [(2048, 2048)] * 4, page_size=64))
+    yield drop_in("flash_mla_with_kvcache", dense_mla, paged("decode of 64", uneven(), MLA, 64, heads=16))
 
 
 def host_workloads():
@@ -174,7 +171,12 @@ def host_workloads():
     def mixed(n):
         return partial(decoding(n), cu_seqlens=a.cu_seqlens[: n + 1])
 
+    def kvcache(n):
+        given = {"cache_seqlens": a.lengths[:n], "block_table": table[:n]}
+        return partial(flash_attn.flash_attn_with_kvcache, a.q[:n, None], a.k_cache, a.v_cache, **given)
+
     yield HostWorkload("`paged_attention`, decode", decoding, limit=None)
+    yield HostWorkload("`flash_attn_with_kvcache`", kvcache, limit=None)
     yield HostWorkload("`paged_attention`, with `cu_seqlens`", mixed, limit=None)
     yield HostWorkload(
         "`paged_key_mass`, decode",
