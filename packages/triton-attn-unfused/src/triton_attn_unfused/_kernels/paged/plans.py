@@ -166,6 +166,7 @@ def _attend(call: PagedCall, problem: Problem, results: Results, requests_ptr: R
         other_partials=other and other.partials,
         CONFIG=config,
         OTHER_CONFIG=other_config,
+        enable_fp_fusion=False,  # or threads that share a row round its sum differently, and race to pass it on
         **schedules,
     )
     return [schedule, *(kind.attend(problem, results) for kind in kinds), merge]
