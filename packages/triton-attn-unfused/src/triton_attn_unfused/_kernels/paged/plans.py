@@ -1,7 +1,6 @@
 """The launches and scratch behind paged attention: a schedule, attention for each kind of request, and a merge."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,23 +11,20 @@ from ..._flash_attn import appending_call, flash_attn_appending_op, flash_attn_o
 from ..._paged import PagedCall, paged_attention_op, paged_call, paged_key_mass_op
 from ..._runtime.device_functions import Indices, Matrix, indices_group, vector
 from ..._runtime.device_pages import Pages
-from ..._runtime.gpu import multiprocessors
 from ..._runtime.plan import Fill, Launch, Ref, Step, pointer, scratch
-from ..._runtime.sizes import ceil_div, maximum, minimum, power_of_two_above
+from ..._runtime.sizes import ceil_div, minimum, power_of_two_above
 from ..cache_rows import RowCache, row_cache
 from ..logits import logit_options
-from ..partials import partial_width
 from ..vectors import QueryHeads, heads_group
 from . import tiles
 from .append import paged_append_kernel
-from .choices import choose_kernel, group_of, portable_choice
+from .choices import group_of, portable_choice
 from .key_mass import paged_key_mass_kernel
+from .kinds import kinds_of
 from .merge import paged_merge_kernel
-from .schedule import Batch, Schedule, paged_schedule_kernel
-from .tasks import RECORD, CacheRows, PageTable, Partials, Problem, Results
-from .tiles import FEW_ROWS, MergeConfig
-
-_RECORD = int(RECORD.value)
+from .schedule import Batch, paged_schedule_kernel
+from .tasks import RECORD_SIZE, CacheRows, PageTable, Problem, Results
+from .tiles import FEW_ROWS
 
 
 def _cache(stored: Stored, in_rows: bool) -> RowCache:
@@ -54,80 +50,8 @@ def _problem(call: PagedCall) -> Problem:
     )
 
 
-@dataclass
-class Kind:
-    """Requests with few rows, or those with many: their kernel and their schedule."""
-
-    call: PagedCall
-    many_rows: bool
-    is_alone: bool  # it takes every request
-
-    def __post_init__(self) -> None:
-        call, requests, queries = self.call, self.call.requests, self.call.q.shape[0]
-        self.kv_heads, self.group, self.choice = call.keys.kv_heads, group_of(call), choose_kernel(call, self.many_rows)
-        rows, least_rows = self.choice.config.rows, 1 if self.is_alone or not self.many_rows else FEW_ROWS + 1
-        if requests.cu_seqlens is None:
-            row_tiles = requests.number * ceil_div(requests.queries_each * self.group, rows)
-        else:  # two more requests own the queries that are left over
-            owners = minimum(requests.number + 2, queries // ceil_div(least_rows, self.group))
-            row_tiles = queries * self.group // rows * self.many_rows + owners
-        wave = max(self.choice.resident * multiprocessors(call.q.device) // self.kv_heads, 1)
-        costs = tiles.split_costs(self.many_rows, self.choice.config.v_dim)
-        most_splits = maximum(requests.capacity(call.keys) // costs.least, 1)
-        partials = minimum(tiles.most_partials(wave, row_tiles, self.many_rows), row_tiles * most_splits)
-        partials = 0 if call.batch_invariant else maximum(partials, 2)  # or a short table would need a plan of its own
-        tasks, self.merges = minimum(row_tiles + partials, row_tiles * most_splits), minimum(row_tiles, partials // 2)
-        name = "many" if self.many_rows else "few"
-        self.schedule = Schedule(
-            tasks_ptr=scratch(f"{name}_tasks", (tasks + self.merges + 2) * _RECORD, torch.int32),
-            max_tasks=tasks,
-            max_partials=partials,
-            wave=wave,
-            ROWS=rows,
-            KEYS=self.choice.config.keys,
-            LEAST_ROWS=least_rows,
-            ONE_TILE=not self.many_rows,
-            MIN_SPLIT_KEYS=costs.least,
-            TASK_KEYS=costs.task,
-        )
-        width = partial_width(self.choice.config.v_dim)
-        floats = partials * self.kv_heads * rows * width
-        self.partials = Partials(scratch(f"{name}_partials", floats, torch.float32), rows, width)
-
-    def attend(self, problem: Problem, results: Results) -> Launch:
-        programs, choice = self.schedule.max_tasks * self.kv_heads, self.choice
-        return Launch(
-            choice.kernel,
-            minimum(programs, multiprocessors(self.call.q.device)) if choice.is_persistent else programs,
-            problem=problem,
-            tasks_ptr=self.schedule.tasks_ptr,
-            partials=self.partials,
-            results=results,
-            CONFIG=choice.config,
-            **choice.options,
-        )
-
-    def merging(self) -> tuple[MergeConfig, int]:
-        """The merge's configuration, and its programs."""
-        requests, rows = self.call.requests, self.choice.config.rows
-        if requests.cu_seqlens is None and requests.queries_each == 1:
-            rows = min(rows, self.group)
-        many_splits = not self.many_rows and 16 * requests.number < self.schedule.wave
-        config = tiles.merge_config(self.group, self.choice.config.v_dim, rows, bool(many_splits))
-        return config, self.merges * self.kv_heads * config.row_blocks * config.column_blocks
-
-
-def _kinds(call: PagedCall) -> list[Kind]:
-    requests, group = call.requests, group_of(call)
-    if call.batch_invariant or group > FEW_ROWS:  # then a query gets the same tile whatever comes with it
-        return [Kind(call, many_rows=True, is_alone=True)]
-    if requests.cu_seqlens is None:
-        return [Kind(call, many_rows=bool(requests.queries_each * group > FEW_ROWS), is_alone=True)]
-    return [Kind(call, many_rows=False, is_alone=False), Kind(call, many_rows=True, is_alone=False)]
-
-
 def _attend(call: PagedCall, problem: Problem, results: Results, requests_ptr: Ref | None = None) -> list[Launch]:
-    requests, kinds = call.requests, _kinds(call)
+    requests, kinds = call.requests, kinds_of(call)
     first, other = kinds[0], kinds[1] if len(kinds) > 1 else None
     batch = Batch(
         ends=Indices(requests.ends, requests.ends.stride(0)),
@@ -219,10 +143,8 @@ def plan_paged_key_mass(mass: torch.Tensor, **inputs: Any) -> Sequence[Step]:
     if not (heads and queries):
         return [Fill(pointer(mass), 0)]
     problem, group = _problem(call), group_of(call)
-    stats, listed = (
-        scratch("stats", 2 * queries * heads, torch.float32),
-        scratch("requests", (requests + 1) * _RECORD, torch.int32),
-    )
+    stats = scratch("stats", 2 * queries * heads, torch.float32)
+    listed = scratch("requests", (requests + 1) * RECORD_SIZE, torch.int32)
     find_stats = _attend(call, problem, Results(None, None, stats, vector(call.sinks), problem.unit, 0.0), listed)
     _, config, options, *_ = portable_choice(call, many_rows=call.requests.cu_seqlens is not None or group > FEW_ROWS)
     members = min(power_of_two_above(group), config.rows)

@@ -21,7 +21,8 @@ from ..partials import ROW_MAX, ROW_SUM
 from ..statistics import load_sinks, with_sink
 from ..vectors import QueryHeads
 
-RECORD = tl.constexpr(16)  # the int32s that hold a task. A list starts with a record that holds its length
+RECORD_SIZE = 16  # the int32s that hold a task. A list starts with a record that holds its length
+RECORD = tl.constexpr(RECORD_SIZE)
 TAKEN = tl.constexpr(1)  # in that first record, a counter for programs that take one task after another
 
 
