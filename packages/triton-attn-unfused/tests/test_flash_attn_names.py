@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import triton_attn_unfused as attn
-from testkit.buffers import assert_same_bits
+from testkit.buffers import assert_same_bits, spread_past_int32
 from testkit.examples import map_tensors
 from testkit.paged_attention import exact, exact_attention, paged_batch
 from triton_attn_unfused._runtime import operation
@@ -108,6 +108,24 @@ def test_kvcache_takes_a_bad_row_as_padding(place):
     )
     assert out[:, 0, 0, 0].tolist() == [0, 1, 0]
     assert caches[1, :, :, 0, 0].tolist() == [[0, 0, 0], [1, 0, 0]]
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    ("name", "axis"),
+    [*(("k", axis) for axis in range(4)), ("k_cache", 0), ("k_cache", 2), ("alibi_slopes", 0), ("block_table", 1)],
+)
+def test_kvcache_with_offsets_past_int32(name, axis, device):
+    given = {each: torch.randn(3, 3, 3, 12, device=device) for each in ("q", "k_cache", "v_cache", "k", "v")}
+    given |= {"alibi_slopes": torch.rand(3, 3, device=device), "cache_seqlens": 0}
+    if name == "block_table":
+        given |= {each: torch.zeros(9, 1, 3, 12, device=device) for each in ("k_cache", "v_cache")}
+        given[name] = torch.arange(9, device=device).view(3, 3).int()
+    spread = map_tensors(given, lambda name, tensor: tensor.clone()) | {
+        name: spread_past_int32(given[name], axis, device)
+    }
+    torch.testing.assert_close(flash_attn_with_kvcache(**spread), flash_attn_with_kvcache(**given))
+    assert_same_bits(spread["k_cache"], given["k_cache"])
 
 
 @pytest.mark.parametrize("length", [None, 7])
