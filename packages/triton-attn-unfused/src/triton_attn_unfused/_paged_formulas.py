@@ -99,7 +99,7 @@ def append_to_contexts(call: PagedCall, k: torch.Tensor, v: torch.Tensor) -> Non
     request, token = (torch.arange(size, device=k.device) for size in k.shape[:2])
     index = call.requests.ends.long().clamp(-MAX_LENGTH, MAX_LENGTH)[:, None] + token
     slots = _slots_of(call.keys.cache, call.requests, request[:, None], index)
+    is_written = slots >= 0
+    slots = slots[is_written]
     for new, cache in ((k, call.keys.cache), (v, call.values.cache)):
-        cache[slot_index(cache, slots[slots >= 0], True)] = new[slots >= 0].view(
-            int((slots >= 0).sum()), *cache.shape[2:]
-        )
+        cache[slot_index(cache, slots, True)] = new[is_written].view(len(slots), *cache.shape[2:])

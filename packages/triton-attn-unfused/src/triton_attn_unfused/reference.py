@@ -75,12 +75,7 @@ def weighted_sum(probs: torch.Tensor, v: torch.Tensor, *, dtype: torch.dtype | N
 
 
 def _probability_chunks(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    mask: torch.Tensor | None,
-    causal: bool,
-    window: int | None,
-    **options: Any,
+    q: torch.Tensor, k: torch.Tensor, mask: torch.Tensor | None, causal: bool, window: int | None, **options: Any
 ) -> Iterator[tuple[slice, torch.Tensor]]:
     """For a few queries at a time, the keys that they can see and their float32 probabilities."""
     (batch, q_len, heads, _), k_len, k = q.shape, k.shape[1], without_padding(k, mask).float()
@@ -160,13 +155,13 @@ def attention_with_probs(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """See `triton_attn_unfused.attention_with_probs`."""
     options: dict[str, Any] = {"window": window, "scale": scale, "alibi": alibi, "softcap": softcap, "sinks": sinks}
-    (batch, q_len, heads, _), k_len, v = q.shape, k.shape[1], without_padding(v, mask)
+    (batch, q_len, heads, _), k_len = q.shape, k.shape[1]
     if batch_invariant and batch and q_len:
         outs, rows = zip(*_one_by_one(q, k, v, mask, causal, **options), strict=True)
         out, probs = torch.cat(outs).view(batch, q_len, heads, v.shape[3]), torch.cat(rows)
         probs = probs.view(batch, q_len, heads, k_len).transpose(1, 2)
     else:
-        chunks = _probability_chunks(q, k, mask, causal, **options)
+        chunks, v = _probability_chunks(q, k, mask, causal, **options), without_padding(v, mask)
         parts = [
             (weighted_values(part, v[:, keys]), _for_all_keys(part.to(q.dtype), keys, k_len)) for keys, part in chunks
         ]
