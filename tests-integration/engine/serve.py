@@ -16,7 +16,7 @@ from .pages import Pages
 class Request:
     index: int
     tokens: list[int]  # the prompt, and then the answer
-    end: int  # their most
+    end: int  # the length at which the answer stops
     done: int = 0  # how many have been through the model
     evicted: int = 0  # how many of those have left the cache
     pages: list[int] = field(default_factory=list)
@@ -87,7 +87,7 @@ class Engine:
         return batch
 
     def _share_prefix(self, request: Request) -> None:
-        """While its own pages are full and none was evicted. The last token stays, since it must give the next."""
+        """Skip the pages of the prompt that are cached already, but never its last token, which predicts the next."""
         while request.done == len(request.pages) * PAGE_SIZE < len(request.tokens) - PAGE_SIZE:
             if (page := self.pages.share(request.tokens[: request.done + PAGE_SIZE])) is None:
                 return
