@@ -5,7 +5,7 @@ import pytest
 import torch
 
 
-def _exact(q, k, v, mask=None, causal=False, scale=None, window=None, alibi=None, softcap=None, sinks=None):
+def _exact(q, k, v, mask=None, causal=False, scale=None, window=None, alibi=None, softcap=None, sinks=None, keep=None):
     q, k, v = (tensor.cpu().double() for tensor in (q, k, v))
     (batch, q_len, heads, dim), (_, k_len, kv_heads, _) = q.shape, k.shape
     distance = torch.arange(q_len)[:, None] + k_len - q_len - torch.arange(k_len)
@@ -23,15 +23,20 @@ def _exact(q, k, v, mask=None, causal=False, scale=None, window=None, alibi=None
         if causal:
             logits = logits.masked_fill((distance < 0) | (distance >= (window or k_len)), -torch.inf)
         peak = logits.detach().amax(-1, keepdim=True).clamp(min=-1e300)
-        weights, sink = (logits - peak).exp(), 0 if sinks is None else (sinks[head].item() - peak).exp().nan_to_num()
-        all_probs.append(weights / (weights.sum(-1, keepdim=True) + sink).clamp(min=0.5))
+        sink = 0 if sinks is None else (sinks[head].cpu().double() - peak).clamp(max=700).exp()
+        weights = (logits - peak).exp()
+        probs = weights / (weights.sum(-1, keepdim=True) + sink).clamp(min=0.5)
+        all_probs.append(probs if keep is None else probs * keep[:, head].cpu())
         outs.append(all_probs[-1] @ v[:, :, kv_head])
     return torch.stack(outs, dim=2), torch.stack(all_probs, dim=1)
 
 
 @pytest.fixture
 def exact():
-    """The output and probabilities of dense attention in float64, written head by head. It is differentiable."""
+    """The output and probabilities of dense attention in float64, written head by head. It is differentiable.
+
+    `keep` multiplies the probabilities, as dropout does.
+    """
     return _exact
 
 

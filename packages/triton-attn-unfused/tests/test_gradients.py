@@ -7,28 +7,14 @@ import pytest
 import torch
 
 import triton_attn_unfused as attn
-from triton_attn_unfused import _attention_backward
+from testkit.gradients import TOLERANCE, assert_near, gradients
+from triton_attn_unfused import _chunked_backward
 from triton_attn_unfused.compat import self_attention_compute_using_triton
-
-TOLERANCE = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 5e-6}
 
 
 def stages(q, k, v, *, scale=None, backend="triton", **options):
     probs = attn.softmax(attn.scores(q, k, scale=scale, backend=backend), **options, backend=backend)
     return attn.weighted_sum(probs, v, backend=backend), probs
-
-
-def gradients(results, inputs, used=(0, 1)):
-    """Of a loss that weighs each element of these results differently."""
-    waves = [torch.arange(each.numel()).cos().bfloat16().view(each.shape).to(each) for each in results]
-    loss = sum((results[i] * waves[i]).sum() for i in used)
-    return torch.autograd.grad(loss, inputs, materialize_grads=True)
-
-
-def assert_near(found, expected):
-    for grad, truth in zip(found, expected, strict=True):
-        assert (grad.shape, grad.dtype) == (truth.shape, truth.dtype)
-        assert (grad.double() - truth.double()).norm() <= TOLERANCE[found[0].dtype] * truth.double().norm()
 
 
 @pytest.fixture
@@ -60,23 +46,49 @@ def test_q_k_v_and_mask_through_both_results(function, dtype, backend, inputs, e
     ids=str,
 )
 def test_every_option_in_chunks(mask_shape, bounds, used, backend, inputs, exact, place, monkeypatch):
-    monkeypatch.setattr(_attention_backward, "CHUNK_ELEMENTS", 1)
-    monkeypatch.setattr(_attention_backward, "MIN_CHUNK_QUERIES", 13)
+    monkeypatch.setattr(_chunked_backward, "CHUNK_ELEMENTS", 1)
+    monkeypatch.setattr(_chunked_backward, "MIN_CHUNK_QUERIES", 13)
     *tensors, mask = leaves = inputs(21, 70, mask_shape)
     options = {
         "mask": mask,
         "alibi": place(torch.rand(4) / 8),
         "softcap": 1.5,
-        "sinks": place(torch.randn(4)),
+        "sinks": place(torch.randn(4)).requires_grad_(),
         **bounds,
     }
     if used == (0,):
         results = [attn.attention(*tensors, **options, backend=backend)]
     else:
         results = attn.attention_with_probs(*tensors, **options, backend=backend)
-    expected = exact(*tensors, **options)
+    expected, leaves = exact(*tensors, **options), [*leaves, options["sinks"]]
     assert_near(results[:1], [expected[0].to(results[0])])  # the gradients are recomputed, and do not show it
     assert_near(gradients(results, leaves, used), gradients(expected, leaves, used))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_every_option_of_the_stages(dtype, backend, inputs, exact, place):
+    *tensors, mask = inputs(9, 30, (9, 30), dtype)
+    sinks = place(torch.randn(4) - 5).requires_grad_()  # with a share that 16-bit probabilities would not show
+    options = {
+        "mask": mask,
+        "causal": True,
+        "window": 12,
+        "alibi": place(torch.rand(4)),
+        "softcap": 1.5,
+        "sinks": sinks,
+    }
+    probs = attn.softmax(attn.scores(*tensors[:2], backend=backend), **options, dtype=dtype, backend=backend)
+    leaves = [*tensors[:2], mask, sinks]
+    assert_near(gradients([probs], leaves), gradients(exact(*tensors, **options)[1:], leaves))
+
+
+@pytest.mark.parametrize(
+    "function", [attn.attention_with_probs, stages, attn.attention], ids=["whole", "stages", "fused"]
+)
+def test_a_sink_level_with_the_only_key(function, backend, device):
+    zero, sinks = torch.zeros(1, 1, 1, 16, device=device), torch.zeros(1, device=device, requires_grad=True)
+    function(zero, zero, zero + 1, sinks=sinks, backend=backend)[0].sum().backward()
+    assert sinks.grad.item() == -4
 
 
 @pytest.mark.parametrize("index", range(4), ids=["q", "k", "v", "mask"])
@@ -141,7 +153,8 @@ def test_torch_compile(trace, place):
     def both(x, mask):
         options = {"mask": mask, "causal": True}
         out, probs = attn.attention_with_probs(x, x, x, **options, window=4)
-        return out + attn.attention(x, x, x) + stages(x, x, x, **options)[0], probs
+        fused = attn.attention(x, x, x, sinks=x[0, 0, :, 0]).mul_(2)
+        return out + fused + stages(x, x, x, **options)[0], probs
 
     compiled = trace(both)
     for length in (5, 7):

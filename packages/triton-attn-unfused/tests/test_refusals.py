@@ -23,6 +23,8 @@ import triton_attn_unfused as attn
         ({"softcap": 0}, "softcap must be positive"),
         ({"softcap": -1.0}, "softcap must be positive"),
         ({"softcap": torch.inf}, "softcap must be finite"),
+        ({"dropout": 1.5}, "dropout must be from 0 to 1"),
+        ({"dropout": torch.nan}, "dropout must be from 0 to 1"),
         ({"scale": torch.nan}, "scale must be finite"),
         ({"scale": 1e39}, "scale must be finite"),
     ],
@@ -39,15 +41,16 @@ def test_bad_shapes_and_values(change, message, backend, device):
 @pytest.mark.parametrize(
     ("function", "names"),
     [
-        (attn.attention, "alibi sinks out"),
-        (attn.attention_with_probs, "alibi sinks"),
+        (attn.attention, "alibi out"),
+        (attn.attention_with_probs, "alibi"),
         (attn.key_mass, "q k mask alibi sinks"),
+        (attn.row_stats, "q k mask alibi sinks"),
     ],
 )
 def test_a_gradient_that_does_not_exist_is_refused(function, names, backend, device):
     for name in names.split():
         given = {
-            each: torch.ones(1, 2, 2, 2, device=device) for each in ["q", "k", "v"][: 2 + (function != attn.key_mass)]
+            each: torch.ones(1, 2, 2, 2, device=device) for each in ["q", "k", "v"][: 2 + ("k" not in names.split())]
         }
         given[name] = torch.ones([2] if name in ("alibi", "sinks") else [1, 2, 2, 2], device=device, requires_grad=True)
         with torch.no_grad():

@@ -23,20 +23,25 @@ def scores(size):
 
 
 def softmax(size):
-    return {"scores": half(3, 3, 4, size), "mask": torch.rand(3, 3, 4, size) < 0.8, "causal": True}
+    tensors = {"scores": half(3, 3, 4, size), "mask": torch.rand(3, 3, 4, size) < 0.8}
+    return tensors | {"alibi": torch.rand(3) / 8, "sinks": torch.randn(3), "causal": True, "window": 40, "softcap": 3.0}
 
 
 def weighted_sum(size):
     return {"probs": half(3, 6, 5, size), "v": half(3, size, 3, 32)}
 
 
-def key_mass(size):
+def row_stats(size):
     tensors = {"q": half(3, 5, 6, 32), "k": half(3, size, 3, 32), "mask": half(3, 6, 5, size)}
     return tensors | {"alibi": torch.rand(6) / 8, "sinks": torch.randn(6), "causal": True, "window": 40, "softcap": 3.0}
 
 
+def key_mass(size):
+    return row_stats(size) | {"query_weights": torch.rand(3, 5)}
+
+
 def attention_with_probs(size):
-    return key_mass(size) | {"v": half(3, size, 3, 16)}
+    return row_stats(size) | {"v": half(3, size, 3, 16)}
 
 
 def padded_self_attention(size):
@@ -157,6 +162,9 @@ if torch.cuda.is_available():
         )
     )
 MERGE_EXAMPLE = Example("merge", triton_attn_unfused.merge, merge, tolerance=2e-3, **LSE)
+WITHOUT_GRADIENTS = [each for each in CACHE_EXAMPLES if each.name.startswith(("paged", "sparse_probs"))] + [
+    MERGE_EXAMPLE
+]
 EXAMPLES = [
     *CACHE_EXAMPLES,
     MERGE_EXAMPLE,
@@ -170,6 +178,7 @@ EXAMPLES = [
         tolerance=2e-3,
         max_kernels=4,
     ),
+    Example("row_stats", triton_attn_unfused.row_stats, row_stats, tolerance=1e-4),
     Example("key_mass", triton_attn_unfused.key_mass, key_mass, tolerance=1e-4, **TWO_LAUNCHES),
     Example(
         "self_attention", triton_attn_unfused.attention, padded_self_attention, **ATTENTION, max_kernels=6, largest=512
@@ -192,7 +201,7 @@ class TestOperationsOnCaches(IndexRules):
     pass
 
 
-@pytest.mark.parametrize("example", [*CACHE_EXAMPLES, MERGE_EXAMPLE], ids=str)
+@pytest.mark.parametrize("example", WITHOUT_GRADIENTS, ids=str)
 class TestOperationsWithoutGradients(NoGradientRules):
     pass
 

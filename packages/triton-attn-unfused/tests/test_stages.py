@@ -59,3 +59,20 @@ def test_weights_outside_the_range_of_float16_values(weight, value, backend, pla
 def test_float32_weights_that_nearly_cancel(v_dtype, backend, place):
     probs, v = torch.tensor([1 + 2**-20, -1]).view(1, 1, 1, 2), torch.full((1, 2, 1, 1), 1024, dtype=v_dtype)
     assert attn.weighted_sum(place(probs), place(v), backend=backend).item() == 2**-10
+
+
+@pytest.mark.parametrize("k_len", [30, 9000])
+def test_softmax_takes_the_options_of_attention(k_len, backend, qkv, place, exact):
+    (q, k, v), mask = qkv(2, k_len, dtype=torch.float32, batch=1), place(torch.rand(k_len) < 0.8)
+    options = {"mask": mask, "causal": True, "window": k_len // 2, "softcap": 1.5}
+    options |= {"alibi": place(torch.rand(2) / k_len), "sinks": place(torch.randn(2) + 3)}
+    probs = attn.softmax(attn.reference.scores(q, k), **options, backend=backend)
+    torch.testing.assert_close(probs.cpu().double(), exact(q, k, v, **options)[1], atol=0, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+def test_an_infinite_weight_or_value_gives_infinity(dtype, backend, place):
+    probs = torch.tensor([[torch.inf, 0.3], [0.3, 1e-20], [-0.7, 1.0]])
+    v = torch.tensor([[2, torch.inf, 0], [1, 1, 1]])
+    out = attn.weighted_sum(place(probs[None, None]), place(v.to(dtype)[None, :, None]), backend=backend)
+    torch.testing.assert_close(out[0, :, 0].cpu(), (probs @ v).to(dtype), equal_nan=True)

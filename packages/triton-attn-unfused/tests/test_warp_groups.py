@@ -8,7 +8,7 @@ import torch
 import triton_attn_unfused as attn
 from testkit.buffers import spread_past_int32
 from testkit.runtime import forget_plans
-from triton_attn_unfused._attention import attention_op
+from triton_attn_unfused._attention_ops import attention_op
 from triton_attn_unfused._kernels import warp_group_tiles
 from triton_attn_unfused._runtime.gpu import runs_gluon
 

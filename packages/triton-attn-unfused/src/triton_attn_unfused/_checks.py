@@ -75,11 +75,19 @@ def check_logits(
 ) -> tuple[int, ...]:
     """Return their shape."""
     shape = check_products(q, k, scale)
-    check_mask(mask, shape, q.device)
-    check_per_head("alibi", alibi, shape[1], q.device)
-    check_per_head("sinks", sinks, shape[1], q.device)
-    check_logit_options(causal, window, softcap)
+    check_softmax(shape, q.device, mask, causal, window, alibi, softcap, sinks)
     return shape
+
+
+def check_softmax(
+    shape: Sequence[int], device: torch.device, mask: torch.Tensor | None, causal: bool, window: int | None,
+    alibi: torch.Tensor | None, softcap: float | None, sinks: torch.Tensor | None,
+) -> None:  # fmt: skip
+    """The options that turn scores of this shape into probabilities."""
+    check_mask(mask, shape, device)
+    check_per_head("alibi", alibi, shape[1], device)
+    check_per_head("sinks", sinks, shape[1], device)
+    check_logit_options(causal, window, softcap)
 
 
 def check_logit_options(causal: bool, window: int | None, softcap: float | None) -> None:

@@ -13,7 +13,7 @@ from ._runtime.operation import operation
 from ._runtime.parameters import Batched, Cache, Free
 from ._runtime.plan import Result
 from ._runtime.row_formats import LATENT_DIM
-from ._sparse import FOR_GRADIENT, check_options
+from ._sparse_ops import FOR_GRADIENT, check_options
 from ._sparse_sources import Selected, Source, check_source, with_extra
 
 

@@ -1,6 +1,7 @@
 """The arithmetic of attention in plain PyTorch, with no checks, for the references to share."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -107,25 +108,31 @@ def softmax_with_sinks(logits: torch.Tensor, sinks: torch.Tensor | None) -> torc
     return logits.masked_fill(nothing_to_attend, 0).softmax(-1)[..., :k_len].masked_fill(nothing_to_attend, 0)
 
 
-def probabilities(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    mask: torch.Tensor | None,
-    causal: bool,
-    scale: float | None,
-    window: int | None,
-    alibi: torch.Tensor | None,
-    softcap: float | None,
-    sinks: torch.Tensor | None,
-    offset: int,
-) -> torch.Tensor:
-    """In float32, for queries whose first is at position `offset`."""
-    distance = distances(q.shape[1], k.shape[1], offset, q.device)
-    logits = biased(scaled_products(q, k, scale), distance, alibi, softcap)
-    return softmax_with_sinks(masked(logits, mask, distance if causal else None, window), sinks)
+def logits_from_scores(
+    scores: torch.Tensor, mask: torch.Tensor | None, causal: bool, window: int | None, alibi: torch.Tensor | None,
+    softcap: float | None, offset: int,
+) -> torch.Tensor:  # fmt: skip
+    """For queries whose first is at position `offset`."""
+    distance = distances(scores.shape[2], scores.shape[3], offset, scores.device)
+    return masked(biased(scores, distance, alibi, softcap), mask, distance if causal else None, window)
+
+
+def dense_logits(q: torch.Tensor, k: torch.Tensor, scale: float | None, **options: Any) -> torch.Tensor:
+    return logits_from_scores(scaled_products(q, k, scale), **options)
 
 
 def softmax_gradient(probs: torch.Tensor, grad: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """That of the logits. A probability of zero passes none back, even an infinite one such as an entropy's."""
     probs, grad = probs.float(), grad.float().masked_fill(probs == 0, 0)
     return (probs * (grad - (probs * grad).sum(-1, keepdim=True))).to(dtype).contiguous()
+
+
+def sinks_gradient(sinks: torch.Tensor, lse: torch.Tensor, probs: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
+    """From that of the probabilities. A sink's share comes from `lse`, since `1 - probs.sum()` would lose a small one."""
+    mean = torch.where(probs == 0, 0, grad.float()).mul_(probs).sum(3)
+    return -torch.where(mean == 0, 0, (sinks.float().clamp(max=MAX_SINK)[:, None] - lse).exp() * mean).sum((0, 2))
+
+
+def through_softcap(logits_grad: torch.Tensor, scores: torch.Tensor, softcap: float) -> torch.Tensor:
+    """The gradient of the scores, in place of that of the logits. A masked score may be NaN, and gets none."""
+    return logits_grad.div_((scores.float() / softcap).cosh_().square_().masked_fill_(logits_grad == 0, 1))

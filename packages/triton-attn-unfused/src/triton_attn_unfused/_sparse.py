@@ -1,41 +1,46 @@
-"""Attention to the slots of a cache that each query has selected."""
+"""Attention to the slots of a cache that each query has selected, and its autograd function."""
+
+from typing import Any, cast
 
 import torch
 
-from ._checks import check_per_head
+from ._runtime.autograd import (
+    apply,
+    is_being_exported,
+    is_from_inference_mode,
+    refuse_second_derivative,
+    restored,
+    savable,
+    save,
+    wants_gradient,
+)
 from ._runtime.backend import Backend
-from ._runtime.checks import check_bool, check_float
-from ._runtime.operation import operation
-from ._runtime.parameters import Batched, Cache
-from ._runtime.plan import Result
-from ._runtime.scales import Scale
-from ._sparse_sources import Selected, Source, check_sources
+from ._sparse_ops import sparse_attention_op, sparse_attention_with_probs_op, sparse_gradients_op
 
-FOR_GRADIENT = "train with triton_attn_unfused.attention, and a mask that is True at the selected positions"
+_K_CACHE, _V_CACHE, _SINKS, _EXTRA_CACHE = 1, 2, 5, 12  # places among the inputs
 
 
-def check_options(
-    q: torch.Tensor, sources: tuple[Source, ...], scale: float | None, sinks: torch.Tensor | None, batch_invariant: bool
-) -> tuple[Result, Result]:
-    """Return the output and the log-sum-exp."""
-    queries, heads, _ = q.shape
-    check_float("scale", scale)
-    check_per_head("sinks", sinks, heads, q.device)
-    check_bool("batch_invariant", batch_invariant)
-    out = Result("out", (queries, heads, sources[0].values.dim), q.dtype)
-    return out, Result("lse", (queries, heads), torch.float32)
+class _SparseAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, backend: Backend, *inputs: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        out, lse = sparse_attention_op(*inputs, None, backend)
+        save(ctx, out, lse, *[savable(each) if isinstance(each, torch.Tensor) else each for each in inputs], backend)
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, out_grad: torch.Tensor, lse_grad: torch.Tensor) -> Any:
+        refuse_second_derivative()
+        (out, lse, *call), needed, caches = restored(ctx), ctx.needs_input_grad[1:], (_K_CACHE, _V_CACHE, _EXTRA_CACHE)
+        *grads, sink_terms = sparse_gradients_op(out_grad, lse_grad, out, lse, *[needed[i] for i in caches], *call)
+        by_place = dict(zip((0, *caches, _SINKS), (*grads, sink_terms.sum(0)), strict=True))
+        return None, *[by_place[i].to(call[i].dtype) if needed[i] else None for i in range(len(needed))]
 
 
-@operation(outs=1, for_gradient=FOR_GRADIENT)
-def sparse_attention_op(
-    q: Batched, k_cache: Cache, v_cache: Cache, slots: Selected, scale: float | None, sinks: torch.Tensor | None,
-    paged: bool, format: str | None, k_scale: Scale, v_scale: Scale, cache_dtype: torch.dtype | None,
-    counts: Batched | None, extra_cache: Cache | None, extra_slots: Selected | None, extra_counts: Batched | None,
-    extra_format: str | None, batch_invariant: bool,
-) -> tuple[Result, Result]:  # fmt: skip
-    extra = extra_cache, extra_slots, extra_counts, extra_format
-    sources = check_sources(q, k_cache, v_cache, slots, paged, format, k_scale, v_scale, cache_dtype, counts, *extra)
-    return check_options(q, sources, scale, sinks, batch_invariant)
+def _can_give_gradient(q: torch.Tensor, caches: tuple[Any, ...], scales: tuple[Any, ...]) -> bool:
+    """Otherwise the forward call still works, and `backward` raises."""
+    tensors = [each for each in caches if isinstance(each, torch.Tensor)]
+    quantized = [each for each in tensors if each.dtype != getattr(q, "dtype", None)]
+    return not (wants_gradient(*quantized, *scales) or any(map(is_from_inference_mode, tensors)) or is_being_exported())
 
 
 def sparse_attention(
@@ -63,7 +68,7 @@ def sparse_attention(
     """Return the output `[queries, heads, v_dim]`, and each softmax's natural log-sum-exp, float32 `[queries, heads]`.
 
     The rows are read where they lie. A query with nothing to attend gives zeros, and an lse of its sink or -inf.
-    It has no gradient: `backward` through a new result raises.
+    Gradients flow through both results to q, `sinks` and each cache in q's dtype.
 
     Args:
         q: `[queries, heads, dim]` in float16, bfloat16 or float32.
@@ -88,26 +93,17 @@ def sparse_attention(
         extra_counts: like `counts`, for `extra_slots`.
         extra_format: like `format`, for `extra_cache`.
         batch_invariant: make a query's bits independent of the rest of the batch. Small batches then take longer.
-        out: where to put the output.
+        out: where to put the output. It records no gradient.
         backend: `"auto"`, `"triton"` or `"torch"`.
     """
-    return sparse_attention_op(
+    inputs = (
         q, k_cache, v_cache, slots, scale, sinks, paged, format, k_scale, v_scale, cache_dtype, counts,
-        extra_cache, extra_slots, extra_counts, extra_format, batch_invariant, out, backend,
+        extra_cache, extra_slots, extra_counts, extra_format, batch_invariant,
     )  # fmt: skip
-
-
-@operation(outs=0, for_gradient=FOR_GRADIENT)
-def sparse_attention_with_probs_op(
-    q: Batched, k_cache: Cache, v_cache: Cache, slots: Selected, scale: float | None, sinks: torch.Tensor | None,
-    paged: bool, format: str | None, k_scale: Scale, v_scale: Scale, cache_dtype: torch.dtype | None,
-    counts: Batched | None, extra_cache: Cache | None, extra_slots: Selected | None, extra_counts: Batched | None,
-    extra_format: str | None, batch_invariant: bool,
-) -> tuple[Result, Result]:  # fmt: skip
-    extra = extra_cache, extra_slots, extra_counts, extra_format
-    sources = check_sources(q, k_cache, v_cache, slots, paged, format, k_scale, v_scale, cache_dtype, counts, *extra)
-    out, lse = check_options(q, sources, scale, sinks, batch_invariant)
-    return out, Result("probs", (*lse.shape, sum(source.slots.shape[-1] for source in sources)), q.dtype)
+    records = out is None and wants_gradient(q, k_cache, v_cache, sinks, extra_cache)
+    if records and _can_give_gradient(q, (k_cache, v_cache, extra_cache), (k_scale, v_scale)):
+        return cast(tuple[torch.Tensor, torch.Tensor], apply(_SparseAttention, backend, *inputs))
+    return sparse_attention_op(*inputs, out, backend)
 
 
 def sparse_attention_with_probs(
@@ -134,7 +130,7 @@ def sparse_attention_with_probs(
     """Return `sparse_attention`'s output, and the probabilities `[queries, heads, k]` in q's dtype.
 
     The columns for `extra_slots` come last. Padding has probability zero. There is no column for the sink, so with
-    one a row sums to less than 1.
+    one a row sums to less than 1. It has no gradient: `backward` through a result raises.
     """
     return sparse_attention_with_probs_op(
         q, k_cache, v_cache, slots, scale, sinks, paged, format, k_scale, v_scale, cache_dtype, counts,

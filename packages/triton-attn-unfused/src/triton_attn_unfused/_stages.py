@@ -10,14 +10,22 @@ from ._checks import (
     Scores,
     Sequences,
     check_groups,
-    check_mask,
     check_products,
     check_sizes,
+    check_softmax,
     scale_or_default,
 )
-from ._runtime.autograd import USE_REFERENCE, apply, refuse_second_derivative, wants_gradient
+from ._runtime.autograd import (
+    USE_REFERENCE,
+    apply,
+    refuse_gradients,
+    refuse_second_derivative,
+    restored,
+    save,
+    wants_gradient,
+)
 from ._runtime.backend import Backend
-from ._runtime.checks import FLOAT_DTYPES, check_bool, check_dtype, check_tensor
+from ._runtime.checks import FLOAT_DTYPES, check_dtype, check_tensor
 from ._runtime.operation import operation
 from ._runtime.plan import Result
 
@@ -30,11 +38,13 @@ def scores_op(q: Sequences, k: Sequences, scale: float | None, dtype: torch.dtyp
 
 
 @operation(outs=0, for_gradient=USE_REFERENCE)
-def softmax_op(scores: Scores, mask: Mask, causal: bool, dtype: torch.dtype | None) -> Result:
+def softmax_op(
+    scores: Scores, mask: Mask, causal: bool, window: int | None, alibi: torch.Tensor | None, softcap: float | None,
+    sinks: torch.Tensor | None, dtype: torch.dtype | None,
+) -> Result:  # fmt: skip
     check_tensor("scores", scores, ["batch", "heads", "q_len", "k_len"], dtypes=FLOAT_DTYPES)
     check_sizes("scores", scores.shape[2:])
-    check_mask(mask, scores.shape, scores.device)
-    check_bool("causal", causal)
+    check_softmax(tuple(scores.shape), scores.device, mask, causal, window, alibi, softcap, sinks)
     if dtype is not None:
         check_dtype("dtype", dtype, FLOAT_DTYPES)
     return Result("out", tuple(scores.shape), dtype or scores.dtype)
@@ -99,24 +109,30 @@ class _Scores(torch.autograd.Function):
 class _Softmax(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        scores: torch.Tensor,
-        mask: torch.Tensor | None,
-        causal: bool,
-        dtype: torch.dtype | None,
-        backend: Backend,
+        ctx: Any, backend: Backend, dtype: torch.dtype | None, scores: torch.Tensor, *options: Any
     ) -> torch.Tensor:
-        probs = softmax_op(scores, mask, causal, dtype, backend)
-        ctx.save_for_backward(probs, mask)
-        ctx.dtype, ctx.backend = scores.dtype, backend
+        probs, (softcap, sinks) = softmax_op(scores, *options, dtype, backend), options[-2:]
+        needs_scores = softcap is not None or (sinks is not None and sinks.requires_grad)
+        save(ctx, backend, scores.dtype, probs, scores if needs_scores else None, *options)
         return probs
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+    def backward(ctx: Any, probs_grad: torch.Tensor) -> Any:
         refuse_second_derivative()
-        (probs, mask), for_mask = ctx.saved_tensors, ctx.needs_input_grad[1]
-        grad = softmax_gradient_op(probs, grad, torch.float32 if for_mask else ctx.dtype, ctx.backend)
-        return grad.to(ctx.dtype), grad.sum_to_size(mask.shape).to(mask.dtype) if for_mask else None, None, None, None
+        backend, dtype, probs, scores, mask, causal, window, alibi, softcap, sinks = restored(ctx)
+        (for_mask, *_, for_sinks), sinks_grad = ctx.needs_input_grad[3:], None
+        if for_sinks:
+            offset = scores.shape[3] - scores.shape[2]
+            logits = _formulas.logits_from_scores(scores.float(), mask, causal, window, alibi, softcap, offset)
+            lse = _formulas.with_sink_column(logits, sinks).logsumexp(3)
+            sinks_grad = _formulas.sinks_gradient(sinks, lse, probs, probs_grad)
+        grad = softmax_gradient_op(
+            probs, probs_grad, torch.float32 if for_mask or softcap is not None else dtype, backend
+        )
+        mask_grad = grad.sum_to_size(mask.shape).to(mask.dtype, copy=True) if for_mask else None
+        if softcap is not None:
+            grad = _formulas.through_softcap(grad, scores, softcap)
+        return None, None, grad.to(dtype), mask_grad, *[None] * 4, sinks_grad
 
 
 class WeightedSum(torch.autograd.Function):
@@ -175,6 +191,10 @@ def softmax(
     *,
     mask: torch.Tensor | None = None,
     causal: bool = False,
+    window: int | None = None,
+    alibi: torch.Tensor | None = None,
+    softcap: float | None = None,
+    sinks: torch.Tensor | None = None,
     dtype: torch.dtype | None = None,
     backend: Backend = "auto",
 ) -> torch.Tensor:
@@ -184,12 +204,17 @@ def softmax(
         scores: `[batch, heads, q_len, k_len]`.
         mask: broadcasts to the scores; boolean (True attends) or additive.
         causal: hide later keys. It aligns bottom right, so the last query sees every key.
+        window: with `causal`, keep only a query's own position and the `window - 1` before it.
+        alibi: `[heads]`, a slope for each head, whose product with a key's distance is subtracted.
+        softcap: a positive bound on the scores, applied before `alibi` and `mask`, or None for none.
+        sinks: `[heads]`, a logit for each head that joins the denominator.
         dtype: of the result; that of `scores` by default.
         backend: `"auto"`, `"triton"` or `"torch"`.
     """
-    if wants_gradient(scores, mask):
-        return cast(torch.Tensor, apply(_Softmax, scores, mask, causal, dtype, backend))
-    return softmax_op(scores, mask, causal, dtype, backend)
+    if not wants_gradient(scores, mask, alibi, sinks):
+        return softmax_op(scores, mask, causal, window, alibi, softcap, sinks, dtype, backend)
+    refuse_gradients(alibi=alibi)
+    return cast(torch.Tensor, apply(_Softmax, backend, dtype, scores, mask, causal, window, alibi, softcap, sinks))
 
 
 def weighted_sum(

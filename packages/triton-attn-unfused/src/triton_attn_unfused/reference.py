@@ -1,37 +1,27 @@
 """Each operation in plain PyTorch, the dense ones differentiable. This is the `torch` back end."""
 
 import math
-from collections.abc import Iterator
 from functools import reduce
-from itertools import product
+from itertools import starmap
 from typing import Any
 
 import torch
 
-from ._attention import attention_op, attention_with_probs_op, key_mass_op
+from ._attention_ops import attention_op, attention_with_probs_op, with_dropout
+from ._dense_formulas import attend, attend_with_probs, for_all_keys, logit_chunks
 from ._flash_attn import appending_call, flash_attn_appending_op, flash_attn_op, flash_call
 from ._flash_mla import check_mla_sources, flash_mla_op
-from ._formulas import (
-    distances,
-    masked,
-    matrix_part,
-    probabilities,
-    query_chunks,
-    scaled_products,
-    softmax_with_sinks,
-    weighted_values,
-    with_sink_column,
-    without_padding,
-)
+from ._formulas import logits_from_scores, scaled_products, softmax_with_sinks, weighted_values, with_sink_column
 from ._merge import merge_op
 from ._paged import paged_attention_op, paged_call, paged_key_mass_op
 from ._paged_formulas import append_to_contexts, attend_to_contexts, paged_chunks
 from ._runtime.scales import Scale
 from ._runtime.torch_functions import deliver
-from ._sparse import sparse_attention_op, sparse_attention_with_probs_op
-from ._sparse_formulas import sparse_chunks
+from ._sparse_formulas import sparse_chunks, sparse_gradients
+from ._sparse_ops import sparse_attention_op, sparse_attention_with_probs_op, sparse_gradients_op
 from ._sparse_sources import check_sources
 from ._stages import scores_op, softmax_op, weighted_sum_op
+from ._summaries import RowStats, key_mass_op, row_stats_op
 
 __all__ = [
     "attention",
@@ -40,14 +30,13 @@ __all__ = [
     "merge",
     "paged_attention",
     "paged_key_mass",
+    "row_stats",
     "scores",
     "softmax",
     "sparse_attention",
     "sparse_attention_with_probs",
     "weighted_sum",
 ]
-
-_DENSE_CHUNK_ELEMENTS = 2**22  # how many scores are held at a time
 
 
 @scores_op.differentiable_reference
@@ -60,12 +49,19 @@ def scores(
 
 @softmax_op.differentiable_reference
 def softmax(
-    scores: torch.Tensor, *, mask: torch.Tensor | None = None, causal: bool = False, dtype: torch.dtype | None = None
+    scores: torch.Tensor,
+    *,
+    mask: torch.Tensor | None = None,
+    causal: bool = False,
+    window: int | None = None,
+    alibi: torch.Tensor | None = None,
+    softcap: float | None = None,
+    sinks: torch.Tensor | None = None,
+    dtype: torch.dtype | None = None,
 ) -> torch.Tensor:
     """See `triton_attn_unfused.softmax`."""
-    q_len, k_len = scores.shape[2:]
-    logits = masked(scores.float(), mask, distances(q_len, k_len, k_len - q_len, scores.device) if causal else None)
-    return softmax_with_sinks(logits, None).to(dtype or scores.dtype).contiguous()
+    logits = logits_from_scores(scores.float(), mask, causal, window, alibi, softcap, scores.shape[3] - scores.shape[2])
+    return softmax_with_sinks(logits, sinks).to(dtype or scores.dtype).contiguous()
 
 
 @weighted_sum_op.differentiable_reference
@@ -74,43 +70,6 @@ def weighted_sum(probs: torch.Tensor, v: torch.Tensor, *, dtype: torch.dtype | N
     return weighted_values(probs, v).to(dtype or v.dtype).contiguous()
 
 
-def _probability_chunks(
-    q: torch.Tensor, k: torch.Tensor, mask: torch.Tensor | None, causal: bool, window: int | None, **options: Any
-) -> Iterator[tuple[slice, torch.Tensor]]:
-    """For a few queries at a time, the keys that they can see and their float32 probabilities."""
-    (batch, q_len, heads, _), k_len, k = q.shape, k.shape[1], without_padding(k, mask).float()
-    longest_step = max(q_len, 1) if window is None else window + 128
-    visible = k_len if window is None else min(k_len, window + longest_step)
-    step = min(max(_DENSE_CHUNK_ELEMENTS // max(batch * heads * visible, 1), 16), longest_step)
-    for queries, keys in query_chunks(q_len, k_len, step, causal, window):
-        mask_part = None if mask is None else matrix_part(mask, queries, keys)
-        offset = queries.start - keys.start + k_len - q_len
-        yield keys, probabilities(q[:, queries], k[:, keys], mask_part, causal, window=window, offset=offset, **options)
-
-
-def _one_by_one(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, causal: bool, **options: Any
-) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Each query's output and probabilities, from products whose shapes owe nothing to the other queries."""
-    (batch, q_len, heads, _), k_len, k, v = q.shape, k.shape[1], without_padding(k, mask), without_padding(v, mask)
-    mask = None if mask is None else mask.expand(batch, heads, q_len, k_len)
-    for entry, query in product(range(batch), range(q_len)):
-        position, one = query + k_len - q_len, slice(entry, entry + 1)
-        keys = slice(0, max(position + 1, 0) if causal else k_len)
-        own_q, own_k, own_v = (
-            part.float().clone(memory_format=torch.contiguous_format)
-            for part in (q[one, query, None], k[one, keys], v[one, keys])
-        )
-        own_mask = None if mask is None else mask[one, :, query, None, keys]
-        probs = probabilities(own_q, own_k, own_mask, causal, offset=position, **options)
-        yield weighted_values(probs, own_v).to(q.dtype), _for_all_keys(probs.to(q.dtype), keys, k_len)
-
-
-def _for_all_keys(part: torch.Tensor, keys: slice, k_len: int) -> torch.Tensor:
-    return torch.nn.functional.pad(part, (keys.start, k_len - keys.stop))
-
-
-@attention_op.differentiable_reference
 def attention(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -123,22 +82,15 @@ def attention(
     alibi: torch.Tensor | None = None,
     softcap: float | None = None,
     sinks: torch.Tensor | None = None,
+    dropout: float = 0.0,
     batch_invariant: bool = False,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """See `triton_attn_unfused.attention`."""
-    options: dict[str, Any] = {"window": window, "scale": scale, "alibi": alibi, "softcap": softcap, "sinks": sinks}
-    # Nothing is written in place, which `vmap` would refuse.
-    if batch_invariant and q.shape[0] and q.shape[1]:
-        result = torch.cat([each for each, _ in _one_by_one(q, k, v, mask, causal, **options)])
-        result = result.view(*q.shape[:3], v.shape[3])
-    else:
-        chunks, v = _probability_chunks(q, k, mask, causal, **options), without_padding(v, mask)
-        result = torch.cat([weighted_values(probs, v[:, keys]).to(q.dtype) for keys, probs in chunks], 1)
-    return result.contiguous() if out is None else out.copy_(result)
+    inputs = q, k, v, mask, causal, scale, window, alibi, softcap, sinks, batch_invariant
+    return _attention(*with_dropout(inputs, dropout), out)
 
 
-@attention_with_probs_op.differentiable_reference
 def attention_with_probs(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -151,26 +103,16 @@ def attention_with_probs(
     alibi: torch.Tensor | None = None,
     softcap: float | None = None,
     sinks: torch.Tensor | None = None,
+    dropout: float = 0.0,
     batch_invariant: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """See `triton_attn_unfused.attention_with_probs`."""
-    options: dict[str, Any] = {"window": window, "scale": scale, "alibi": alibi, "softcap": softcap, "sinks": sinks}
-    (batch, q_len, heads, _), k_len = q.shape, k.shape[1]
-    if batch_invariant and batch and q_len:
-        outs, rows = zip(*_one_by_one(q, k, v, mask, causal, **options), strict=True)
-        out, probs = torch.cat(outs).view(batch, q_len, heads, v.shape[3]), torch.cat(rows)
-        probs = probs.view(batch, q_len, heads, k_len).transpose(1, 2)
-    else:
-        chunks, v = _probability_chunks(q, k, mask, causal, **options), without_padding(v, mask)
-        parts = [
-            (weighted_values(part, v[:, keys]), _for_all_keys(part.to(q.dtype), keys, k_len)) for keys, part in chunks
-        ]
-        out, probs = torch.cat([each for each, _ in parts], 1).to(q.dtype), torch.cat([each for _, each in parts], 2)
-    out, probs = out.contiguous(), probs.contiguous()
-    if out.requires_grad:  # the same values, with a gradient that passes through the `probs` that the caller holds
-        through_probs = weighted_values(probs, v)
-        out = out.detach() + (through_probs - through_probs.detach()).to(out.dtype)
-    return out, probs
+    inputs = q, k, v, mask, causal, scale, window, alibi, softcap, sinks, batch_invariant
+    return _attention_with_probs(*with_dropout(inputs, dropout))
+
+
+_attention = attention_op.differentiable_reference(attend)
+_attention_with_probs = attention_with_probs_op.differentiable_reference(attend_with_probs)
 
 
 @key_mass_op.differentiable_reference
@@ -185,10 +127,42 @@ def key_mass(
     alibi: torch.Tensor | None = None,
     softcap: float | None = None,
     sinks: torch.Tensor | None = None,
+    query_weights: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """See `triton_attn_unfused.key_mass`."""
-    chunks = _probability_chunks(q, k, mask, causal, window, scale=scale, alibi=alibi, softcap=softcap, sinks=sinks)
-    return reduce(torch.add, (_for_all_keys(probs.sum(2), keys, k.shape[1]) for keys, probs in chunks))
+
+    def mass(queries: slice, keys: slice, logits: torch.Tensor) -> torch.Tensor:
+        if query_weights is None:
+            return for_all_keys(softmax_with_sinks(logits, sinks).sum(2), keys, k.shape[1])
+        weights = query_weights[:, None, queries, None].float()
+        probs = softmax_with_sinks(logits.masked_fill((weights == 0) & ~logits.isfinite(), -torch.inf), sinks)
+        return for_all_keys((probs * weights).sum(2), keys, k.shape[1])
+
+    return reduce(torch.add, starmap(mass, logit_chunks(q, k, mask, causal, scale, window, alibi, softcap)))
+
+
+@row_stats_op.differentiable_reference
+def row_stats(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    *,
+    mask: torch.Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    window: int | None = None,
+    alibi: torch.Tensor | None = None,
+    softcap: float | None = None,
+    sinks: torch.Tensor | None = None,
+) -> RowStats:
+    """See `triton_attn_unfused.row_stats`."""
+    parts = []
+    for _, _, logits in logit_chunks(q, k, mask, causal, scale, window, alibi, softcap):
+        probs = softmax_with_sinks(logits, sinks)
+        entropy = -(probs * probs.masked_fill(probs == 0, 1).log()).sum(3)
+        max_logit = torch.nn.functional.pad(logits, (0, 1), value=-torch.inf).amax(3)
+        parts.append((with_sink_column(logits, sinks).logsumexp(3), entropy, max_logit))
+    lse, entropy, max_logit = (torch.cat(each, 2).contiguous() for each in zip(*parts, strict=True))
+    return lse, entropy, max_logit
 
 
 @paged_attention_op.reference
@@ -312,6 +286,9 @@ def sparse_attention_with_probs(
     for chunk, out_part, _, probs_part in sparse_chunks(q, sources, scale, sinks, batch_invariant):
         out[chunk], probs[chunk] = out_part, probs_part[:, :, 0]
     return out, probs
+
+
+sparse_gradients_op.reference(sparse_gradients)
 
 
 @flash_mla_op.reference

@@ -75,6 +75,10 @@ class Operation(Generic[Returns]):
                 return returned
         return self._refusing_backward(self._run_or_dispatch, call)
 
+    def runs_kernels(self, first: Any, backend: Any) -> bool:
+        """Whether a call with this first argument would. Neither has been checked."""
+        return isinstance(first, torch.Tensor) and backend in ("auto", "triton") and _uses_triton(backend, first.device)
+
     def planner_for(self, call: Call) -> "Planner":
         """The planner of a call that has passed its checks."""
         from .planner import Planner
@@ -165,6 +169,11 @@ def operation(*, outs: int | None = None, in_place: str | None = None, for_gradi
         for_gradient: what `backward` tells the user to do. Every operation with a float result needs it.
     """
     return cast(_Declare, lambda check: Operation(Declaration(check, outs, in_place, for_gradient)))
+
+
+@torch.compiler.assume_constant_result
+def _uses_triton(backend: str, device: torch.device) -> bool:
+    return uses_triton(backend, device)
 
 
 def _are_plain(call: Call) -> bool:

@@ -125,6 +125,27 @@ def decode_rows(cache, loaded, dtype: tl.constexpr, WIDTHS: tl.constexpr, E4M3: 
 
 
 @triton.jit
+def load_columns(cache, head_ptr, slot, first, dtype: tl.constexpr, WIDTH: tl.constexpr, E4M3: tl.constexpr):
+    """One chunk of `decode_rows`, for a loop over chunks: the elements from `first`, which is a multiple of WIDTH."""
+    row_ptr, real = head_ptr + slot_offsets(slot, cache.pages), names_a_row(slot, cache.pages.num_slots)
+    if cache.ROW is None:
+        chunk = load_vectors(row_ptr, real, first, cache.dim_stride, cache.DIM, WIDTH)
+        if cache.scaling is not None:
+            chunk = decode(chunk, cache.scaling.FORMAT).to(dtype)
+    elif first < cache.ROW.quantized:
+        group = first // cache.ROW.group + tl.arange(0, WIDTH // cache.ROW.group)
+        codes_ptr, scales_ptr = group_pointers(row_ptr, slot, cache.pages, group, cache.ROW)
+        codes, scales = (
+            tl.load(codes_ptr, mask=real[:, None, None], other=0),
+            tl.load(scales_ptr, mask=real[:, None], other=0),
+        )
+        chunk = tl.reshape(decode_groups(codes, scales, cache.ROW, E4M3), [slot.shape[0], WIDTH])
+    else:
+        chunk = load_vectors(rope_start(row_ptr, cache.ROW), real, 0, 1, cache.ROW.rope, WIDTH)
+    return chunk
+
+
+@triton.jit
 def prefetch_rows(cache, head_ptr, slots_ptr, stride, first, stop, KEYS: tl.constexpr):
     """Start a tile's rows on their way to L2, on NVIDIA GPUs. Four threads share a row, and padding is clamped."""
     thread = tl.arange(0, 4 * KEYS)

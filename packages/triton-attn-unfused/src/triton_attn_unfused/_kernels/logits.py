@@ -71,6 +71,18 @@ def is_kept(mask):
 
 
 @triton.jit
+def biased(logits, first, column, position, slope, problem):
+    """Apply the cap and ALiBi to the keys `first + column`."""
+    if problem.softcap is not None:
+        logits = problem.softcap * _tanh(logits * (1 / problem.softcap))
+    if problem.alibi is not None:
+        # Small differences stay exact, however long the context.
+        distance = (position - first).to(tl.float32)[:, None] - column.to(tl.float32)[None, :]
+        logits -= slope[:, None] * tl.abs(distance)
+    return logits
+
+
+@triton.jit
 def masked(logits, first, row_ptr, row_exists, k_len, key_stride, RUN: tl.constexpr, HIDES_NAN: tl.constexpr = False):
     """Apply a boolean or additive mask. `row_ptr` has a pointer for each row, or one for all."""
     key = first + tl.arange(0, logits.shape[1])
@@ -141,12 +153,7 @@ def logits_of(products, first, column, rows, problem, CONFIG: tl.constexpr, RUN:
     logits = products
     if problem.scale is not None:
         logits *= problem.scale
-    if problem.softcap is not None:
-        logits = problem.softcap * _tanh(logits * (1 / problem.softcap))
-    if problem.alibi is not None:
-        # Small differences stay exact, however long the context.
-        distance = (rows.position - first).to(tl.float32)[:, None] - column.to(tl.float32)[None, :]
-        logits -= rows.slope[:, None] * tl.abs(distance)
+    logits = biased(logits, first, column, rows.position, rows.slope, problem)
     if problem.mask is not None:
         mask_ptr, stride = rows.mask_ptr, problem.mask.key_stride
         if not CONFIG.scans_mask or (first < rows.unmasked_start) | (first + KEYS > rows.unmasked_end):
@@ -159,6 +166,13 @@ def logits_of(products, first, column, rows, problem, CONFIG: tl.constexpr, RUN:
         if on_an_edge:
             logits = bounded(logits, first, column, rows.last_key, rows.k_len, problem.window, CONFIG.causal)
     return logits
+
+
+@triton.jit
+def softcap_slope(products, problem):
+    """The derivative of the cap. The compiler shares its `tanh` with `logits_of`."""
+    capped = _tanh(products * problem.scale * (1 / problem.softcap))
+    return 1 - capped * capped
 
 
 @triton.jit
@@ -181,3 +195,18 @@ def normaliser(row_max, row_sum, unit, sinks, head):
     if sinks is not None:
         denominator += tl.exp(tl.load(sinks.ptr + head * sinks.stride).to(tl.float32) - row_max * unit)
     return tl.where(row_sum == 0, 0.0, 1 / denominator)
+
+
+@triton.jit
+def store_stats(stats_ptr, row, exists, row_max, factor):
+    """Each row's maximum and `normaliser`, if wanted. In one log-sum-exp, a huge maximum would hide the other."""
+    if stats_ptr is not None:
+        tl.store(stats_ptr + 2 * row, row_max, mask=exists)
+        tl.store(stats_ptr + 2 * row + 1, factor, mask=exists)
+
+
+@triton.jit
+def load_stats(stats_ptr, row, exists):
+    """Those of a row that does not exist give it probabilities of zero."""
+    row_max = tl.load(stats_ptr + 2 * row, mask=exists, other=float("inf"))
+    return row_max, tl.load(stats_ptr + 2 * row + 1, mask=exists, other=0)

@@ -61,6 +61,9 @@ MIN_SPLIT_KEYS = 128
 DENSE_RESIDENT = 2  # programs on a multiprocessor that keep memory busy
 DENSE_MERGE_SPLITS = (16, 256)
 
+BACKWARD_TILES = (Tile(64, 32, 4, 2), Tile(32, 32, 4, 2), Tile(32, 16, 4, 1), Tile(16, 16, 4, 1))
+HOPPER_BACKWARD_TILES = {64: (Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)), 128: (Tile(128, 64, 8, 3), Tile(32, 64, 4, 3))}
+
 HOPPER_SCORES_TILE = Tile(128, 64, 8, 4)  # with no values to keep, there is room for it
 SCORES_WAVES, MAX_SCORES_SPLIT_KEYS = 8, 2048
 
@@ -122,6 +125,31 @@ def for_probs(tile: Tile, alignment: int) -> Tile:
 def key_mass_tile(q: torch.Tensor, mask_bytes: int) -> Tile:
     # Here it is the queries that are read ahead, which leaves no room for a tall tile.
     return _dense_tile(q, minimum(q.shape[1], 64), 0, mask_bytes)
+
+
+def gradient_blocks(q: torch.Tensor, v_dim: int) -> tuple[int, int]:
+    """`vector_blocks` for the backward pass, where a block is also what one program sums."""
+    limit = BLOCK_BYTES // q.element_size()
+    return dim_block(q.shape[3], limit), dim_block(v_dim, limit)
+
+
+def backward_tiles(tensors: Sequence[torch.Tensor], mask_bytes: int) -> tuple[Tile, Tile]:
+    """For the gradient of q, and for those of k and v, whose rows must divide the first's.
+
+    `tensors` are q, k, v and the output's gradient.
+    """
+    q, size = tensors[0], tensors[0].element_size()
+    blocks = gradient_blocks(q, tensors[2].shape[3])
+    if is_hopper(q.device) and size == 2 and max(blocks) <= 128 and swizzled_alike(tensors, blocks):
+        return HOPPER_BACKWARD_TILES[max(*blocks, 64)]
+
+    def bytes_needed(tile: Tile) -> int:
+        vectors = (tile.rows + tile.num_stages * tile.keys) * sum(blocks) * size
+        return vectors + tile.rows * tile.keys * (8 + tile.num_stages * mask_bytes)
+
+    fits_registers = size == 2 and max(blocks) <= 128 and not is_hopper(q.device)
+    tile = _first_that_fits(BACKWARD_TILES[0 if fits_registers else 1 :], bytes_needed, q.device)
+    return tile, tile._replace(rows=tile.keys, keys=tile.rows, num_warps=8 if sum(blocks) > 256 else 4)
 
 
 def dense_splits(programs: int, keys: int, device: torch.device) -> int | None:

@@ -101,7 +101,12 @@ def dot(left, right, total, PRECISION: tl.constexpr):
 
 
 @triton.jit
-def _chunk(vectors, first, DIM: tl.constexpr, BLOCK: tl.constexpr):
+def vectors_at(start_ptr, exists, stride, DIM: tl.constexpr, BLOCK: tl.constexpr):
+    return Vectors(start_ptr, exists, stride, load_vectors(start_ptr, exists, 0, stride, DIM, BLOCK))
+
+
+@triton.jit
+def chunk_of(vectors, first, DIM: tl.constexpr, BLOCK: tl.constexpr):
     if vectors.loaded is not None and DIM <= BLOCK:
         chunk = vectors.loaded
     else:
@@ -114,7 +119,16 @@ def dot_vectors(queries, keys, DIM: tl.constexpr, BLOCK: tl.constexpr, PRECISION
     """`q . k` for a tile, BLOCK elements at a time."""
     total = tl.zeros([queries.ptr.shape[0], keys.ptr.shape[0]], tl.float32)
     for first in range(0, DIM, BLOCK):
-        total = dot(_chunk(queries, first, DIM, BLOCK), tl.trans(_chunk(keys, first, DIM, BLOCK)), total, PRECISION)
+        total = dot(chunk_of(queries, first, DIM, BLOCK), tl.trans(chunk_of(keys, first, DIM, BLOCK)), total, PRECISION)
+    return total
+
+
+@triton.jit
+def row_products(left, right, DIM: tl.constexpr, BLOCK: tl.constexpr):
+    """The product of each vector with the one in the same row."""
+    total = tl.zeros(left.ptr.shape, tl.float32)
+    for first in range(0, DIM, BLOCK):
+        total += tl.sum(chunk_of(left, first, DIM, BLOCK).to(tl.float32) * chunk_of(right, first, DIM, BLOCK), 1)
     return total
 
 
@@ -136,3 +150,8 @@ def beyond(start, end):
     end = tl.maximum(end, start + 1)
     tl.assume(end > start)
     return end
+
+
+@triton.jit
+def has_nan(tile):
+    return tl.max((tile != tile).to(tl.int32)) > 0

@@ -54,8 +54,21 @@ def apply(function: Any, *arguments: Any) -> Any:
     return function.apply(*arguments)
 
 
-def savable(indices: torch.Tensor | None) -> torch.Tensor | None:
-    """Autograd saves no tensor that was made in inference mode."""
-    if indices is None or torch.compiler.is_compiling() or not indices.is_inference():
-        return indices
-    return indices.clone()
+def save(ctx: Any, *values: Any) -> None:
+    """Keep tensors and options for `restored`."""
+    ctx.save_for_backward(*[each if isinstance(each, torch.Tensor) else None for each in values])
+    ctx.options = [None if isinstance(each, torch.Tensor) else each for each in values]
+
+
+def restored(ctx: Any) -> list[Any]:
+    """What `save` was given, in order."""
+    return [option if tensor is None else tensor for tensor, option in zip(ctx.saved_tensors, ctx.options, strict=True)]
+
+
+def is_from_inference_mode(tensor: torch.Tensor) -> bool:
+    """Autograd saves no such tensor."""
+    return not torch.compiler.is_compiling() and tensor.is_inference()
+
+
+def savable(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return tensor.clone() if tensor is not None and is_from_inference_mode(tensor) else tensor

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from .._attention import attention, attention_op
-from .._formulas import distances
-from .._runtime.autograd import refuse_gradients
+from .._attention import attention
+from .._attention_ops import check_attention
 from .._runtime.checks import FLOAT_DTYPES, check_bool, check_int, check_tensor
 from .._runtime.compat import renaming
 from .._stages import scores, softmax, weighted_sum
@@ -30,14 +29,8 @@ def _chain_stages(
     scale: float | None,
     alibi: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    attention_op.declaration.check(q, k, v, mask, causal, None, None, alibi, None, None, batch_invariant=False)
-    refuse_gradients(alibi=alibi)
-    logits = scores(q, k, scale=scale)
-    if alibi is not None:
-        q_len, k_len = logits.shape[2:]
-        distance = distances(q_len, k_len, k_len - q_len, q.device)
-        logits.addcmul_(alibi.float()[:, None, None], distance.abs().float(), value=-1)
-    return weighted_sum(softmax(logits, mask=mask, causal=causal, dtype=v.dtype), v)
+    check_attention(q, k, v, mask, causal, None, None, alibi, None, None, False)
+    return weighted_sum(softmax(scores(q, k, scale=scale), mask=mask, causal=causal, alibi=alibi, dtype=v.dtype), v)
 
 
 @renaming(mask="input_mask")

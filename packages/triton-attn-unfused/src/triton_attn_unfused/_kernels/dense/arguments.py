@@ -30,6 +30,8 @@ class Problem(NamedTuple):
     scale: float | None
     unit: float
     softcap: float | None
+    dropout: float | None
+    seeds_ptr: Any
     window: Unspecialized
     offset: Unspecialized  # the position of the first query
     q_len: Unspecialized
@@ -55,7 +57,7 @@ class Config(NamedTuple):
     v_dim: int = 0
     v_block: int = 0
     v_tiles: int = 1  # programs that share a row's values
-    try_zero_max: bool = False  # see `row_stats`
+    try_zero_max: bool = False  # see `softmax_stats`
     first_keys: int = 0  # in a tile of a first pass, which has the room that values later take
     mask_run: int = 2
     probs_run: int = 2
@@ -78,6 +80,8 @@ class DenseCall:
     sinks: torch.Tensor | None
     v: torch.Tensor | None = None
     batch_invariant: bool = False  # then no choice that changes the arithmetic may follow the sizes
+    dropout: float | None = None
+    seeds: torch.Tensor | None = None
     offset: int | None = None  # the position of the first query, if the last is not level with the last key
 
     def __post_init__(self) -> None:
@@ -106,6 +110,8 @@ class DenseCall:
             mask=None if self.mask is None else score_matrix(self.mask, self.k_len),
             alibi=vector(self.alibi),
             sinks=vector(self.sinks),
+            dropout=self.dropout,
+            seeds_ptr=self.seeds,
             window=None if self.window is None else minimum(self.window, self.k_len),
             offset=self.k_len - self.q_len if self.offset is None else self.offset,
             q_len=self.q_len,

@@ -9,15 +9,15 @@ import triton
 import triton.language as tl
 
 from ..._runtime.device_functions import LOG2_E, rounded_to, wait_for_earlier_kernels
-from ..logits import normaliser
+from ..logits import load_stats, normaliser, store_stats
 from ..partials import ROW_MAX, ROW_SUM, merged
 from ..vectors import store_vectors, vector_pointers
-from .passes import online_softmax, row_stats, write_probs
+from .passes import online_softmax, softmax_stats, write_probs
 from .query_tile import load_query_tile, logit_rows, store_output
 
 
 @triton.jit
-def _own_split(start, end, splits, CONFIG: tl.constexpr):
+def own_split(start, end, splits, CONFIG: tl.constexpr):
     """This program's split, and its part of a range of keys."""
     split = tl.program_id(0) // CONFIG.v_tiles % splits
     size = tl.cdiv(end - start, splits * CONFIG.keys) * CONFIG.keys
@@ -25,13 +25,14 @@ def _own_split(start, end, splits, CONFIG: tl.constexpr):
 
 
 @triton.jit
-def attention_kernel(problem, out, CONFIG: tl.constexpr, OVERLAP: tl.constexpr):
+def attention_kernel(problem, out, stats_ptr, CONFIG: tl.constexpr, OVERLAP: tl.constexpr):
     wait_for_earlier_kernels(OVERLAP)
     tile = load_query_tile(problem, None, CONFIG)
     rows = logit_rows(problem, tile, CONFIG)
     row_max, row_sum, acc = online_softmax(rows.start, rows.end, problem, tile, rows, CONFIG)
-    acc *= normaliser(row_max, row_sum, problem.unit, problem.sinks, tile.head)[:, None]
-    store_output(out, acc, tile, CONFIG)
+    factor = normaliser(row_max, row_sum, problem.unit, problem.sinks, tile.head)
+    store_output(out, acc * factor[:, None], tile, CONFIG)
+    store_stats(stats_ptr, tile.row, tile.is_owned, row_max, factor)
 
 
 @triton.jit
@@ -39,19 +40,18 @@ def attention_probs_kernel(problem, out, probs_ptr, CONFIG: tl.constexpr, OVERLA
     wait_for_earlier_kernels(OVERLAP)
     tile = load_query_tile(problem, None, CONFIG)
     rows = logit_rows(problem, tile, CONFIG)
-    row_max, factor, max_is_zero = row_stats(problem, tile, rows, CONFIG)
+    row_max, factor, max_is_zero = softmax_stats(problem, tile, rows, CONFIG)
     acc = write_probs(rows.k_len * 0, rows.k_len, probs_ptr, problem, tile, rows, row_max, factor, max_is_zero, CONFIG)
     if out is not None:
         store_output(out, acc, tile, CONFIG)
 
 
 @triton.jit
-def row_stats_kernel(problem, stats_ptr, CONFIG: tl.constexpr, OVERLAP: tl.constexpr):
+def softmax_stats_kernel(problem, stats_ptr, CONFIG: tl.constexpr, OVERLAP: tl.constexpr):
     wait_for_earlier_kernels(OVERLAP)
     tile = load_query_tile(problem, None, CONFIG)
-    row_max, factor, _ = row_stats(problem, tile, logit_rows(problem, tile, CONFIG), CONFIG)
-    tl.store(stats_ptr + 2 * tile.row, row_max, mask=tile.exists)
-    tl.store(stats_ptr + 2 * tile.row + 1, factor, mask=tile.exists)
+    row_max, factor, _ = softmax_stats(problem, tile, logit_rows(problem, tile, CONFIG), CONFIG)
+    store_stats(stats_ptr, tile.row, tile.exists, row_max, factor)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -61,7 +61,7 @@ def attention_split_kernel(
     wait_for_earlier_kernels(OVERLAP)
     tile = load_query_tile(problem, splits, CONFIG)
     rows = logit_rows(problem, tile, CONFIG)
-    split, start, end = _own_split(rows.start, rows.end, splits, CONFIG)
+    split, start, end = own_split(rows.start, rows.end, splits, CONFIG)
     row_max, row_sum, acc = online_softmax(start, end, problem, tile, rows, CONFIG)
     partial_ptr = partials_ptr + (tile.row * splits + split) * WIDTH
     store_vectors(partial_ptr, acc, tile.exists, tile.first_column, 1, CONFIG.v_dim, CONFIG.v_block)
@@ -84,9 +84,7 @@ def attention_merge_kernel(
         column = first_column + tl.arange(0, TILE.columns).to(tl.int64)
         out_ptr = vector_pointers(out, batch, query.to(tl.int64), head) + column * out.dim_stride
         tl.store(out_ptr, rounded_to(acc * factor, out.ptr.dtype.element_ty), mask=column < V_DIM)
-    if stats_ptr is not None:
-        tl.store(stats_ptr + 2 * row, row_max, mask=first_column == 0)
-        tl.store(stats_ptr + 2 * row + 1, factor, mask=first_column == 0)
+    store_stats(stats_ptr, row, first_column == 0, row_max, factor)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -94,7 +92,6 @@ def probs_from_stats_kernel(problem, splits, stats_ptr, probs_ptr, CONFIG: tl.co
     wait_for_earlier_kernels(OVERLAP)
     tile = load_query_tile(problem, splits, CONFIG)
     rows = logit_rows(problem, tile, CONFIG)
-    row_max = tl.load(stats_ptr + 2 * tile.row, mask=tile.exists)
-    factor = tl.load(stats_ptr + 2 * tile.row + 1, mask=tile.exists)
-    _, low, high = _own_split(rows.k_len * 0, rows.k_len, splits, CONFIG)
+    row_max, factor = load_stats(stats_ptr, tile.row, tile.exists)
+    _, low, high = own_split(rows.k_len * 0, rows.k_len, splits, CONFIG)
     write_probs(low, high, probs_ptr, problem, tile, rows, row_max, factor, False, CONFIG)

@@ -7,13 +7,13 @@ import triton
 import triton.language as tl
 
 from ..._runtime.device_functions import aligned, runtime_range, wait_for_earlier_kernels
-from ..logits import LogitRows, logits_of, queries_that_see, weight_of
+from ..logits import LogitRows, load_stats, logits_of, queries_that_see, weight_of
 from ..matrices import row_pointers
 from ..vectors import Vectors, dot_vectors, head_pointer, load_vectors, vector_pointers
 
 
 @triton.jit
-def key_mass_kernel(problem, stats_ptr, mass_ptr, CONFIG: tl.constexpr, OVERLAP: tl.constexpr):
+def key_mass_kernel(problem, weights, stats_ptr, mass_ptr, CONFIG: tl.constexpr, OVERLAP: tl.constexpr):
     wait_for_earlier_kernels(OVERLAP)
     ROWS: tl.constexpr = CONFIG.rows
     KEYS: tl.constexpr = CONFIG.keys
@@ -37,8 +37,7 @@ def key_mass_kernel(problem, stats_ptr, mass_ptr, CONFIG: tl.constexpr, OVERLAP:
     for first_query in runtime_range(start, end, ROWS, num_stages=CONFIG.stages):
         query = (first_query + tl.arange(0, ROWS)).to(tl.int64)
         exists = query < q_len
-        row_max = tl.load(stats_ptr + 2 * query, mask=exists, other=float("inf"))
-        factor = tl.load(stats_ptr + 2 * query + 1, mask=exists, other=0)
+        row_max, factor = load_stats(stats_ptr, query, exists)
         mask_ptr, lowest = 0, first_query + problem.offset
         if problem.mask is not None:
             mask_ptr = row_pointers(problem.mask, batch, head, query, CONFIG.align)
@@ -50,5 +49,10 @@ def key_mass_kernel(problem, stats_ptr, mass_ptr, CONFIG: tl.constexpr, OVERLAP:
         queries = Vectors(q_ptr + query * problem.q.seq_stride, exists, problem.q.dim_stride, None)
         products = dot_vectors(queries, keys, CONFIG.dim, CONFIG.dim_block, CONFIG.precision)
         logits = logits_of(products, first, tl.arange(0, KEYS), rows, problem, CONFIG)
-        mass += weight_of(logits, row_max[:, None], problem.unit) * factor[:, None]
+        probs = weight_of(logits, row_max[:, None], problem.unit) * factor[:, None]
+        if weights is not None:
+            weight_ptr = weights.ptr + batch * weights.row_stride + query * weights.column_stride
+            weight = tl.load(weight_ptr, mask=exists, other=0).to(tl.float32)[:, None]
+            probs = tl.where(weight == 0, 0.0, probs * weight)
+        mass += probs
     tl.store(mass_ptr + head_index * k_len + key, tl.sum(mass, 0), mask=key < k_len)

@@ -7,7 +7,8 @@ from ..._runtime.device_functions import LOG2_E, runtime_range
 from ..._runtime.gpu import TRITON_RELEASE
 from ..logits import LOWEST_MAX, is_kept, logits_of, normaliser, softmax_step
 from ..matrices import key_order, key_tile, store_tile
-from ..vectors import Vectors, beyond, dot, dot_vectors, load_vectors
+from ..vectors import Vectors, beyond, dot, dot_vectors, has_nan, load_vectors
+from .dropout import times_survivor_scale, with_zeros_for_dropped
 
 # Weights that sum to within this range neither overflowed nor lost anything that counts.
 _LEAST_SUM, _GREATEST_SUM = tl.constexpr(2.0**-80), tl.constexpr(2.0**100)
@@ -15,7 +16,7 @@ _BEFORE_3_6 = tl.constexpr(TRITON_RELEASE < (3, 6))
 
 
 @triton.jit
-def _tile_of_logits(first, problem, tile, rows, KEYS: tl.constexpr, RUN: tl.constexpr, CONFIG: tl.constexpr):
+def tile_of_logits(first, problem, tile, rows, KEYS: tl.constexpr, RUN: tl.constexpr, CONFIG: tl.constexpr):
     key_ptr, exists = key_tile(tile.k_ptr, problem.k.seq_stride, first, rows.k_len, KEYS, RUN, CONFIG.whole_tiles)
     queries = Vectors(tile.q_ptr, tile.exists, problem.q.dim_stride, tile.q)
     keys = Vectors(key_ptr, exists, problem.k.dim_stride, None)
@@ -24,17 +25,22 @@ def _tile_of_logits(first, problem, tile, rows, KEYS: tl.constexpr, RUN: tl.cons
 
 
 @triton.jit
+def keys_that_are_not_padding(problem, batch, first, k_len, KEYS: tl.constexpr, RUN: tl.constexpr):
+    row_ptr = problem.mask.ptr + batch * problem.mask.batch_stride
+    mask_ptr, in_row = key_tile(row_ptr, problem.mask.key_stride, first, k_len, KEYS, RUN, False)
+    return in_row & is_kept(tl.load(mask_ptr, mask=in_row))
+
+
+@triton.jit
 def _tile_of_values(first, problem, tile, k_len, RUN: tl.constexpr, SKIPS_PADDING: tl.constexpr, CONFIG: tl.constexpr):
     value_ptr, exists = key_tile(tile.v_ptr, problem.v.seq_stride, first, k_len, CONFIG.keys, RUN, CONFIG.whole_tiles)
     if SKIPS_PADDING:
-        row_ptr = problem.mask.ptr + tile.batch * problem.mask.batch_stride
-        mask_ptr, in_row = key_tile(row_ptr, problem.mask.key_stride, first, k_len, CONFIG.keys, RUN, False)
-        exists = in_row & is_kept(tl.load(mask_ptr, mask=in_row))
+        exists = keys_that_are_not_padding(problem, tile.batch, first, k_len, CONFIG.keys, RUN)
     return load_vectors(value_ptr, exists, tile.first_column, problem.v.dim_stride, CONFIG.v_dim, CONFIG.v_block)
 
 
 @triton.jit
-def _by_thread(tile):
+def by_thread(tile):
     """Four threads share a row. Each keeps a sum of its own, so that a loop need not add across them."""
     return tile.reshape(tile.shape[0], tile.shape[1] // 8, 4, 2)
 
@@ -57,32 +63,30 @@ def _softmax_pass(
     STAGES: tl.constexpr = 1 if SKIPS_PADDING else CONFIG.stages
     for done in runtime_range(0, beyond(0, end - start), CONFIG.keys, num_stages=STAGES):
         first = start + done
-        logits = _tile_of_logits(first, problem, tile, rows, CONFIG.keys, CONFIG.mask_run, CONFIG)
+        logits = tile_of_logits(first, problem, tile, rows, CONFIG.keys, CONFIG.mask_run, CONFIG)
         row_max, weights, rescale = softmax_step(logits, row_max, problem.unit)
         per_thread = rescale[:, None]
         if _BEFORE_3_6:  # the same values, reshaped as the sums are, or they would pass through shared memory
-            per_thread = tl.max(tl.max(_by_thread(tl.broadcast_to(per_thread, CONFIG.rows, CONFIG.keys)), 3), 1)
-        added = _sum_by_halves(weights) if CONFIG.sums_in_order else tl.sum(tl.sum(_by_thread(weights), 3), 1)
+            per_thread = tl.max(tl.max(by_thread(tl.broadcast_to(per_thread, CONFIG.rows, CONFIG.keys)), 3), 1)
+        added = _sum_by_halves(weights) if CONFIG.sums_in_order else tl.sum(tl.sum(by_thread(weights), 3), 1)
         row_sums = row_sums * per_thread + added
         if WEIGH_VALUES and CONFIG.v_dim:
             values = _tile_of_values(first, problem, tile, rows.k_len, CONFIG.mask_run, SKIPS_PADDING, CONFIG)
+            weights = with_zeros_for_dropped(
+                weights, tile.seeds, first + key_order(CONFIG.keys, CONFIG.mask_run), problem
+            )
             acc = dot(weights, values, acc * rescale[:, None], CONFIG.precision)
     return row_max, tl.max(row_sums, 1) if CONFIG.sums_in_order else tl.sum(row_sums, 1), acc
-
-
-@triton.jit
-def _has_nan(acc):
-    """A weight of zero does not hide NaN. Skipping padded values costs a fifth more, so it is left to a second try."""
-    return tl.max((acc != acc).to(tl.int32)) > 0
 
 
 @triton.jit
 def online_softmax(start, end, problem, tile, rows, CONFIG: tl.constexpr):
     """Each row's largest logit, and against it the sum of its weights and their weighted sum of values."""
     row_max, row_sum, acc = _softmax_pass(start, end, problem, tile, rows, True, False, CONFIG)
-    if CONFIG.padding and CONFIG.v_dim > 0 and _has_nan(acc):
+    # A weight of zero does not hide NaN. Skipping padded values costs a fifth more, so it is left to a second try.
+    if CONFIG.padding and CONFIG.v_dim > 0 and has_nan(acc):
         row_max, row_sum, acc = _softmax_pass(start, end, problem, tile, rows, True, True, CONFIG)
-    return row_max, row_sum, acc
+    return row_max, row_sum, times_survivor_scale(acc, problem)
 
 
 @triton.jit
@@ -90,15 +94,15 @@ def _sum_against_zero(problem, tile, rows, CONFIG: tl.constexpr):
     """Each row's sum of weights against a maximum of zero, and whether that will do for all."""
     row_sums = tl.zeros([CONFIG.rows, 4], tl.float32)
     for done in runtime_range(0, beyond(0, rows.end - rows.start), CONFIG.first_keys, num_stages=CONFIG.stages):
-        logits = _tile_of_logits(rows.start + done, problem, tile, rows, CONFIG.first_keys, CONFIG.mask_run, CONFIG)
-        row_sums += tl.sum(tl.sum(_by_thread(tl.exp2(logits * (problem.unit * LOG2_E))), 3), 1)
+        logits = tile_of_logits(rows.start + done, problem, tile, rows, CONFIG.first_keys, CONFIG.mask_run, CONFIG)
+        row_sums += tl.sum(tl.sum(by_thread(tl.exp2(logits * (problem.unit * LOG2_E))), 3), 1)
     row_sum = tl.sum(row_sums, 1)
     in_range = (row_sum > _LEAST_SUM) & (row_sum < _GREATEST_SUM)
     return row_sum, tl.min(tl.where(tile.exists, in_range, True).to(tl.int32)) > 0
 
 
 @triton.jit
-def row_stats(problem, tile, rows, CONFIG: tl.constexpr):
+def softmax_stats(problem, tile, rows, CONFIG: tl.constexpr):
     """Each row's maximum and normaliser, and whether zero stands in for every maximum.
 
     Ordinary logits need no maximum to stay in range, and a pass without one is faster. So that is tried first.
@@ -130,28 +134,30 @@ def _probs_pass(
     STAGES: tl.constexpr = 1 if SKIPS_PADDING else CONFIG.stages
     for done in runtime_range(0, end - start, CONFIG.keys, num_stages=STAGES):
         first = tl.multiple_of(start + done, CONFIG.keys)
-        logits = _tile_of_logits(first, problem, tile, rows, CONFIG.keys, CONFIG.probs_run, CONFIG)
+        logits = tile_of_logits(first, problem, tile, rows, CONFIG.keys, CONFIG.probs_run, CONFIG)
         if not max_is_zero:
             logits -= row_max[:, None]
         if probs_ptr.dtype.element_ty == tl.float32:
             probs = tl.exp2(logits * (problem.unit * LOG2_E)) * factor[:, None]
         else:  # one instruction fewer, and exact enough
             probs = tl.exp2(logits * (problem.unit * LOG2_E) + log_factor)
+        probs = with_zeros_for_dropped(probs, tile.seeds, first + key_order(CONFIG.keys, CONFIG.probs_run), problem)
         if CONFIG.v_dim:
             values = _tile_of_values(first, problem, tile, rows.k_len, CONFIG.probs_run, SKIPS_PADDING, CONFIG)
             acc = dot(probs, values, acc, CONFIG.precision)
         if CONFIG.boost:
             probs *= 0.5**CONFIG.boost
+        probs = times_survivor_scale(probs, problem)
         store_tile(probs_ptr, offsets, tile.is_owned, first, rows.k_len, probs, CONFIG.probs_run, CONFIG.align)
-    return acc * 0.5**CONFIG.boost
+    return times_survivor_scale(acc * 0.5**CONFIG.boost, problem)
 
 
 @triton.jit
 def write_probs(low, high, probs_ptr, problem, tile, rows, row_max, factor, max_is_zero, CONFIG: tl.constexpr):
-    """Store the probabilities of keys `low:high`, given `row_stats`, and return their weighted sum of values."""
+    """Store the probabilities of keys `low:high`, given `softmax_stats`, and return their weighted sum of values."""
     start, end = tl.minimum(tl.maximum(rows.start, low), high), tl.minimum(tl.maximum(rows.end, low), high)
     acc = _probs_pass(start, end, probs_ptr, problem, tile, rows, row_max, factor, max_is_zero, False, CONFIG)
-    if CONFIG.padding and CONFIG.v_dim > 0 and _has_nan(acc):
+    if CONFIG.padding and CONFIG.v_dim > 0 and has_nan(acc):
         acc = _probs_pass(start, end, probs_ptr, problem, tile, rows, row_max, factor, max_is_zero, True, CONFIG)
     if problem.window is not None or CONFIG.scans_mask:
         _write_zeros(low, start, probs_ptr, tile, rows.k_len, CONFIG)

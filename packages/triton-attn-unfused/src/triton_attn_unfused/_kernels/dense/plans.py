@@ -1,13 +1,15 @@
-"""The launches and scratch behind `attention`, `attention_with_probs` and `key_mass`."""
+"""The launches and scratch behind `attention`, `attention_with_probs`, `key_mass` and `row_stats`."""
 
 from typing import Any
 
 import torch
 
-from ..._attention import attention_op, attention_with_probs_op, key_mass_op
-from ..._attention_backward import probabilities_op
+from ..._attention_ops import attention_op, attention_with_probs_op, attention_with_stats_op
+from ..._chunked_backward import probabilities_op
+from ..._runtime.device_functions import FreeWidthMatrix
 from ..._runtime.plan import Launch, Ref, scratch
 from ..._runtime.sizes import ceil_div
+from ..._summaries import key_mass_op, row_stats_op
 from ..partials import partial_width
 from ..precision import dot_precision
 from ..tiles import DENSE_MERGE_SPLITS, key_mass_tile, merge_tile
@@ -19,9 +21,10 @@ from .attention import (
     attention_probs_kernel,
     attention_split_kernel,
     probs_from_stats_kernel,
-    row_stats_kernel,
+    softmax_stats_kernel,
 )
 from .key_mass import key_mass_kernel
+from .row_stats import PARTIAL_WIDTH, Results, row_stats_kernel, row_stats_merge_kernel, row_stats_split_kernel
 from .warp_group_plan import warp_group_launch
 
 
@@ -30,7 +33,9 @@ def _new_stats(call: DenseCall) -> Ref:
     return scratch("stats", 2 * call.batch * call.heads * call.q_len, torch.float32)
 
 
-def _split_and_merge(call: DenseCall, splits: int, out: torch.Tensor | None, stats: Ref | None) -> list[Launch]:
+def _split_and_merge(
+    call: DenseCall, splits: int, out: torch.Tensor | None, stats: Ref | torch.Tensor | None
+) -> list[Launch]:
     rows, width = call.batch * call.heads * call.q_len, partial_width(call.v_dim)
     partials: dict[str, Any] = {
         "partials_ptr": scratch("partials", rows * splits * width, torch.float32),
@@ -66,13 +71,14 @@ def _plan_probs(call: DenseCall, out: torch.Tensor | None, probs: torch.Tensor) 
 
 
 @attention_op.plan
-def plan_attention(out: torch.Tensor, **inputs: Any) -> list[Launch]:
+@attention_with_stats_op.plan
+def plan_attention(out: torch.Tensor, stats: torch.Tensor | None = None, **inputs: Any) -> list[Launch]:
     call = DenseCall(**inputs)
-    if launch := warp_group_launch(call, out):
+    if launch := warp_group_launch(call, out, stats=stats):
         return [launch]
     if call.splits is None:
-        return [call.launch(attention_kernel, reads_values=True, out=heads_group(out))]
-    return _split_and_merge(call, call.splits, out, None)
+        return [call.launch(attention_kernel, reads_values=True, out=heads_group(out), stats_ptr=stats)]
+    return _split_and_merge(call, call.splits, out, stats)
 
 
 @attention_with_probs_op.plan
@@ -87,11 +93,11 @@ def plan_probabilities(probs: torch.Tensor, **inputs: Any) -> list[Launch]:
 
 
 @key_mass_op.plan
-def plan_key_mass(mass: torch.Tensor, **inputs: Any) -> list[Launch]:
+def plan_key_mass(mass: torch.Tensor, query_weights: torch.Tensor | None, **inputs: Any) -> list[Launch]:
     call = DenseCall(**inputs)
     stats, tile = _new_stats(call), key_mass_tile(call.q, 0 if call.mask is None else call.mask.element_size())
     if call.splits is None:
-        find_stats = [call.launch(row_stats_kernel, reads_values=False, finds_stats_first=True, stats_ptr=stats)]
+        find_stats = [call.launch(softmax_stats_kernel, reads_values=False, finds_stats_first=True, stats_ptr=stats)]
     else:
         find_stats = _split_and_merge(call, call.splits, None, stats)
     config = Config(
@@ -111,9 +117,33 @@ def plan_key_mass(mass: torch.Tensor, **inputs: Any) -> list[Launch]:
         key_mass_kernel,
         call.batch * call.heads * ceil_div(call.k_len, tile.keys),
         problem=call.problem,
+        weights=None if query_weights is None else FreeWidthMatrix(query_weights, *query_weights.stride()),
         stats_ptr=stats,
         mass_ptr=mass,
         CONFIG=config,
         **tile.compiler_options(),
     )
     return [*find_stats, add_up]
+
+
+@row_stats_op.plan
+def plan_row_stats(lse: torch.Tensor, entropy: torch.Tensor, max_logit: torch.Tensor, **inputs: Any) -> list[Launch]:
+    call, results = DenseCall(**inputs), Results(lse, entropy, max_logit)
+    if call.splits is None:
+        return [call.launch(row_stats_kernel, reads_values=False, results=results)]
+    partials: dict[str, Any] = {
+        "partials_ptr": scratch("partials", lse.numel() * call.splits * PARTIAL_WIDTH.value, torch.float32),
+        "splits": call.splits,
+    }
+    merge = Launch(
+        row_stats_merge_kernel,
+        lse.numel(),
+        sinks=call.problem.sinks,
+        unit=call.problem.unit,
+        q_len=call.q_len,
+        heads=call.heads,
+        results=results,
+        MAX_SPLITS=DENSE_MERGE_SPLITS[-1],
+        **partials,
+    )
+    return [call.launch(row_stats_split_kernel, reads_values=False, **partials), merge]

@@ -9,17 +9,20 @@ from ..._runtime.device_functions import aligned
 from ..logits import LogitRows, unpadded_keys, visible_keys
 from ..matrices import row_pointers
 from ..vectors import head_pointer, load_vectors, rows_from, store_vectors, tile_start, vector_pointers
+from .dropout import load_seeds
 
 
 class QueryTile(NamedTuple):
     batch: Any
+    kv_head: Any
     first_row: Any
     first_column: Any  # of the values
-    head: Any  # this and the next five have an entry for each row
+    head: Any  # this and the next six have an entry for each row
     query: Any
     row: Any  # among all of the call's
     exists: Any
     is_owned: Any  # of the programs that share wide values, the first writes everything else
+    seeds: Any
     q_ptr: Any
     q: Any
     k_ptr: Any
@@ -33,19 +36,27 @@ def load_query_tile(problem, splits, CONFIG: tl.constexpr):
     if splits is not None:
         tile //= splits
     batch, kv_head, first_row = tile_start(tile, problem.q_len, problem.kv_heads, CONFIG.group, CONFIG.rows)
+    return query_tile(problem, batch, kv_head, first_row, first_column, CONFIG)
+
+
+@triton.jit
+def query_tile(problem, batch, kv_head, first_row, first_column, CONFIG: tl.constexpr):
     head, query = rows_from(first_row, kv_head, CONFIG.group, CONFIG.rows)
     row, exists = (batch * problem.kv_heads * CONFIG.group + head) * problem.q_len + query, query < problem.q_len
-    is_owned = tl.where(first_column == 0, exists, False)
+    is_owned, seeds = tl.where(first_column == 0, exists, False), load_seeds(problem, row, exists)
     q_ptr = vector_pointers(problem.q, batch, query, head)
     q = load_vectors(q_ptr, exists, 0, problem.q.dim_stride, CONFIG.dim, CONFIG.dim_block)
     k_ptr, v_ptr = head_pointer(problem.k, batch, kv_head), 0
     if CONFIG.v_dim:
         v_ptr = head_pointer(problem.v, batch, kv_head)
-    return QueryTile(batch, first_row, first_column, head, query, row, exists, is_owned, q_ptr, q, k_ptr, v_ptr)
+    return QueryTile(
+        batch, kv_head, first_row, first_column, head, query, row, exists, is_owned, seeds, q_ptr, q, k_ptr, v_ptr
+    )
 
 
 @triton.jit
-def logit_rows(problem, tile, CONFIG: tl.constexpr):
+def logit_rows(problem, tile, CONFIG: tl.constexpr, SAME_KEYS: tl.constexpr = False):
+    """With SAME_KEYS a loop takes many tiles to one tile of keys, and so need read a padding mask only once."""
     k_len = aligned(problem.k_len, CONFIG.align)
     lowest = (tile.first_row // CONFIG.group).to(tl.int32) + problem.offset
     highest = ((tile.first_row + CONFIG.rows - 1) // CONFIG.group).to(tl.int32) + problem.offset
@@ -60,6 +71,9 @@ def logit_rows(problem, tile, CONFIG: tl.constexpr):
             mask_ptr, problem.mask.key_stride, start, end, k_len, CONFIG.first_keys
         )
         mask_ptr, mask_exists = mask_ptr + tl.zeros([1], tl.int32), tl.full([1], 1, tl.int1)
+    elif CONFIG.padding and SAME_KEYS:
+        mask_ptr = problem.mask.ptr + tile.batch * problem.mask.batch_stride + tl.zeros([1], tl.int32)
+        mask_exists = tl.full([1], 1, tl.int1)
     elif problem.mask is not None:
         mask_ptr = row_pointers(problem.mask, tile.batch, tile.head, tile.query, CONFIG.align)
     return LogitRows(

@@ -23,10 +23,13 @@ def _tma_can_read(tensor: torch.Tensor) -> Any:
     return reduce(and_, steps, (tensor.data_ptr() % 16 == 0) & (tensor.stride(3) == 1))
 
 
-def warp_group_launch(call: DenseCall, out: torch.Tensor, probs: torch.Tensor | None = None) -> Launch | None:
+def warp_group_launch(
+    call: DenseCall, out: torch.Tensor, probs: torch.Tensor | None = None, stats: torch.Tensor | None = None
+) -> Launch | None:
     """None if the portable kernel is to take the call."""
     q, k, v = call.q, call.k, call.v
-    if v is None or call.mask is not None or call.batch_invariant or not tiles.suits_warp_groups(q, call.v_dim):
+    is_plain = call.mask is None and call.dropout is None and not call.batch_invariant
+    if v is None or not is_plain or not tiles.suits_warp_groups(q, call.v_dim):
         return None
     tasks = call.batch * call.heads * ceil_div(call.q_len, tiles.WARP_GROUPS * tiles.GROUP_ROWS)
     gains = tiles.dense_call_gains(q, call.k_len, call.causal, writes_probs=probs is not None)
@@ -41,13 +44,15 @@ def warp_group_launch(call: DenseCall, out: torch.Tensor, probs: torch.Tensor | 
     boost = call.boost(writes_probs=probs is not None)
     config = tiles.warp_group_config(q.shape[3], call.v_dim, call.group, call.causal, call.k_len, boost)
     programs, paired = tiles.dense_programs(tasks, call.causal, q.device)
-    descriptors = {
+    tensors: dict[str, Any] = {
         "q": descriptor(q, _BY_HEAD, tiles.GROUP_ROWS, config.dim_block),
         "k": descriptor(k, _BY_HEAD, config.keys, config.dim_block),
         "v": descriptor(v, _BY_HEAD, config.keys, config.v_block),
     }
-    if probs is not None:
-        descriptors["probs"] = descriptor(probs, (0, 1, 2, 3), tiles.GROUP_ROWS, config.keys)
+    if probs is None:
+        tensors["stats_ptr"] = stats
+    else:
+        tensors["probs"] = descriptor(probs, (0, 1, 2, 3), tiles.GROUP_ROWS, config.keys)
     return Launch(
         hopper_attention_kernel if probs is None else hopper_attention_probs_kernel,
         programs,
@@ -56,6 +61,6 @@ def warp_group_launch(call: DenseCall, out: torch.Tensor, probs: torch.Tensor | 
         paired=paired,
         out=heads_group(out),
         CONFIG=config,
-        **descriptors,
+        **tensors,
         **tiles.COMPILER_OPTIONS,
     )

@@ -85,7 +85,7 @@ class Rows(NamedTuple):
 
 
 @triton.jit
-def _own_rows(problem, CONFIG: tl.constexpr):
+def own_rows(problem, CONFIG: tl.constexpr):
     # Programs that read the same rows of the cache are neighbours, so that L2 serves all but the first.
     ROW_TILES: tl.constexpr = (CONFIG.group + CONFIG.rows - 1) // CONFIG.rows
     member, rest = tl.program_id(0) % ROW_TILES * CONFIG.rows + tl.arange(0, CONFIG.rows), tl.program_id(0) // ROW_TILES
@@ -205,7 +205,7 @@ def _online_softmax(problem, rows, probs_ptr, partial_ptr, CONFIG: tl.constexpr)
 @triton.jit
 def _attend_to_split(problem, partials_ptr, width, probs_ptr, CONFIG: tl.constexpr):
     CHUNKS: tl.constexpr = len(CONFIG.v_widths)
-    rows = _own_rows(problem, CONFIG)
+    rows = own_rows(problem, CONFIG)
     partial_ptr = partials_ptr + (rows.row * problem.splits + rows.split) * aligned(width, WIDTH_STEP)
     sums = _online_softmax(problem, rows, probs_ptr, partial_ptr, CONFIG)
     for i in tl.static_range(CHUNKS):
@@ -220,7 +220,7 @@ def _attend_to_split(problem, partials_ptr, width, probs_ptr, CONFIG: tl.constex
 def sparse_attention_kernel(problem, out, statistics, CONFIG: tl.constexpr, OVERLAP: tl.constexpr):
     wait_for_earlier_kernels(OVERLAP)
     CHUNKS: tl.constexpr = len(CONFIG.v_widths)
-    rows = _own_rows(problem, CONFIG)
+    rows = own_rows(problem, CONFIG)
     sink, sums = load_sinks(problem.sinks, rows.head, rows.exists), _online_softmax(problem, rows, None, None, CONFIG)
     row_max, row_sum = sums[CHUNKS], tl.sum(sums[CHUNKS + 1], 1)
     normalizer = normalizer_of(row_max, row_sum, problem.sinks, sink)[:, None]

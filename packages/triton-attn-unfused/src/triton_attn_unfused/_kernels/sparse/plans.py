@@ -1,4 +1,4 @@
-"""The launches and scratch behind `sparse_attention`, `sparse_attention_with_probs` and FlashMLA's drop-ins."""
+"""The launches and scratch behind sparse attention, its backward pass and FlashMLA's drop-ins."""
 
 import math
 from dataclasses import dataclass
@@ -9,10 +9,10 @@ import torch
 from ..._checks import scale_or_default
 from ..._flash_mla import check_mla_sources, flash_mla_op
 from ..._runtime.device_fp8 import fp8_format
-from ..._runtime.device_functions import indices_group, vector
-from ..._runtime.plan import Launch, scratch
+from ..._runtime.device_functions import indices_group, matrix, vector
+from ..._runtime.plan import Fill, Launch, Step, pointer, scratch
 from ..._runtime.sizes import ceil_div, maximum
-from ..._sparse import sparse_attention_op, sparse_attention_with_probs_op
+from ..._sparse_ops import sparse_attention_op, sparse_attention_with_probs_op, sparse_gradients_op
 from ..._sparse_sources import Source, check_sources
 from ..cache_rows import row_cache, values_lie_in_keys
 from ..cache_tiles import Tiling, key_and_value_widths, tiling_for
@@ -31,10 +31,12 @@ from .attention import (
     sparse_split_kernel,
     sparse_split_probs_kernel,
 )
+from .backward import BackwardConfig, CacheGradients, sparse_gradients_kernel
 from .merge import Partials, sparse_merge_kernel, sparse_merge_probs_kernel
 from .slots import Selection
 from .tiles import (
     MERGE_SPLITS,
+    backward_tile,
     hopper_heads,
     hopper_programs,
     split_size,
@@ -58,6 +60,22 @@ def _source_group(source: Source, start: int) -> SourceGroup:
         queries_per_count=source.queries_per_count,
     )
     return SourceGroup(row_cache(source.keys), row_cache(source.values), selection, _values_lie_in_keys(source))
+
+
+def _problem(
+    q: torch.Tensor, groups: list[SourceGroup], scale: float | None, sinks: torch.Tensor | None, kv_heads: int,
+    splits: int, split_keys: int,
+) -> Problem:  # fmt: skip
+    return Problem(
+        q=QueryHeads(q, *q.stride()),
+        sources=Sources(groups[0], groups[1] if len(groups) > 1 else None, len(groups)),
+        sinks=vector(sinks),
+        scale=scale_or_default(scale, q.shape[2]),
+        k=sum(group.slots.k for group in groups),
+        kv_heads=kv_heads,
+        splits=splits,
+        split_keys=split_keys,
+    )
 
 
 def _portable_config(q: torch.Tensor, sources: tuple[Source, ...], tiling: Tiling, group: int) -> Config:
@@ -90,7 +108,7 @@ class SparseCall:
     statistics: Statistics | None = None
 
     def __post_init__(self) -> None:
-        q, sources, (queries, heads, dim) = self.q, self.sources, self.q.shape
+        q, sources, (queries, heads, _) = self.q, self.sources, self.q.shape
         kv_heads, tiled_for = sources[0].keys.kv_heads, LARGE_BATCH if self.batch_invariant else queries
         group = group_size(heads, kv_heads)
         self.on_hopper = (
@@ -113,15 +131,8 @@ class SparseCall:
             run += ceil_div(source.slots.shape[-1], self.tile.keys) * self.tile.keys
         self.tasks = queries * kv_heads * ceil_div(group, self.tile.rows)  # in each split
         split_keys = split_size(LARGE_BATCH if self.batch_invariant else self.tasks, run, self.tile, resident, q.device)
-        self.problem = Problem(
-            q=QueryHeads(q, *q.stride()),
-            sources=Sources(groups[0], groups[1] if len(groups) > 1 else None, len(groups)),
-            sinks=vector(self.sinks),
-            scale=scale_or_default(self.scale, dim),
-            k=sum(source.slots.shape[-1] for source in sources),
-            kv_heads=kv_heads,
-            splits=maximum(ceil_div(run, split_keys), 1),
-            split_keys=split_keys,
+        self.problem = _problem(
+            q, groups, self.scale, self.sinks, kv_heads, maximum(ceil_div(run, split_keys), 1), split_keys
         )
         self.output = QueryHeads(self.out, *self.out.stride())
 
@@ -209,3 +220,42 @@ def plan_sparse_attention_with_probs(
         call.attend(sparse_split_probs_kernel, partials_ptr=partials.ptr, width=partials.width, probs_ptr=probs),
         call.merge(sparse_merge_probs_kernel, partials, probs_ptr=probs, KEYS=keys, **columns),
     ]
+
+
+@sparse_gradients_op.plan
+def plan_sparse_gradients(
+    out_grad: torch.Tensor, lse_grad: torch.Tensor, output: torch.Tensor, lse: torch.Tensor, for_k: bool, for_v: bool,
+    for_extra: bool, q: torch.Tensor, scale: float | None, sinks: torch.Tensor | None, batch_invariant: bool,
+    q_grad: torch.Tensor, k_grad: torch.Tensor, v_grad: torch.Tensor, extra_grad: torch.Tensor,
+    sink_terms: torch.Tensor, **source_arguments: Any,
+) -> list[Step]:  # fmt: skip
+    sources, (queries, heads, dim) = check_sources(q, **source_arguments), q.shape
+    kv_heads, group = sources[0].keys.kv_heads, group_size(heads, sources[0].keys.kv_heads)
+    tile, chunk = backward_tile(q, out_grad, [each for source in sources for each in source[:2]], group)
+    launch = Launch(
+        sparse_gradients_kernel,
+        queries * kv_heads * ceil_div(group, tile.rows),
+        problem=_problem(q, [_source_group(source, 0) for source in sources], scale, sinks, kv_heads, 1, 0),
+        out=QueryHeads(output, *output.stride()),
+        out_grad=QueryHeads(out_grad, *out_grad.stride()),
+        lse=matrix(lse),
+        lse_grad=matrix(lse_grad),
+        q_grad_ptr=q_grad,
+        cache_grads=(
+            CacheGradients(k_grad if for_k else None, v_grad if for_v else None, False),
+            CacheGradients(extra_grad if for_extra else None, None, True),
+        ),
+        sink_terms_ptr=sink_terms,
+        CONFIG=BackwardConfig(
+            group=group,
+            rows=tile.rows,
+            keys=tile.keys,
+            dim=dim,
+            v_dim=output.shape[2],
+            chunk=chunk,
+            e4m3=fp8_format(torch.float8_e4m3fn, q.device),
+            precision=dot_precision(q, on_tensor_cores=False),
+        ),
+        **tile.compiler_options(),
+    )
+    return [*(Fill(pointer(each), 0) for each in (q_grad, k_grad, v_grad, extra_grad)), launch]

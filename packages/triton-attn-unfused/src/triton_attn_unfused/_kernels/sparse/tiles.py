@@ -1,16 +1,21 @@
 """Sparse attention's splits, and the tiles of its kernel for Hopper. They were measured on an H200."""
 
+import math
+from collections.abc import Sequence
+
 import torch
 
+from ..._caches import Stored
 from ..._runtime.gpu import MIN_DOT, multiprocessors
 from ..._runtime.sizes import ceil_div, maximum, minimum, where
-from ..cache_tiles import FEW_PROGRAMS
-from ..tiles import Tile
+from ..cache_tiles import CHUNK, FEW_PROGRAMS, ROW_FORMAT_CHUNK
+from ..tiles import Tile, is_hopper, swizzled_alike
 
 MERGE_SPLITS = (4, 16, 64)
 # On Hopper, a program that takes several tasks loads the next while it ends the last, which saves 3% on an H200.
 # It takes a fixed share, so the tasks must be enough for long and short ones to even out.
 PERSISTENT_WAVES = 8
+HOPPER_BACKWARD_TILE, BACKWARD_TILE = Tile(64, 128, 4, 3), Tile(32, 32, 4, 2)
 
 
 def hopper_heads(queries: int, kv_heads: int, group: int) -> int:
@@ -27,3 +32,14 @@ def split_size(tasks: int, k: int, tile: Tile, resident: int, device: torch.devi
     """How many of a query's slots one program takes, so that the GPU is full."""
     most_splits = minimum(maximum(resident * multiprocessors(device) // maximum(tasks, 1), 1), MERGE_SPLITS[-1])
     return maximum(ceil_div(k, most_splits * tile.keys), 1) * tile.keys
+
+
+def backward_tile(q: torch.Tensor, out_grad: torch.Tensor, stored: Sequence[Stored], group: int) -> tuple[Tile, int]:
+    """A tile, and the width of a chunk. `stored` lists each source's keys and values."""
+    if quantized := [each.row.quantized for each in stored if each.row]:
+        return BACKWARD_TILE, math.gcd(ROW_FORMAT_CHUNK, *quantized)
+    tensors = [q, out_grad, *(each.cache for each in stored)]
+    is_16_bit = all(each.element_size() == 2 for each in tensors)
+    if is_hopper(q.device) and is_16_bit and group > 32 and swizzled_alike(tensors, [CHUNK]):
+        return HOPPER_BACKWARD_TILE, CHUNK
+    return BACKWARD_TILE._replace(rows=32 if group > MIN_DOT else MIN_DOT), CHUNK

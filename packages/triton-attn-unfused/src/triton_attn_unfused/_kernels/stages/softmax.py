@@ -1,4 +1,4 @@
-"""`out = exp(logits - row_max) / row_sum` along the keys, where the logits are the masked scores, and its gradient."""
+"""`out = exp(logits - row_max) / row_sum` along the keys, and its gradient."""
 
 from typing import Any, NamedTuple
 
@@ -6,14 +6,14 @@ import torch
 import triton
 import triton.language as tl
 
-from ..._runtime.device_functions import aligned, rounded_to, runtime_range, wait_for_earlier_kernels
+from ..._runtime.device_functions import Vector, aligned, rounded_to, runtime_range, vector, wait_for_earlier_kernels
 from ..._runtime.plan import Launch, Unspecialized
-from ..._runtime.sizes import ceil_div
+from ..._runtime.sizes import ceil_div, minimum
 from ..._stages import softmax_gradient_op, softmax_op
-from ..logits import bounded, masked
-from ..matrices import row_alignment, row_pointers, score_matrix
+from ..logits import biased, bounded, logit_options, masked, normaliser
+from ..matrices import ScoreMatrix, row_alignment, row_pointers, score_matrix
 from ..tiles import softmax_tile
-from ..vectors import finite_or_zero, reciprocal_or_one, rows_from, tile_start
+from ..vectors import finite_or_zero, rows_from, tile_start
 
 
 class Output(NamedTuple):
@@ -23,6 +23,14 @@ class Output(NamedTuple):
     heads: Unspecialized
     q_len: Unspecialized
     k_len: Unspecialized
+
+
+class Options(NamedTuple):
+    mask: ScoreMatrix | None
+    alibi: Vector | None
+    sinks: Vector | None
+    softcap: float | None
+    window: Unspecialized
 
 
 class Config(NamedTuple):
@@ -67,36 +75,42 @@ def _store(tile, rows, first):
 
 
 @triton.jit
-def _load_logits(scores, mask, rows, position, first, CAUSAL: tl.constexpr, CONFIG: tl.constexpr):
+def _load_logits(scores, options, rows, position, first, CAUSAL: tl.constexpr, CONFIG: tl.constexpr):
     scores_ptr = row_pointers(scores, rows.batch, rows.head, rows.query, CONFIG.align)
-    logits = _load(scores_ptr, scores.key_stride, rows, first, CONFIG.keys)
-    if mask is not None:
-        mask_ptr = row_pointers(mask, rows.batch, rows.head, rows.query, CONFIG.align)
-        logits = masked(logits, first, mask_ptr, rows.exists, rows.k_len, mask.key_stride, 2)
-    return bounded(logits, first, tl.arange(0, CONFIG.keys), position, rows.k_len, None, CAUSAL)
+    column, slope = tl.arange(0, CONFIG.keys), 0
+    if options.alibi is not None:
+        slope = tl.load(options.alibi.ptr + rows.head * options.alibi.stride).to(tl.float32)
+    logits = biased(
+        _load(scores_ptr, scores.key_stride, rows, first, CONFIG.keys), first, column, position, slope, options
+    )
+    if options.mask is not None:
+        mask_ptr = row_pointers(options.mask, rows.batch, rows.head, rows.query, CONFIG.align)
+        logits = masked(logits, first, mask_ptr, rows.exists, rows.k_len, options.mask.key_stride, 2)
+    return bounded(logits, first, column, position, rows.k_len, options.window, CAUSAL)
 
 
 @triton.jit
-def softmax_kernel(scores, mask, out, CAUSAL: tl.constexpr, CONFIG: tl.constexpr, OVERLAP: tl.constexpr):
+def softmax_kernel(scores, options, out, CAUSAL: tl.constexpr, CONFIG: tl.constexpr, OVERLAP: tl.constexpr):
     wait_for_earlier_kernels(OVERLAP)
     rows = _own_rows(out, CONFIG)
     position = rows.query.to(tl.int32) + (rows.k_len - out.q_len)
     if CONFIG.one_pass:
-        logits = _load_logits(scores, mask, rows, position, 0, CAUSAL, CONFIG)
-        weights = tl.exp(logits - finite_or_zero(tl.max(logits, 1))[:, None])
-        _store(weights * reciprocal_or_one(tl.sum(weights, 1))[:, None], rows, 0)
+        logits = _load_logits(scores, options, rows, position, 0, CAUSAL, CONFIG)
+        shift = finite_or_zero(tl.max(logits, 1))
+        weights = tl.exp(logits - shift[:, None])
+        _store(weights * normaliser(shift, tl.sum(weights, 1), 1.0, options.sinks, rows.head)[:, None], rows, 0)
     else:
         row_max, row_sum = tl.full([CONFIG.rows], float("-inf"), tl.float32), tl.zeros([CONFIG.rows], tl.float32)
         for first in runtime_range(0, rows.k_len, CONFIG.keys):
-            logits = _load_logits(scores, mask, rows, position, first, CAUSAL, CONFIG)
+            logits = _load_logits(scores, options, rows, position, first, CAUSAL, CONFIG)
             new_max = tl.maximum(row_max, tl.max(logits, 1))
             shift = finite_or_zero(new_max)
             row_sum = row_sum * tl.exp(row_max - shift) + tl.sum(tl.exp(logits - shift[:, None]), 1)
             row_max = new_max
+        factor = normaliser(row_max, row_sum, 1.0, options.sinks, rows.head)
         for first in runtime_range(0, rows.k_len, CONFIG.keys):
-            logits = _load_logits(scores, mask, rows, position, first, CAUSAL, CONFIG)
-            weights = tl.exp(logits - finite_or_zero(row_max)[:, None])
-            _store(weights * reciprocal_or_one(row_sum)[:, None], rows, first)
+            logits = _load_logits(scores, options, rows, position, first, CAUSAL, CONFIG)
+            _store(tl.exp(logits - finite_or_zero(row_max)[:, None]) * factor[:, None], rows, first)
 
 
 @triton.jit
@@ -125,30 +139,42 @@ def softmax_gradient_kernel(probs, grad, out, CONFIG: tl.constexpr, OVERLAP: tl.
 
 
 def _launch_over_rows(
-    kernel: Any, out: torch.Tensor, matrices: dict[str, torch.Tensor | None], **constants: Any
+    kernel: Any, out: torch.Tensor, matrices: list[ScoreMatrix | None], **arguments: Any
 ) -> list[Launch]:
+    """`matrices` are those among the arguments."""
     batch, heads, q_len, k_len = out.shape
     if not k_len:
         return []
-    groups = {name: None if each is None else score_matrix(each, k_len) for name, each in matrices.items()}
     tile, one_pass = softmax_tile(k_len)
     launch = Launch(
         kernel,
         batch * heads * ceil_div(q_len, tile.rows),
         out=Output(out, heads, q_len, k_len),
-        CONFIG=Config(tile.rows, tile.keys, one_pass, row_alignment(k_len, list(groups.values()))),
-        **groups,
-        **constants,
+        CONFIG=Config(tile.rows, tile.keys, one_pass, row_alignment(k_len, matrices)),
+        **arguments,
         **tile.compiler_options(),
     )
     return [launch]
 
 
 @softmax_op.plan
-def plan_softmax(scores: torch.Tensor, mask: torch.Tensor | None, causal: bool, out: torch.Tensor) -> list[Launch]:
-    return _launch_over_rows(softmax_kernel, out, {"scores": scores, "mask": mask}, CAUSAL=causal)
+def plan_softmax(
+    scores: torch.Tensor, mask: torch.Tensor | None, causal: bool, window: int | None, alibi: torch.Tensor | None,
+    softcap: float | None, sinks: torch.Tensor | None, out: torch.Tensor,
+) -> list[Launch]:  # fmt: skip
+    k_len = out.shape[3]
+    options = Options(
+        mask=None if mask is None else score_matrix(mask, k_len),
+        alibi=vector(alibi),
+        sinks=vector(sinks),
+        softcap=logit_options(1, 1.0, alibi, softcap)["softcap"],
+        window=None if window is None else minimum(window, k_len),
+    )
+    matrix = score_matrix(scores, k_len)
+    return _launch_over_rows(softmax_kernel, out, [matrix, options.mask], scores=matrix, options=options, CAUSAL=causal)
 
 
 @softmax_gradient_op.plan
 def plan_softmax_gradient(probs: torch.Tensor, grad: torch.Tensor, out: torch.Tensor) -> list[Launch]:
-    return _launch_over_rows(softmax_gradient_kernel, out, {"probs": probs, "grad": grad})
+    matrices = {"probs": score_matrix(probs, out.shape[3]), "grad": score_matrix(grad, out.shape[3])}
+    return _launch_over_rows(softmax_gradient_kernel, out, [*matrices.values()], **matrices)

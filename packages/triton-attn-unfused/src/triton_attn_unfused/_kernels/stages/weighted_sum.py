@@ -16,6 +16,7 @@ from ..tiles import weighted_sum_tile
 from ..vectors import (
     dot,
     group_size,
+    has_nan,
     head_pointer,
     heads_group,
     load_vectors,
@@ -53,6 +54,26 @@ def _dot_in_parts(probs, values, total):
     return total + product * (exponent << 23).to(tl.float32, bitcast=True)
 
 
+@triton.jit
+def _sum(probs_ptr, key_step, row_exists, v, v_ptr, first_column, k_len, ROUGHLY: tl.constexpr, CONFIG: tl.constexpr):
+    acc = tl.zeros([CONFIG.rows, CONFIG.v_block], tl.float32)
+    for first in runtime_range(0, k_len, CONFIG.keys, num_stages=1 if ROUGHLY else None):
+        key = first + tl.arange(0, CONFIG.keys)
+        pointers = probs_ptr[:, None] + key.to(tl.int64)[None, :] * key_step
+        weights = tl.load(pointers, mask=row_exists[:, None] & (key < k_len)[None, :], other=0.0)
+        value_ptr = v_ptr + key.to(tl.int64) * v.seq_stride
+        values = load_vectors(value_ptr, key < k_len, first_column, v.dim_stride, CONFIG.v_dim, CONFIG.v_block)
+        if ROUGHLY:  # bfloat16 has the range of float32
+            acc = dot(weights, values.to(tl.float32).to(tl.bfloat16), acc, CONFIG.precision)
+        elif weights.dtype == values.dtype:
+            acc = dot(weights, values, acc, CONFIG.precision)
+        elif weights.dtype == tl.float32:
+            acc = _dot_in_parts(weights, values, acc)
+        else:
+            acc = dot(weights, values.to(tl.float32), acc, CONFIG.precision)
+    return acc
+
+
 @triton.jit(do_not_specialize=["q_len", "k_len", "kv_heads"])
 def weighted_sum_kernel(probs, v, out, q_len, k_len, kv_heads, CONFIG: tl.constexpr, OVERLAP: tl.constexpr):
     wait_for_earlier_kernels(OVERLAP)
@@ -69,19 +90,12 @@ def weighted_sum_kernel(probs, v, out, q_len, k_len, kv_heads, CONFIG: tl.conste
     probs_ptr += query * query_step
     v_ptr = head_pointer(v, batch, kv_head)
 
-    acc = tl.zeros([CONFIG.rows, CONFIG.v_block], tl.float32)
-    for first in runtime_range(0, k_len, CONFIG.keys):
-        key = first + tl.arange(0, CONFIG.keys)
-        pointers = probs_ptr[:, None] + key.to(tl.int64)[None, :] * key_step
-        weights = tl.load(pointers, mask=row_exists[:, None] & (key < k_len)[None, :], other=0.0)
-        value_ptr = v_ptr + key.to(tl.int64) * v.seq_stride
-        values = load_vectors(value_ptr, key < k_len, first_column, v.dim_stride, CONFIG.v_dim, CONFIG.v_block)
-        if weights.dtype == values.dtype:
-            acc = dot(weights, values, acc, CONFIG.precision)
-        elif weights.dtype == tl.float32:
-            acc = _dot_in_parts(weights, values, acc)
-        else:
-            acc = dot(weights, values.to(tl.float32), acc, CONFIG.precision)
+    acc = _sum(probs_ptr, key_step, row_exists, v, v_ptr, first_column, k_len, False, CONFIG)
+    # The parts of an infinite weight, or their products with an infinite value, cancel to NaN. Whole weights do not.
+    if probs.ptr.dtype.element_ty == tl.float32 and v.ptr.dtype.element_ty != tl.float32 and has_nan(acc):
+        acc = tl.where(
+            acc == acc, acc, _sum(probs_ptr, key_step, row_exists, v, v_ptr, first_column, k_len, True, CONFIG)
+        )
     out_ptr = vector_pointers(out, batch, query, head)
     store_vectors(out_ptr, acc, row_exists, first_column, out.dim_stride, CONFIG.v_dim, CONFIG.v_block)
 

@@ -16,7 +16,7 @@ from ...hopper.rings import (
     wait_until_full,
 )
 from ...hopper.softmax import by_row, online_softmax, own_rows, times_each_row
-from ...logits import LogitRows, normaliser
+from ...logits import LogitRows, normaliser, store_stats
 from ...vectors import vector_pointers
 from .probs import write_probs
 from .tasks import Task, find_task, first_index, load_tiles, next_index
@@ -42,7 +42,18 @@ def _store_output(out, vectors, problem, task, CONFIG: gl.constexpr):
 
 @gluon.jit
 def _attend(
-    problem, tasks, paired, out, probs, queries, keys, values, passages, GROUP: gl.constexpr, CONFIG: gl.constexpr
+    problem,
+    tasks,
+    paired,
+    out,
+    stats_ptr,
+    probs,
+    queries,
+    keys,
+    values,
+    passages,
+    GROUP: gl.constexpr,
+    CONFIG: gl.constexpr,
 ):
     index, q_step, step = first_index(paired), gl.to_tensor(GROUP), 0
     while index < uniform(tasks):
@@ -53,6 +64,8 @@ def _attend(
             row_max, row_sum, sums = online_softmax(q, keys, values, step, task.tiles, rows, problem, CONFIG)
             factor = normaliser(row_max, row_sum, problem.unit, problem.sinks, task.head.to(gl.int64))
             sums = times_each_row(sums, factor)
+            query, head = task.first_query + own_rows(CONFIG), task.batch * problem.kv_heads * CONFIG.group + task.head
+            store_stats(stats_ptr, head.to(gl.int64) * problem.q_len + query, query < problem.q_len, row_max, factor)
         else:
             sums = write_probs(q, keys, values, step, probs, passages.index(GROUP), task, rows, problem, CONFIG)
         _store_output(out, by_row(sums, queries, q_step), problem, task, CONFIG)
@@ -62,13 +75,19 @@ def _attend(
 
 
 @gluon.jit
-def _run(problem, tasks, paired, q, k, v, out, probs, passages, CONFIG: gl.constexpr):
+def _run(problem, tasks, paired, q, k, v, out, stats_ptr, probs, passages, CONFIG: gl.constexpr):
     queries, keys, values = allocate_rings(q.dtype, CONFIG)
     PASSES: gl.constexpr = 1 if probs is None else 2
     gl.warp_specialize(
         [
-            (_attend, (problem, tasks, paired, out, probs, queries, keys, values, passages, FIRST_GROUP, CONFIG)),
-            (_attend, (problem, tasks, paired, out, probs, queries, keys, values, passages, SECOND_GROUP, CONFIG)),
+            (
+                _attend,
+                (problem, tasks, paired, out, stats_ptr, probs, queries, keys, values, passages, FIRST_GROUP, CONFIG),
+            ),
+            (
+                _attend,
+                (problem, tasks, paired, out, stats_ptr, probs, queries, keys, values, passages, SECOND_GROUP, CONFIG),
+            ),
             (load_tiles, (problem, tasks, paired, q, k, v, queries, keys, values, PASSES, CONFIG)),
         ],
         [4, 1],
@@ -77,9 +96,11 @@ def _run(problem, tasks, paired, q, k, v, out, probs, passages, CONFIG: gl.const
 
 
 @gluon.jit(do_not_specialize=["tasks", "paired"])
-def hopper_attention_kernel(problem, tasks, paired, q, k, v, out, CONFIG: gl.constexpr, OVERLAP: gl.constexpr):
+def hopper_attention_kernel(
+    problem, tasks, paired, q, k, v, out, stats_ptr, CONFIG: gl.constexpr, OVERLAP: gl.constexpr
+):
     wait_for_earlier_kernels(OVERLAP)
-    _run(problem, tasks, paired, q, k, v, out, None, None, CONFIG)
+    _run(problem, tasks, paired, q, k, v, out, stats_ptr, None, None, CONFIG)
 
 
 @gluon.jit(do_not_specialize=["tasks", "paired"])
@@ -88,4 +109,4 @@ def hopper_attention_probs_kernel(
 ):
     wait_for_earlier_kernels(OVERLAP)
     passages = allocate_tiles(q.dtype, WARP_GROUPS, GROUP_ROWS, CONFIG.keys)  # for probabilities on their way out
-    _run(problem, tasks, paired, q, k, v, out, probs, passages, CONFIG)
+    _run(problem, tasks, paired, q, k, v, out, None, probs, passages, CONFIG)

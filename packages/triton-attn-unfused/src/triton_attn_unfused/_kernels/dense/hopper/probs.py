@@ -25,7 +25,7 @@ from .tasks import as_block
 
 
 @gluon.jit
-def _row_stats(q, keys, step, tiles, rows, problem, CONFIG: gl.constexpr):
+def _softmax_stats(q, keys, step, tiles, rows, problem, CONFIG: gl.constexpr):
     """Each row's largest logit and sum of weights. And the next products, with which the second pass starts."""
     products = warpgroup_mma_wait(0, deps=[start_products(q, keys, step, CONFIG)])
     release(keys, step)
@@ -73,7 +73,7 @@ def _start_tile(exponents, values, step, sums, probs, passage, task, first, BOOS
 @gluon.jit
 def write_probs(q, keys, values, step, probs, passage, task, rows, problem, CONFIG: gl.constexpr):
     """Return the weighted sum of values. `step` counts tiles of values; there are twice as many of keys."""
-    row_max, row_sum, products = _row_stats(q, keys, 2 * step, task.tiles, rows, problem, CONFIG)
+    row_max, row_sum, products = _softmax_stats(q, keys, 2 * step, task.tiles, rows, problem, CONFIG)
     factor = normaliser(row_max, row_sum, problem.unit, problem.sinks, task.head.to(gl.int64))
     log_factor, to_base_2 = gl.log2(factor)[:, None] + CONFIG.boost, problem.unit * LOG2_E
     sums, k_step, first = zero_sums(CONFIG), 2 * step + task.tiles, task.start

@@ -1,0 +1,185 @@
+"""The gradients of q, k and v, from probabilities that are computed again from each row's stats.
+
+A logit's gradient is `p * (out_grad . v - delta)`, where a row's `delta` is `out_grad . out`. The first kernel takes
+a tile of rows across the keys, and the second a tile of keys across the rows. Neither needs atomics, so results
+repeat bit for bit. Vectors wider than a block are divided among programs.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..._runtime.device_functions import LOG2_E, runtime_range, wait_for_earlier_kernels
+from ..logits import load_stats, logits_of, queries_that_see, softcap_slope
+from ..matrices import key_tile
+from ..statistics import load_sinks
+from ..vectors import (
+    Vectors,
+    beyond,
+    chunk_of,
+    dot,
+    dot_vectors,
+    has_nan,
+    head_pointer,
+    row_products,
+    store_vectors,
+    vector_pointers,
+    vectors_at,
+)
+from .dropout import times_survivor_scale, with_zeros_for_dropped
+from .passes import keys_that_are_not_padding
+from .query_tile import load_query_tile, logit_rows, query_tile
+
+
+class RowTerms(NamedTuple):
+    """What the first kernel leaves for the second. A key head has a run of each, padded to whole tiles of rows."""
+
+    row_max: Any
+    log_factor: Any
+    delta: Any
+
+
+TERMS, TERMS_STEP = tl.constexpr(len(RowTerms._fields)), tl.constexpr(128)  # no tile has more rows
+
+
+@triton.jit
+def _terms_pointers(terms_ptr, problem, batch, kv_head, first_row, CONFIG: tl.constexpr):
+    """To the first term of each row of a tile, and the step to its next."""
+    step = tl.cdiv(problem.q_len.to(tl.int64) * CONFIG.group, TERMS_STEP) * TERMS_STEP
+    start = (batch * problem.kv_heads + kv_head) * TERMS * step + tl.multiple_of(first_row, CONFIG.rows)
+    return terms_ptr + start + tl.arange(0, CONFIG.rows), step
+
+
+@triton.jit
+def _keys_and_values(
+    problem, batch, k_ptr, v_ptr, first, SKIPS_PADDING: tl.constexpr, WHOLE: tl.constexpr, CONFIG: tl.constexpr
+):
+    key_ptr, exists = key_tile(k_ptr, problem.k.seq_stride, first, problem.k_len, CONFIG.keys, 2, WHOLE)
+    value_ptr, _ = key_tile(v_ptr, problem.v.seq_stride, first, problem.k_len, CONFIG.keys, 2, WHOLE)
+    if SKIPS_PADDING:
+        exists = keys_that_are_not_padding(problem, batch, first, problem.k_len, CONFIG.keys, 2)
+    return key_ptr, value_ptr, exists
+
+
+@triton.jit
+def _tile_gradients(products, probs_grad, first, tile, rows, terms, problem, CONFIG: tl.constexpr):
+    """The probabilities with zeros for those dropped, and the gradient of the scaled products."""
+    column = tl.arange(0, CONFIG.keys)
+    logits = logits_of(products, first, column, rows, problem, CONFIG)
+    # A huge logit can round differently here, and so exceed the maximum of the forward pass.
+    probs = tl.exp2(
+        tl.minimum(logits - terms.row_max[:, None], 0) * (problem.unit * LOG2_E) + terms.log_factor[:, None]
+    )
+    probs_grad = times_survivor_scale(with_zeros_for_dropped(probs_grad, tile.seeds, first + column, problem), problem)
+    grad = probs * (probs_grad - terms.delta[:, None])
+    if problem.softcap is not None:
+        grad *= softcap_slope(products, problem)
+    return with_zeros_for_dropped(probs, tile.seeds, first + column, problem), grad
+
+
+@triton.jit
+def _times_scale(grad, problem):
+    return grad * (problem.unit if problem.scale is None else problem.scale)
+
+
+@triton.jit
+def _q_gradient(problem, tile, rows, out_grads, terms, first_column, SKIPS_PADDING: tl.constexpr, CONFIG: tl.constexpr):
+    queries = Vectors(tile.q_ptr, tile.exists, problem.q.dim_stride, tile.q)
+    acc = tl.zeros([CONFIG.rows, CONFIG.dim_block], tl.float32)
+    STAGES: tl.constexpr = 1 if SKIPS_PADDING else CONFIG.stages
+    for done in runtime_range(0, beyond(0, rows.end - rows.start), CONFIG.keys, num_stages=STAGES):
+        first = rows.start + done
+        key_ptr, value_ptr, exists = _keys_and_values(
+            problem, tile.batch, tile.k_ptr, tile.v_ptr, first, SKIPS_PADDING, CONFIG.whole_tiles, CONFIG
+        )
+        keys = vectors_at(key_ptr, exists, problem.k.dim_stride, CONFIG.dim, CONFIG.dim_block)
+        values = Vectors(value_ptr, exists, problem.v.dim_stride, None)
+        products = dot_vectors(queries, keys, CONFIG.dim, CONFIG.dim_block, CONFIG.precision)
+        probs_grad = dot_vectors(out_grads, values, CONFIG.v_dim, CONFIG.v_block, CONFIG.precision)
+        _, grad = _tile_gradients(products, probs_grad, first, tile, rows, terms, problem, CONFIG)
+        acc = dot(grad, chunk_of(keys, first_column, CONFIG.dim, CONFIG.dim_block), acc, CONFIG.precision)
+    return _times_scale(acc, problem)
+
+
+@triton.jit
+def q_gradient_kernel(
+    problem, out, out_grad, stats_ptr, terms_ptr, q_grad, sink_terms_ptr, CONFIG: tl.constexpr, OVERLAP: tl.constexpr
+):
+    wait_for_earlier_kernels(OVERLAP)
+    tile = load_query_tile(problem, None, CONFIG)
+    rows, first_column = logit_rows(problem, tile, CONFIG), tile.first_column // CONFIG.v_block * CONFIG.dim_block
+    out_grad_ptr = vector_pointers(out_grad, tile.batch, tile.query, tile.head)
+    out_grads = vectors_at(out_grad_ptr, tile.exists, out_grad.dim_stride, CONFIG.v_dim, CONFIG.v_block)
+    outs = Vectors(vector_pointers(out, tile.batch, tile.query, tile.head), tile.exists, out.dim_stride, None)
+    row_max, factor = load_stats(stats_ptr, tile.row, tile.exists)
+    terms = RowTerms(row_max, tl.log2(factor), row_products(out_grads, outs, CONFIG.v_dim, CONFIG.v_block))
+    if first_column == 0:
+        term_ptr, step = _terms_pointers(terms_ptr, problem, tile.batch, tile.kv_head, tile.first_row, CONFIG)
+        for i in tl.static_range(TERMS):
+            tl.store(term_ptr + i * step, terms[i])
+        if problem.sinks is not None:
+            weight = tl.exp(load_sinks(problem.sinks, tile.head, tile.exists) - row_max * problem.unit)
+            tl.store(
+                sink_terms_ptr + tile.row, tl.where(factor == 0, 0.0, -weight * factor * terms.delta), mask=tile.exists
+            )
+
+    grad = _q_gradient(problem, tile, rows, out_grads, terms, first_column, False, CONFIG)
+    if CONFIG.padding and has_nan(grad):  # as in `online_softmax`
+        grad = _q_gradient(problem, tile, rows, out_grads, terms, first_column, True, CONFIG)
+    q_grad_ptr = vector_pointers(q_grad, tile.batch, tile.query, tile.head)
+    store_vectors(q_grad_ptr, grad, tile.exists, first_column, 1, CONFIG.dim, CONFIG.dim_block)
+
+
+@triton.jit
+def _own_chunk(vectors, first, DIM: tl.constexpr, BLOCK: tl.constexpr):
+    """Keys and values differ in width, so a program may have no columns of one. It then stores nothing of this."""
+    return chunk_of(vectors, tl.where(first < DIM, first, 0), DIM, BLOCK)
+
+
+@triton.jit
+def kv_gradient_kernel(problem, out_grad, terms_ptr, k_grad, v_grad, CONFIG: tl.constexpr, OVERLAP: tl.constexpr):
+    """Its products have a row for each key, so that they feed the next ones without leaving their registers."""
+    wait_for_earlier_kernels(OVERLAP)
+    index, part = tl.program_id(0) // CONFIG.v_tiles, tl.program_id(0) % CONFIG.v_tiles
+    key_tiles, k_column, v_column = tl.cdiv(problem.k_len, CONFIG.keys), part * CONFIG.dim_block, part * CONFIG.v_block
+    batch, kv_head = (
+        (index // key_tiles // problem.kv_heads).to(tl.int64),
+        (index // key_tiles % problem.kv_heads).to(tl.int64),
+    )
+    first = index % key_tiles * CONFIG.keys
+    k_ptr, v_ptr = head_pointer(problem.k, batch, kv_head), head_pointer(problem.v, batch, kv_head)
+    key_ptr, value_ptr, exists = _keys_and_values(problem, batch, k_ptr, v_ptr, first, CONFIG.padding, False, CONFIG)
+    keys = vectors_at(key_ptr, exists, problem.k.dim_stride, CONFIG.dim, CONFIG.dim_block)
+    values = vectors_at(value_ptr, exists, problem.v.dim_stride, CONFIG.v_dim, CONFIG.v_block)
+    start, end = queries_that_see(first, problem.q_len, problem.offset, problem.window, CONFIG.causal, CONFIG.keys)
+    if CONFIG.padding:
+        end = tl.where(tl.max(exists.to(tl.int32)) > 0, end, 0)
+    first_tile = (start.to(tl.int64) * CONFIG.group // CONFIG.rows).to(tl.int32)
+    tiles = tl.cdiv(end.to(tl.int64) * CONFIG.group, CONFIG.rows).to(tl.int32) - first_tile
+
+    k_acc = tl.zeros([CONFIG.keys, CONFIG.dim_block], tl.float32)
+    v_acc = tl.zeros([CONFIG.keys, CONFIG.v_block], tl.float32)
+    for done in runtime_range(0, beyond(0, tiles), num_stages=CONFIG.stages):
+        first_row = (first_tile + done).to(tl.int64) * CONFIG.rows
+        tile = query_tile(problem, batch, kv_head, first_row, part * 0, CONFIG)
+        queries = Vectors(tile.q_ptr, tile.exists, problem.q.dim_stride, tile.q)
+        out_grad_ptr = vector_pointers(out_grad, batch, tile.query, tile.head)
+        out_grads = vectors_at(out_grad_ptr, tile.exists, out_grad.dim_stride, CONFIG.v_dim, CONFIG.v_block)
+        term_ptr, step = _terms_pointers(terms_ptr, problem, batch, kv_head, first_row, CONFIG)
+        terms = RowTerms(tl.load(term_ptr), tl.load(term_ptr + step), tl.load(term_ptr + 2 * step))
+        products = dot_vectors(keys, queries, CONFIG.dim, CONFIG.dim_block, CONFIG.precision)
+        probs_grad = dot_vectors(values, out_grads, CONFIG.v_dim, CONFIG.v_block, CONFIG.precision)
+        rows = logit_rows(problem, tile, CONFIG, True)
+        probs, grad = _tile_gradients(products.T, probs_grad.T, first, tile, rows, terms, problem, CONFIG)
+        v_acc = dot(probs.T, _own_chunk(out_grads, v_column, CONFIG.v_dim, CONFIG.v_block), v_acc, CONFIG.precision)
+        k_acc = dot(grad.T, _own_chunk(queries, k_column, CONFIG.dim, CONFIG.dim_block), k_acc, CONFIG.precision)
+
+    key = (first + tl.arange(0, CONFIG.keys)).to(tl.int64)
+    k_acc, v_acc, exists = _times_scale(k_acc, problem), times_survivor_scale(v_acc, problem), key < problem.k_len
+    store_vectors(
+        vector_pointers(k_grad, batch, key, kv_head), k_acc, exists, k_column, 1, CONFIG.dim, CONFIG.dim_block
+    )
+    store_vectors(
+        vector_pointers(v_grad, batch, key, kv_head), v_acc, exists, v_column, 1, CONFIG.v_dim, CONFIG.v_block
+    )

@@ -1,0 +1,63 @@
+"""The tiles and launches of the fused backward pass."""
+
+from typing import Any
+
+import torch
+
+from ..._attention_ops import fused_gradients_op
+from ..._runtime.plan import Fill, Launch, Step, pointer, scratch
+from ..._runtime.sizes import ceil_div
+from ..precision import dot_precision
+from ..tiles import Tile, backward_tiles, gradient_blocks
+from ..vectors import heads_group
+from .arguments import Config, DenseCall
+from .backward import TERMS, TERMS_STEP, kv_gradient_kernel, q_gradient_kernel
+
+
+@fused_gradients_op.plan
+def plan_fused_gradients(
+    out_grad: torch.Tensor, output: torch.Tensor, stats: torch.Tensor, q_grad: torch.Tensor, k_grad: torch.Tensor,
+    v_grad: torch.Tensor, sink_terms: torch.Tensor, **inputs: Any,
+) -> list[Step]:  # fmt: skip
+    call = DenseCall(**inputs)
+    if output.numel() * call.k_len == 0:
+        return [Fill(pointer(each), 0) for each in (q_grad, k_grad, v_grad, sink_terms)]
+    q, (block, v_block) = call.q, gradient_blocks(call.q, call.v_dim)
+    mask_bytes = 0 if call.mask is None else call.mask.element_size()
+    q_tile, kv_tile = backward_tiles((q, call.k, inputs["v"], out_grad), 0 if call.padding else mask_bytes)
+    q_parts, rows = max(ceil_div(q.shape[3], block), 1), call.q_len * call.group
+    kv_parts, heads = max(q_parts, ceil_div(call.v_dim, v_block)), call.batch * call.kv_heads
+    terms = scratch("terms", heads * TERMS.value * ceil_div(rows, TERMS_STEP.value) * TERMS_STEP.value, torch.float32)
+
+    def launch(kernel: Any, tiles: int, tile: Tile, parts: int, constants: dict[str, Any], **arguments: Any) -> Launch:
+        config = Config(
+            causal=call.causal,
+            group=call.group,
+            dim=q.shape[3],
+            dim_block=block,
+            rows=tile.rows,
+            keys=tile.keys,
+            align=call.alignment(writes_probs=False),
+            stages=tile.num_stages,
+            precision=dot_precision(q),
+            padding=call.padding,
+            v_dim=call.v_dim,
+            v_block=v_block,
+            v_tiles=parts,
+            first_keys=tile.keys,
+            **constants,
+        )
+        arguments |= {"problem": call.problem, "out_grad": heads_group(out_grad), "terms_ptr": terms, "CONFIG": config}
+        return Launch(kernel, heads * tiles * parts, **arguments, **tile.compiler_options())
+
+    for_q = launch(
+        q_gradient_kernel, ceil_div(rows, q_tile.rows), q_tile, q_parts,
+        {"whole_tiles": call.k_len % q_tile.keys == 0, "scans_mask": call.padding and mask_bytes == 1},
+        out=heads_group(output), stats_ptr=stats, q_grad=heads_group(q_grad), sink_terms_ptr=sink_terms,
+    )  # fmt: skip
+    for_kv = launch(
+        kv_gradient_kernel, ceil_div(call.k_len, kv_tile.keys), kv_tile, kv_parts,
+        {"whole_tiles": True},  # a key past the end is never stored, so it needs no bound
+        k_grad=heads_group(k_grad), v_grad=heads_group(v_grad),
+    )  # fmt: skip
+    return [for_q, for_kv]

@@ -1,0 +1,145 @@
+"""The gradients of sparse attention. A program takes one query and some of the heads that share a key head.
+
+For each tile of slots it computes the probabilities again, and adds to float32 gradients a chunk of columns at a time.
+So no vector has to stay on the chip, however wide it is. Queries share slots, which is why the sums are atomic.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..._runtime.device_functions import LOG2_E, runtime_range, wait_for_earlier_kernels
+from ..._runtime.device_scales import head_scales
+from ..cache_rows import load_columns, names_a_row
+from ..statistics import load_sinks
+from ..vectors import Vectors, chunk_of, dot, row_products
+from .attention import own_rows
+from .slots import end_of_real_slots, load_count, load_slots, slots_of
+
+
+class BackwardConfig(NamedTuple):
+    group: int  # heads for each key head
+    rows: int
+    keys: int
+    dim: int
+    v_dim: int
+    chunk: int
+    e4m3: int  # its `fp8_format`
+    precision: str
+
+
+class CacheGradients(NamedTuple):
+    """A source's, as contiguous `[slots, kv_heads, width]`. One that is not wanted is None."""
+
+    k_ptr: Any
+    v_ptr: Any
+    IS_ONE: bool  # the values are the start of the keys, and `k_ptr` takes both gradients
+
+
+@triton.jit
+def _vectors(tensor, rows):
+    return Vectors(
+        tensor.ptr + rows.query * tensor.query_stride + rows.head * tensor.head_stride,
+        rows.exists,
+        tensor.dim_stride,
+        None,
+    )
+
+
+@triton.jit
+def _scale_of(cache, kv_head):
+    scale = 1.0
+    if cache.scaling is not None:
+        scale = head_scales(cache.scaling, kv_head)
+    return scale
+
+
+@triton.jit
+def _products(per_head, cache, kv_head, slot, CONFIG: tl.constexpr):
+    """Of each selected row with each head's vector, as `[keys, rows]`."""
+    total, head_ptr = tl.zeros([CONFIG.keys, CONFIG.rows], tl.float32), cache.ptr + kv_head * cache.head_stride
+    for first in range(0, cache.DIM, CONFIG.chunk):
+        right = chunk_of(per_head, first, cache.DIM, CONFIG.chunk)
+        left = load_columns(cache, head_ptr, slot, first, right.dtype, CONFIG.chunk, CONFIG.e4m3)
+        total = dot(left, right.T, total, CONFIG.precision)
+    return total * _scale_of(cache, kv_head)
+
+
+@triton.jit
+def _add(grad_ptr, row, exists, first, chunk, WIDTH: tl.constexpr):
+    column = first + tl.arange(0, chunk.shape[1])[None, :]
+    tl.atomic_add(grad_ptr + row[:, None] * WIDTH + column, chunk, exists[:, None] & (column < WIDTH), sem="relaxed")
+
+
+@triton.jit
+def _add_source(problem, source, cache_grads, rows, out_grad, lse, delta, q_grad_ptr, CONFIG: tl.constexpr):
+    KEYS: tl.constexpr = CONFIG.keys
+    CHUNK: tl.constexpr = CONFIG.chunk
+    queries, out_grads, k_cache = _vectors(problem.q, rows), _vectors(out_grad, rows), source.k_cache
+    slots_ptr, stride = slots_of(source.slots, rows.query, rows.kv_head), source.slots.column_stride
+    stop, k_ptr = source.slots.k, k_cache.ptr + rows.kv_head * k_cache.head_stride
+    if source.slots.counts is not None:
+        stop = load_count(source.slots, rows.query)
+    for first_slot in runtime_range(
+        0, end_of_real_slots(slots_ptr, stride, stop * 0, stop, k_cache.pages.num_slots), KEYS
+    ):
+        slot = load_slots(slots_ptr, stride, first_slot, stop, KEYS)
+        real, cache_row = (
+            names_a_row(slot, k_cache.pages.num_slots),
+            slot.to(tl.int64) * problem.kv_heads + rows.kv_head,
+        )
+        logits = _products(queries, k_cache, rows.kv_head, slot, CONFIG) * problem.scale
+        # A huge logit can round differently here, and so exceed the log-sum-exp of the forward pass.
+        probs = tl.where(real[:, None], tl.exp2(tl.minimum(logits - lse[None, :], 0) * LOG2_E), 0.0)
+        probs_grad = _products(out_grads, source.v_cache, rows.kv_head, slot, CONFIG)
+        grad = tl.where(real[:, None], probs * (probs_grad - delta[None, :]), 0.0)
+
+        zeros = tl.zeros([KEYS, CHUNK], tl.float32)
+        if cache_grads.v_ptr is not None:
+            for first in range(0, CONFIG.v_dim, CHUNK):
+                chunk = dot(probs, chunk_of(out_grads, first, CONFIG.v_dim, CHUNK), zeros, CONFIG.precision)
+                _add(cache_grads.v_ptr, cache_row, real, first, chunk, CONFIG.v_dim)
+        if cache_grads.k_ptr is not None:
+            for first in range(0, CONFIG.dim, CHUNK):
+                chunk = dot(grad, chunk_of(queries, first, CONFIG.dim, CHUNK), zeros, CONFIG.precision) * problem.scale
+                if cache_grads.IS_ONE:
+                    chunk = dot(probs, _value_part(out_grads, first, CONFIG), chunk, CONFIG.precision)
+                _add(cache_grads.k_ptr, cache_row, real, first, chunk, CONFIG.dim)
+        for first in range(0, CONFIG.dim, CHUNK):
+            keys = load_columns(k_cache, k_ptr, slot, first, problem.q.ptr.dtype.element_ty, CHUNK, CONFIG.e4m3)
+            chunk = dot(grad.T, keys, tl.zeros([CONFIG.rows, CHUNK], tl.float32), CONFIG.precision)
+            _add(
+                q_grad_ptr,
+                rows.row,
+                rows.exists,
+                first,
+                chunk * (problem.scale * _scale_of(k_cache, rows.kv_head)),
+                CONFIG.dim,
+            )
+
+
+@triton.jit
+def _value_part(out_grads, first, CONFIG: tl.constexpr):
+    """A chunk of the output's gradient, or zeros past its end."""
+    exists = tl.where(first < CONFIG.v_dim, out_grads.exists, False)
+    return chunk_of(Vectors(out_grads.ptr, exists, out_grads.stride, None), first, CONFIG.v_dim, CONFIG.chunk)
+
+
+@triton.jit
+def sparse_gradients_kernel(
+    problem, out, out_grad, lse, lse_grad, q_grad_ptr, cache_grads, sink_terms_ptr, CONFIG: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):  # fmt: skip
+    wait_for_earlier_kernels(OVERLAP)
+    rows = own_rows(problem, CONFIG)
+    row_lse = tl.load(lse.ptr + rows.query * lse.row_stride + rows.head * lse.column_stride, mask=rows.exists, other=0)
+    lse_grad_ptr = lse_grad.ptr + rows.query * lse_grad.row_stride + rows.head * lse_grad.column_stride
+    delta = row_products(_vectors(out_grad, rows), _vectors(out, rows), CONFIG.v_dim, CONFIG.chunk)
+    delta -= tl.load(lse_grad_ptr, mask=rows.exists, other=0)
+    row_lse = tl.where(row_lse == float("-inf"), float("inf"), row_lse)  # with nothing to attend, no weight counts
+    if problem.sinks is not None:
+        sink_probs = tl.exp(load_sinks(problem.sinks, rows.head, rows.exists) - row_lse)
+        tl.store(sink_terms_ptr + rows.row, -sink_probs * delta, mask=rows.exists)
+    for i in tl.static_range(problem.sources.COUNT):
+        _add_source(problem, problem.sources[i], cache_grads[i], rows, out_grad, row_lse, delta, q_grad_ptr, CONFIG)
