@@ -48,11 +48,11 @@ def _peak_over_results(call):
 
 
 def _checked_calls(workload, others):
-    """For our kernels and each of the others, a call on every input set. A native call is checked in its own row."""
+    """For our kernels and each of the others, a call on every input set. Only ours and the peers are checked."""
     contenders = {"ours": partial(workload.ours, backend="triton"), **others}
     count = timing.sets_needed(workload.moved_bytes)
     sets = [workload.make()] * count if workload.inputs_in_l2 else [workload.make() for _ in range(count)]
-    verify(workload, {name: call for name, call in contenders.items() if name != NATIVE}, sets[0])
+    verify(workload, {name: call for name, call in contenders.items() if name in ("ours", *workload.peers)}, sets[0])
     return {name: [partial(call, inputs) for inputs in sets] for name, call in contenders.items()}
 
 

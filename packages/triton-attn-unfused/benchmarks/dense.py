@@ -130,6 +130,15 @@ def key_mass(shape):
     return workload("`key_mass`", shape, ours, eager_and_compiled(eager_mass), "causal", by_head=True)
 
 
+def row_stats(shape, kind=""):
+    def ours(a, backend):
+        return attn.row_stats(a.q, a.k, **a.options, backend=backend)
+
+    return workload(
+        "`row_stats`", shape, ours, {}, kind, yardsticks={"our `attention`": partial(our_attention, backend="triton")}
+    )
+
+
 def stages(shape):
     yield workload(
         "`scores`",
@@ -165,17 +174,18 @@ def chained(shape, dtype=torch.float16):
     return workload(title, shape, ours, peers, by_head=True, speedups={"eager": 1.0}, operation="three stages")
 
 
-def forward_and_backward(shape):
+def forward_and_backward(shape, kind="causal"):
     def gradients(attend, a, **options):
         leaves = [tensor.detach().requires_grad_() for tensor in (a.q, a.k, a.v)]
         return torch.autograd.grad(attend(*leaves, **a.options, **options), leaves, a.v)
 
-    peers = {
-        "eager": partial(gradients, lambda *tensors, **options: eager_attention(*tensors, **options)[0]),
-        "SDPA flash": partial(gradients, partial(sdpa, "flash")),
-    }
-    title = "`attention` and its backward pass"
-    return workload(title, shape, partial(gradients, attn.attention), peers, "causal", by_head=True, operation=title)
+    def ours(a, backend):
+        return gradients(attn.attention, a, backend=backend)
+
+    kernels = "efficient" if kind == "padded" else "flash", "cuDNN"
+    peers = {f"SDPA {name}": partial(gradients, partial(sdpa, name)) for name in kernels}
+    title, speedups = "`attention` and its backward pass", {"SDPA flash": 1.0} if kind == "causal" else {}
+    return workload(title, shape, ours, peers, kind, by_head=True, operation=title, speedups=speedups)
 
 
 def whole_model(length):
@@ -213,8 +223,10 @@ def workloads():
     yield from (attention(shape, kind) for kind in ("", "causal") for shape in SHAPES)
     yield from (attention(MEDIUM, kind) for kind in ("padded", "masked"))
     yield one_query(131072)
-    yield forward_and_backward(MEDIUM)
+    yield from map(forward_and_backward, SHAPES)
+    yield from (forward_and_backward(MEDIUM, kind) for kind in ("", "padded"))
     yield key_mass(LONG)
+    yield from (row_stats(shape, kind) for kind in ("", "causal") for shape in SHAPES)
     yield from stages(MEDIUM)
     yield from map(chained, SHAPES)
     yield chained(MEDIUM, torch.float32)
@@ -251,6 +263,9 @@ def host_workloads():
         limit=None,
     )
     yield HostWorkload("`key_mass`, decode", lambda n: partial(attn.key_mass, q, context(n)[0]), size=1024, limit=None)
+    yield HostWorkload(
+        "`row_stats`, decode", lambda n: partial(attn.row_stats, q, context(n)[0]), size=1024, limit=None
+    )
     yield HostWorkload("`scores`", lambda n: partial(attn.scores, q, context(n)[0]))
     yield HostWorkload("`softmax`", lambda n: partial(attn.softmax, shaped(matrices, 8, 8, 1, n)))
     yield HostWorkload(

@@ -69,6 +69,32 @@ def sparse(queries, heads, speedups=None, fp8=False, probs=False):
     )
 
 
+def forward_and_backward(queries, heads):
+    def gradients(attend, a):
+        leaves = [tensor.detach().requires_grad_() for tensor in (a.q, a.cache[:, 0])]
+        return torch.autograd.grad(attend(*leaves, a.slots)[0], leaves, a.q[..., :512])
+
+    def attend(q, latents, slots, backend):
+        return attn.sparse_attention(q, latents, latents[:, :512], slots, backend=backend)
+
+    def all_near(inputs, results, expected):
+        return all(within(2e-2)(inputs, *pair) for pair in zip(zip(results), zip(expected), strict=True))
+
+    title = "`sparse_attention` and its backward pass"
+    return Workload(
+        f"{title} {queries:,} x {heads}, one request",
+        partial(sparse_inputs, queries, heads, 1),
+        lambda a, backend: gradients(partial(attend, backend=backend), a),
+        {"torch": partial(gradients, plain.sparse_attention)},
+        moved_bytes=queries * K * 1152,
+        data_movement=False,
+        speedups={"torch": 2.0},
+        calls_per_graph=0,
+        agree=all_near,
+        operation=title,
+    )
+
+
 def quantized_pages(format, num_slots):
     """Random codes, none of them NaN, with scales of 2^-6."""
     row = FORMATS[format]
@@ -197,6 +223,7 @@ def workloads():
     yield sparse(64, 128, {"torch": 2.0})
     yield sparse(256, 128)
     yield sparse(4096, 128, {"torch": 2.0})
+    yield forward_and_backward(4096, 64)
     for queries, heads in [(64, 16), (64, 64), (64, 128), (256, 128)]:
         yield sparse(queries, heads, fp8=True)
     yield sparse(64, 16, probs=True)

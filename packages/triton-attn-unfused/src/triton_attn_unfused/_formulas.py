@@ -128,7 +128,7 @@ def softmax_gradient(probs: torch.Tensor, grad: torch.Tensor, dtype: torch.dtype
 
 
 def sinks_gradient(sinks: torch.Tensor, lse: torch.Tensor, probs: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
-    """From that of the probabilities. A sink's share comes from `lse`, since `1 - probs.sum()` would lose a small one."""
+    """From that of the probabilities. A sink's share comes from `lse`: `1 - probs.sum()` would lose a small one."""
     mean = torch.where(probs == 0, 0, grad.float()).mul_(probs).sum(3)
     return -torch.where(mean == 0, 0, (sinks.float().clamp(max=MAX_SINK)[:, None] - lse).exp() * mean).sum((0, 2))
 

@@ -62,7 +62,10 @@ DENSE_RESIDENT = 2  # programs on a multiprocessor that keep memory busy
 DENSE_MERGE_SPLITS = (16, 256)
 
 BACKWARD_TILES = (Tile(64, 32, 4, 2), Tile(32, 32, 4, 2), Tile(32, 16, 4, 1), Tile(16, 16, 4, 1))
-HOPPER_BACKWARD_TILES = {64: (Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)), 128: (Tile(128, 64, 8, 3), Tile(32, 64, 4, 3))}
+HOPPER_BACKWARD_TILES = {
+    64: (Tile(64, 64, 4, 3), Tile(32, 64, 4, 3, THREE_PROGRAMS)),
+    128: (Tile(128, 64, 8, 3), Tile(32, 64, 4, 3)),
+}
 
 HOPPER_SCORES_TILE = Tile(128, 64, 8, 4)  # with no values to keep, there is room for it
 SCORES_WAVES, MAX_SCORES_SPLIT_KEYS = 8, 2048
@@ -134,14 +137,16 @@ def gradient_blocks(q: torch.Tensor, v_dim: int) -> tuple[int, int]:
 
 
 def backward_tiles(tensors: Sequence[torch.Tensor], mask_bytes: int) -> tuple[Tile, Tile]:
-    """For the gradient of q, and for those of k and v, whose rows must divide the first's.
-
-    `tensors` are q, k, v and the output's gradient.
-    """
+    """For the gradient of q, and for those of k and v. `tensors` are q, k, v and the output's gradient."""
     q, size = tensors[0], tensors[0].element_size()
     blocks = gradient_blocks(q, tensors[2].shape[3])
-    if is_hopper(q.device) and size == 2 and max(blocks) <= 128 and swizzled_alike(tensors, blocks):
-        return HOPPER_BACKWARD_TILES[max(*blocks, 64)]
+    if (
+        is_hopper(q.device)
+        and size == 2
+        and swizzled_alike(tensors, blocks)
+        and (tiles := HOPPER_BACKWARD_TILES.get(max(*blocks, 64)))
+    ):
+        return tiles
 
     def bytes_needed(tile: Tile) -> int:
         vectors = (tile.rows + tile.num_stages * tile.keys) * sum(blocks) * size

@@ -29,26 +29,37 @@ from ..vectors import (
 )
 from .dropout import times_survivor_scale, with_zeros_for_dropped
 from .passes import keys_that_are_not_padding
-from .query_tile import load_query_tile, logit_rows, query_tile
+from .query_tile import load_query_tile, logit_rows, rows_of_one_head
 
 
 class RowTerms(NamedTuple):
-    """What the first kernel leaves for the second. A key head has a run of each, padded to whole tiles of rows."""
+    """What the first kernel leaves for the second."""
 
     row_max: Any
     log_factor: Any
     delta: Any
+    seeds: Any
 
 
-TERMS, TERMS_STEP = tl.constexpr(len(RowTerms._fields)), tl.constexpr(128)  # no tile has more rows
+TERMS = tl.constexpr(len(RowTerms._fields))
 
 
 @triton.jit
-def _terms_pointers(terms_ptr, problem, batch, kv_head, first_row, CONFIG: tl.constexpr):
-    """To the first term of each row of a tile, and the step to its next."""
-    step = tl.cdiv(problem.q_len.to(tl.int64) * CONFIG.group, TERMS_STEP) * TERMS_STEP
-    start = (batch * problem.kv_heads + kv_head) * TERMS * step + tl.multiple_of(first_row, CONFIG.rows)
-    return terms_ptr + start + tl.arange(0, CONFIG.rows), step
+def _store_terms(terms_ptr, row, exists, terms):
+    seeds = (terms.seeds + tl.zeros(row.shape, tl.uint32)).to(tl.float32, bitcast=True)
+    in_order = terms.row_max, terms.log_factor, terms.delta, seeds
+    for i in tl.static_range(TERMS):
+        tl.store(terms_ptr + row * TERMS + i, in_order[i], mask=exists)
+
+
+@triton.jit
+def _load_terms(terms_ptr, exists):
+    """As one tile, which the threads share the reading of. Zeros do for a row whose vectors are zeros too."""
+    offsets = tl.arange(0, exists.shape[0])[:, None] * TERMS + tl.arange(0, TERMS)[None, :]
+    even, odd = tl.load(terms_ptr + offsets, mask=exists[:, None], other=0).reshape(exists.shape[0], 2, 2).split()
+    row_max, delta = even.split()
+    log_factor, seeds = odd.split()
+    return RowTerms(row_max, log_factor, delta, seeds.to(tl.uint32, bitcast=True))
 
 
 @triton.jit
@@ -63,7 +74,7 @@ def _keys_and_values(
 
 
 @triton.jit
-def _tile_gradients(products, probs_grad, first, tile, rows, terms, problem, CONFIG: tl.constexpr):
+def _tile_gradients(products, probs_grad, first, rows, terms, problem, CONFIG: tl.constexpr):
     """The probabilities with zeros for those dropped, and the gradient of the scaled products."""
     column = tl.arange(0, CONFIG.keys)
     logits = logits_of(products, first, column, rows, problem, CONFIG)
@@ -71,11 +82,11 @@ def _tile_gradients(products, probs_grad, first, tile, rows, terms, problem, CON
     probs = tl.exp2(
         tl.minimum(logits - terms.row_max[:, None], 0) * (problem.unit * LOG2_E) + terms.log_factor[:, None]
     )
-    probs_grad = times_survivor_scale(with_zeros_for_dropped(probs_grad, tile.seeds, first + column, problem), problem)
+    probs_grad = times_survivor_scale(with_zeros_for_dropped(probs_grad, terms.seeds, first + column, problem), problem)
     grad = probs * (probs_grad - terms.delta[:, None])
     if problem.softcap is not None:
         grad *= softcap_slope(products, problem)
-    return with_zeros_for_dropped(probs, tile.seeds, first + column, problem), grad
+    return with_zeros_for_dropped(probs, terms.seeds, first + column, problem), grad
 
 
 @triton.jit
@@ -97,7 +108,7 @@ def _q_gradient(problem, tile, rows, out_grads, terms, first_column, SKIPS_PADDI
         values = Vectors(value_ptr, exists, problem.v.dim_stride, None)
         products = dot_vectors(queries, keys, CONFIG.dim, CONFIG.dim_block, CONFIG.precision)
         probs_grad = dot_vectors(out_grads, values, CONFIG.v_dim, CONFIG.v_block, CONFIG.precision)
-        _, grad = _tile_gradients(products, probs_grad, first, tile, rows, terms, problem, CONFIG)
+        _, grad = _tile_gradients(products, probs_grad, first, rows, terms, problem, CONFIG)
         acc = dot(grad, chunk_of(keys, first_column, CONFIG.dim, CONFIG.dim_block), acc, CONFIG.precision)
     return _times_scale(acc, problem)
 
@@ -113,22 +124,23 @@ def q_gradient_kernel(
     out_grads = vectors_at(out_grad_ptr, tile.exists, out_grad.dim_stride, CONFIG.v_dim, CONFIG.v_block)
     outs = Vectors(vector_pointers(out, tile.batch, tile.query, tile.head), tile.exists, out.dim_stride, None)
     row_max, factor = load_stats(stats_ptr, tile.row, tile.exists)
-    terms = RowTerms(row_max, tl.log2(factor), row_products(out_grads, outs, CONFIG.v_dim, CONFIG.v_block))
-    if first_column == 0:
-        term_ptr, step = _terms_pointers(terms_ptr, problem, tile.batch, tile.kv_head, tile.first_row, CONFIG)
-        for i in tl.static_range(TERMS):
-            tl.store(term_ptr + i * step, terms[i])
-        if problem.sinks is not None:
-            weight = tl.exp(load_sinks(problem.sinks, tile.head, tile.exists) - row_max * problem.unit)
-            tl.store(
-                sink_terms_ptr + tile.row, tl.where(factor == 0, 0.0, -weight * factor * terms.delta), mask=tile.exists
-            )
+    terms = RowTerms(row_max, tl.log2(factor), row_products(out_grads, outs, CONFIG.v_dim, CONFIG.v_block), tile.seeds)
+    _store_terms(terms_ptr, tile.row, tile.is_owned, terms)
+    if problem.sinks is not None:
+        sink_probs = tl.exp(load_sinks(problem.sinks, tile.head, tile.exists) - row_max * problem.unit) * factor
+        tl.store(sink_terms_ptr + tile.row, tl.where(factor == 0, 0.0, -sink_probs * terms.delta), mask=tile.is_owned)
 
     grad = _q_gradient(problem, tile, rows, out_grads, terms, first_column, False, CONFIG)
     if CONFIG.padding and has_nan(grad):  # as in `online_softmax`
         grad = _q_gradient(problem, tile, rows, out_grads, terms, first_column, True, CONFIG)
     q_grad_ptr = vector_pointers(q_grad, tile.batch, tile.query, tile.head)
     store_vectors(q_grad_ptr, grad, tile.exists, first_column, 1, CONFIG.dim, CONFIG.dim_block)
+
+
+@triton.jit
+def _tile_of_head(tensor, batch, head, first, length, ROWS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr):
+    start_ptr, exists = key_tile(head_pointer(tensor, batch, head), tensor.seq_stride, first, length, ROWS, 2, False)
+    return vectors_at(start_ptr, exists, tensor.dim_stride, DIM, BLOCK)
 
 
 @triton.jit
@@ -155,23 +167,23 @@ def kv_gradient_kernel(problem, out_grad, terms_ptr, k_grad, v_grad, CONFIG: tl.
     start, end = queries_that_see(first, problem.q_len, problem.offset, problem.window, CONFIG.causal, CONFIG.keys)
     if CONFIG.padding:
         end = tl.where(tl.max(exists.to(tl.int32)) > 0, end, 0)
-    first_tile = (start.to(tl.int64) * CONFIG.group // CONFIG.rows).to(tl.int32)
-    tiles = tl.cdiv(end.to(tl.int64) * CONFIG.group, CONFIG.rows).to(tl.int32) - first_tile
 
     k_acc = tl.zeros([CONFIG.keys, CONFIG.dim_block], tl.float32)
     v_acc = tl.zeros([CONFIG.keys, CONFIG.v_block], tl.float32)
-    for done in runtime_range(0, beyond(0, tiles), num_stages=CONFIG.stages):
-        first_row = (first_tile + done).to(tl.int64) * CONFIG.rows
-        tile = query_tile(problem, batch, kv_head, first_row, part * 0, CONFIG)
-        queries = Vectors(tile.q_ptr, tile.exists, problem.q.dim_stride, tile.q)
-        out_grad_ptr = vector_pointers(out_grad, batch, tile.query, tile.head)
-        out_grads = vectors_at(out_grad_ptr, tile.exists, out_grad.dim_stride, CONFIG.v_dim, CONFIG.v_block)
-        term_ptr, step = _terms_pointers(terms_ptr, problem, batch, kv_head, first_row, CONFIG)
-        terms = RowTerms(tl.load(term_ptr), tl.load(term_ptr + step), tl.load(term_ptr + 2 * step))
+    for step in runtime_range(0, beyond(0, tl.cdiv(end - start, CONFIG.rows) * CONFIG.group), num_stages=CONFIG.stages):
+        head, first_query = kv_head * CONFIG.group + step % CONFIG.group, start + step // CONFIG.group * CONFIG.rows
+        queries = _tile_of_head(
+            problem.q, batch, head, first_query, problem.q_len, CONFIG.rows, CONFIG.dim, CONFIG.dim_block
+        )
+        out_grads = _tile_of_head(
+            out_grad, batch, head, first_query, problem.q_len, CONFIG.rows, CONFIG.v_dim, CONFIG.v_block
+        )
+        first_row = (batch * problem.kv_heads * CONFIG.group + head) * problem.q_len + first_query
+        terms = _load_terms(terms_ptr + first_row * TERMS, queries.exists)
         products = dot_vectors(keys, queries, CONFIG.dim, CONFIG.dim_block, CONFIG.precision)
         probs_grad = dot_vectors(values, out_grads, CONFIG.v_dim, CONFIG.v_block, CONFIG.precision)
-        rows = logit_rows(problem, tile, CONFIG, True)
-        probs, grad = _tile_gradients(products.T, probs_grad.T, first, tile, rows, terms, problem, CONFIG)
+        rows = rows_of_one_head(problem, batch, head, first_query, CONFIG)
+        probs, grad = _tile_gradients(products.T, probs_grad.T, first, rows, terms, problem, CONFIG)
         v_acc = dot(probs.T, _own_chunk(out_grads, v_column, CONFIG.v_dim, CONFIG.v_block), v_acc, CONFIG.precision)
         k_acc = dot(grad.T, _own_chunk(queries, k_column, CONFIG.dim, CONFIG.dim_block), k_acc, CONFIG.precision)
 

@@ -11,7 +11,7 @@ from ..precision import dot_precision
 from ..tiles import Tile, backward_tiles, gradient_blocks
 from ..vectors import heads_group
 from .arguments import Config, DenseCall
-from .backward import TERMS, TERMS_STEP, kv_gradient_kernel, q_gradient_kernel
+from .backward import TERMS, kv_gradient_kernel, q_gradient_kernel
 
 
 @fused_gradients_op.plan
@@ -27,7 +27,7 @@ def plan_fused_gradients(
     q_tile, kv_tile = backward_tiles((q, call.k, inputs["v"], out_grad), 0 if call.padding else mask_bytes)
     q_parts, rows = max(ceil_div(q.shape[3], block), 1), call.q_len * call.group
     kv_parts, heads = max(q_parts, ceil_div(call.v_dim, v_block)), call.batch * call.kv_heads
-    terms = scratch("terms", heads * TERMS.value * ceil_div(rows, TERMS_STEP.value) * TERMS_STEP.value, torch.float32)
+    terms = scratch("terms", heads * rows * TERMS.value, torch.float32)
 
     def launch(kernel: Any, tiles: int, tile: Tile, parts: int, constants: dict[str, Any], **arguments: Any) -> Launch:
         config = Config(

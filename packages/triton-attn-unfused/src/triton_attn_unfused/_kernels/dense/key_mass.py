@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 
 from ..._runtime.device_functions import aligned, runtime_range, wait_for_earlier_kernels
-from ..logits import LogitRows, load_stats, logits_of, queries_that_see, weight_of
-from ..matrices import row_pointers
-from ..vectors import Vectors, dot_vectors, head_pointer, load_vectors, vector_pointers
+from ..logits import load_stats, logits_of, queries_that_see, weight_of
+from ..vectors import Vectors, dot_vectors, head_pointer, vector_pointers, vectors_at
+from .query_tile import rows_of_one_head
 
 
 @triton.jit
@@ -24,13 +24,9 @@ def key_mass_kernel(problem, weights, stats_ptr, mass_ptr, CONFIG: tl.constexpr,
     head, first = kv_head * CONFIG.group + tl.program_id(0) % CONFIG.group, tile % key_tiles * KEYS
     key = first + tl.arange(0, KEYS)
     key_ptr = vector_pointers(problem.k, batch, key.to(tl.int64), kv_head)
-    loaded = load_vectors(key_ptr, key < k_len, 0, problem.k.dim_stride, CONFIG.dim, CONFIG.dim_block)
-    keys = Vectors(key_ptr, key < k_len, problem.k.dim_stride, loaded)
+    keys = vectors_at(key_ptr, key < k_len, problem.k.dim_stride, CONFIG.dim, CONFIG.dim_block)
     q_ptr, head_index = head_pointer(problem.q, batch, head), batch * kv_heads * CONFIG.group + head
     stats_ptr += 2 * head_index * q_len
-    slope = 0
-    if problem.alibi is not None:
-        slope = tl.load(problem.alibi.ptr + head * problem.alibi.stride + tl.zeros([1], tl.int32)).to(tl.float32)
 
     mass = tl.zeros([ROWS, KEYS], tl.float32)
     start, end = queries_that_see(first, q_len, problem.offset, problem.window, CONFIG.causal, KEYS)
@@ -38,14 +34,7 @@ def key_mass_kernel(problem, weights, stats_ptr, mass_ptr, CONFIG: tl.constexpr,
         query = (first_query + tl.arange(0, ROWS)).to(tl.int64)
         exists = query < q_len
         row_max, factor = load_stats(stats_ptr, query, exists)
-        mask_ptr, lowest = 0, first_query + problem.offset
-        if problem.mask is not None:
-            mask_ptr = row_pointers(problem.mask, batch, head, query, CONFIG.align)
-        position = lowest + tl.arange(0, ROWS)
-        rows = LogitRows(
-            k_len=k_len, position=position, last_key=position, lowest=lowest, highest=lowest + ROWS - 1, slope=slope,
-            start=0, end=k_len, mask_ptr=mask_ptr, mask_exists=exists, unmasked_start=0, unmasked_end=0,
-        )  # fmt: skip
+        rows = rows_of_one_head(problem, batch, head, first_query, CONFIG)
         queries = Vectors(q_ptr + query * problem.q.seq_stride, exists, problem.q.dim_stride, None)
         products = dot_vectors(queries, keys, CONFIG.dim, CONFIG.dim_block, CONFIG.precision)
         logits = logits_of(products, first, tl.arange(0, KEYS), rows, problem, CONFIG)

@@ -1,4 +1,4 @@
-"""What a program of attention.py sets up before it loops over keys."""
+"""A tile of rows: what a program sets up before it loops over keys, or for each step of a loop over queries."""
 
 from typing import Any, NamedTuple
 
@@ -14,7 +14,6 @@ from .dropout import load_seeds
 
 class QueryTile(NamedTuple):
     batch: Any
-    kv_head: Any
     first_row: Any
     first_column: Any  # of the values
     head: Any  # this and the next six have an entry for each row
@@ -36,11 +35,6 @@ def load_query_tile(problem, splits, CONFIG: tl.constexpr):
     if splits is not None:
         tile //= splits
     batch, kv_head, first_row = tile_start(tile, problem.q_len, problem.kv_heads, CONFIG.group, CONFIG.rows)
-    return query_tile(problem, batch, kv_head, first_row, first_column, CONFIG)
-
-
-@triton.jit
-def query_tile(problem, batch, kv_head, first_row, first_column, CONFIG: tl.constexpr):
     head, query = rows_from(first_row, kv_head, CONFIG.group, CONFIG.rows)
     row, exists = (batch * problem.kv_heads * CONFIG.group + head) * problem.q_len + query, query < problem.q_len
     is_owned, seeds = tl.where(first_column == 0, exists, False), load_seeds(problem, row, exists)
@@ -49,14 +43,11 @@ def query_tile(problem, batch, kv_head, first_row, first_column, CONFIG: tl.cons
     k_ptr, v_ptr = head_pointer(problem.k, batch, kv_head), 0
     if CONFIG.v_dim:
         v_ptr = head_pointer(problem.v, batch, kv_head)
-    return QueryTile(
-        batch, kv_head, first_row, first_column, head, query, row, exists, is_owned, seeds, q_ptr, q, k_ptr, v_ptr
-    )
+    return QueryTile(batch, first_row, first_column, head, query, row, exists, is_owned, seeds, q_ptr, q, k_ptr, v_ptr)
 
 
 @triton.jit
-def logit_rows(problem, tile, CONFIG: tl.constexpr, SAME_KEYS: tl.constexpr = False):
-    """With SAME_KEYS a loop takes many tiles to one tile of keys, and so need read a padding mask only once."""
+def logit_rows(problem, tile, CONFIG: tl.constexpr):
     k_len = aligned(problem.k_len, CONFIG.align)
     lowest = (tile.first_row // CONFIG.group).to(tl.int32) + problem.offset
     highest = ((tile.first_row + CONFIG.rows - 1) // CONFIG.group).to(tl.int32) + problem.offset
@@ -71,15 +62,30 @@ def logit_rows(problem, tile, CONFIG: tl.constexpr, SAME_KEYS: tl.constexpr = Fa
             mask_ptr, problem.mask.key_stride, start, end, k_len, CONFIG.first_keys
         )
         mask_ptr, mask_exists = mask_ptr + tl.zeros([1], tl.int32), tl.full([1], 1, tl.int1)
-    elif CONFIG.padding and SAME_KEYS:
-        mask_ptr = problem.mask.ptr + tile.batch * problem.mask.batch_stride + tl.zeros([1], tl.int32)
-        mask_exists = tl.full([1], 1, tl.int1)
     elif problem.mask is not None:
         mask_ptr = row_pointers(problem.mask, tile.batch, tile.head, tile.query, CONFIG.align)
     return LogitRows(
         k_len, position, position, lowest, highest, slope, start, end, mask_ptr, mask_exists, unmasked_start,
         unmasked_end,
     )  # fmt: skip
+
+
+@triton.jit
+def rows_of_one_head(problem, batch, head, first_query, CONFIG: tl.constexpr):
+    """`logit_rows` for a program that takes one tile of keys across the queries."""
+    k_len, query = aligned(problem.k_len, CONFIG.align), first_query + tl.arange(0, CONFIG.rows)
+    lowest, position = first_query + problem.offset, query + problem.offset
+    slope, mask_ptr, mask_exists = 0, 0, query < problem.q_len
+    if problem.alibi is not None:
+        slope = tl.load(problem.alibi.ptr + head * problem.alibi.stride + tl.zeros([1], tl.int32)).to(tl.float32)
+    if CONFIG.padding:  # one row serves all
+        mask_ptr = problem.mask.ptr + batch * problem.mask.batch_stride + tl.zeros([1], tl.int32)
+        mask_exists = tl.full([1], 1, tl.int1)
+    elif problem.mask is not None:
+        mask_ptr = row_pointers(problem.mask, batch, head, query.to(tl.int64), CONFIG.align)
+    return LogitRows(
+        k_len, position, position, lowest, lowest + CONFIG.rows - 1, slope, 0, k_len, mask_ptr, mask_exists, 0, 0
+    )
 
 
 @triton.jit

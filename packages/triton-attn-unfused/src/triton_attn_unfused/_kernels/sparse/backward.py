@@ -38,13 +38,8 @@ class CacheGradients(NamedTuple):
 
 
 @triton.jit
-def _vectors(tensor, rows):
-    return Vectors(
-        tensor.ptr + rows.query * tensor.query_stride + rows.head * tensor.head_stride,
-        rows.exists,
-        tensor.dim_stride,
-        None,
-    )
+def _pointers(tensor, rows):
+    return tensor.ptr + rows.query * tensor.query_stride + rows.head * tensor.head_stride
 
 
 @triton.jit
@@ -76,20 +71,20 @@ def _add(grad_ptr, row, exists, first, chunk, WIDTH: tl.constexpr):
 def _add_source(problem, source, cache_grads, rows, out_grad, lse, delta, q_grad_ptr, CONFIG: tl.constexpr):
     KEYS: tl.constexpr = CONFIG.keys
     CHUNK: tl.constexpr = CONFIG.chunk
-    queries, out_grads, k_cache = _vectors(problem.q, rows), _vectors(out_grad, rows), source.k_cache
+    queries = Vectors(_pointers(problem.q, rows), rows.exists, problem.q.dim_stride, None)
+    out_grads = Vectors(_pointers(out_grad, rows), rows.exists, out_grad.dim_stride, None)
     slots_ptr, stride = slots_of(source.slots, rows.query, rows.kv_head), source.slots.column_stride
-    stop, k_ptr = source.slots.k, k_cache.ptr + rows.kv_head * k_cache.head_stride
+    stop, k_ptr = source.slots.k, source.k_cache.ptr + rows.kv_head * source.k_cache.head_stride
+    num_slots, k_scale = source.k_cache.pages.num_slots, _scale_of(source.k_cache, rows.kv_head)
     if source.slots.counts is not None:
         stop = load_count(source.slots, rows.query)
-    for first_slot in runtime_range(
-        0, end_of_real_slots(slots_ptr, stride, stop * 0, stop, k_cache.pages.num_slots), KEYS
-    ):
+    for first_slot in runtime_range(0, end_of_real_slots(slots_ptr, stride, stop * 0, stop, num_slots), KEYS):
         slot = load_slots(slots_ptr, stride, first_slot, stop, KEYS)
         real, cache_row = (
-            names_a_row(slot, k_cache.pages.num_slots),
+            names_a_row(slot, num_slots),
             slot.to(tl.int64) * problem.kv_heads + rows.kv_head,
         )
-        logits = _products(queries, k_cache, rows.kv_head, slot, CONFIG) * problem.scale
+        logits = _products(queries, source.k_cache, rows.kv_head, slot, CONFIG) * problem.scale
         # A huge logit can round differently here, and so exceed the log-sum-exp of the forward pass.
         probs = tl.where(real[:, None], tl.exp2(tl.minimum(logits - lse[None, :], 0) * LOG2_E), 0.0)
         probs_grad = _products(out_grads, source.v_cache, rows.kv_head, slot, CONFIG)
@@ -107,14 +102,14 @@ def _add_source(problem, source, cache_grads, rows, out_grad, lse, delta, q_grad
                     chunk = dot(probs, _value_part(out_grads, first, CONFIG), chunk, CONFIG.precision)
                 _add(cache_grads.k_ptr, cache_row, real, first, chunk, CONFIG.dim)
         for first in range(0, CONFIG.dim, CHUNK):
-            keys = load_columns(k_cache, k_ptr, slot, first, problem.q.ptr.dtype.element_ty, CHUNK, CONFIG.e4m3)
+            keys = load_columns(source.k_cache, k_ptr, slot, first, problem.q.ptr.dtype.element_ty, CHUNK, CONFIG.e4m3)
             chunk = dot(grad.T, keys, tl.zeros([CONFIG.rows, CHUNK], tl.float32), CONFIG.precision)
             _add(
                 q_grad_ptr,
                 rows.row,
                 rows.exists,
                 first,
-                chunk * (problem.scale * _scale_of(k_cache, rows.kv_head)),
+                chunk * (problem.scale * k_scale),
                 CONFIG.dim,
             )
 
@@ -135,7 +130,10 @@ def sparse_gradients_kernel(
     rows = own_rows(problem, CONFIG)
     row_lse = tl.load(lse.ptr + rows.query * lse.row_stride + rows.head * lse.column_stride, mask=rows.exists, other=0)
     lse_grad_ptr = lse_grad.ptr + rows.query * lse_grad.row_stride + rows.head * lse_grad.column_stride
-    delta = row_products(_vectors(out_grad, rows), _vectors(out, rows), CONFIG.v_dim, CONFIG.chunk)
+    out_grads = Vectors(_pointers(out_grad, rows), rows.exists, out_grad.dim_stride, None)
+    delta = row_products(
+        out_grads, Vectors(_pointers(out, rows), rows.exists, out.dim_stride, None), CONFIG.v_dim, CONFIG.chunk
+    )
     delta -= tl.load(lse_grad_ptr, mask=rows.exists, other=0)
     row_lse = tl.where(row_lse == float("-inf"), float("inf"), row_lse)  # with nothing to attend, no weight counts
     if problem.sinks is not None:

@@ -15,7 +15,7 @@ MERGE_SPLITS = (4, 16, 64)
 # On Hopper, a program that takes several tasks loads the next while it ends the last, which saves 3% on an H200.
 # It takes a fixed share, so the tasks must be enough for long and short ones to even out.
 PERSISTENT_WAVES = 8
-HOPPER_BACKWARD_TILE, BACKWARD_TILE = Tile(64, 128, 4, 3), Tile(32, 32, 4, 2)
+HOPPER_BACKWARD_TILE, BACKWARD_TILE = Tile(64, 128, 8, 3), Tile(32, 32, 4, 2)
 
 
 def hopper_heads(queries: int, kv_heads: int, group: int) -> int:
