@@ -19,7 +19,7 @@ KV, INDEX, TABLE, CONV = (
     f"packages/{package}/benchmarks/workloads.py"
     for package in ("kv-copy", "nsa-index-cache", "sparse-pagetable", "conv1d-varlen-states")
 )
-DENSE, SPARSE = (f"packages/triton-attn-unfused/benchmarks/{name}.py" for name in ("dense", "sparse"))
+DENSE, PAGED, SPARSE = (f"packages/triton-attn-unfused/benchmarks/{name}.py" for name in ("dense", "paged", "sparse"))
 
 # A file of benchmarks, its workload at n times the size, and the powers of n by which work and results grow.
 CASES = {
@@ -42,10 +42,15 @@ CASES = {
     "causal_conv1d": (CONV, lambda b, n: b.convolve("", [1024 * n] * 16, 8192), 1, 1),
     "varlen_conv1d and backward": (CONV, lambda b, n: b.train("", [512 * n] * 16, 4096, backward=True), 1, 1),
     "attention": (DENSE, lambda b, n: b.attention((2, 32, 2048 * n, 128)), 2, 1),
+    "attention and backward": (DENSE, lambda b, n: b.forward_and_backward((2, 32, 2048 * n, 128)), 2, 1),
+    "row_stats": (DENSE, lambda b, n: b.row_stats((2, 32, 2048 * n, 128)), 2, 1),
     "key_mass": (DENSE, lambda b, n: b.key_mass((2, 32, 2048 * n, 128)), 2, 1),
     "attention_with_probs": (DENSE, lambda b, n: b.with_probs((1, 8, 2048 * n, 128)), 2, 2),
     "three stages": (DENSE, lambda b, n: b.chained((1, 8, 2048 * n, 128)), 2, 2),
+    "paged decode": (PAGED, lambda b, n: b.paged("", [(1, 4096 * n)] * 64), 1, 1),
+    "paged prefill": (PAGED, lambda b, n: b.paged("", [(2048 * n, 2048 * n)] * 2), 2, 1),
     "sparse_attention": (SPARSE, lambda b, n: b.sparse(512 * n, 16), 1, 1),
+    "sparse_attention and backward": (SPARSE, lambda b, n: b.forward_and_backward(512 * n, 64), 1, 1),
     "decode step": ("tests-integration/benchmarks/workloads.py", lambda b, n: b.step(16 * n, 32768), 1, 1),
 }
 

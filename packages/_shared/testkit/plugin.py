@@ -26,6 +26,7 @@ LARGE_TEST_BYTES = 24 * 2**30  # with a share of what the other tests take meanw
 
 def pytest_addoption(parser):
     parser.addoption("--compiler", action="store_true", help="run only the tests that compile kernels offline")
+    parser.addoption("--skip-target", action="append", default=[], metavar="sm_NN", help="do not compile for this GPU")
     parser.addoption("--kernels-only", action="store_true", help="leave out the torch back end and torch.compile")
     parser.addoption("--older-gpu", metavar="sm_NN", help="run the code that is generated for this GPU on the one here")
     parser.addoption("--releasing", action="store_true", help="require every public function in signatures.txt")
@@ -77,6 +78,7 @@ def _queue_large_tests(items):
 def pytest_collection_modifyitems(config, items):
     compiling = config.getoption("--compiler")
     left_out = {item for item in items if bool(item.get_closest_marker("compiler")) != compiling}
+    left_out |= {item for item in items if _parameters(item).get("target") in config.getoption("--skip-target")}
     if config.getoption("--kernels-only"):
         left_out |= {
             item for item in items if _parameters(item).get("backend") == "torch" or "trace" in item.fixturenames

@@ -11,6 +11,7 @@ from testkit.runtime import forget_plans
 from triton_attn_unfused._runtime import launch
 from triton_attn_unfused._runtime.gpu import TRITON_RELEASE
 from triton_attn_unfused._runtime.row_formats import FORMATS
+from triton_attn_unfused._sparse_ops import sparse_gradients_op
 
 pytestmark = pytest.mark.compiler
 
@@ -39,10 +40,56 @@ def test_the_hungriest_key_mass_fits_in_shared_memory(target, offline):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_the_backward_pass_compiles(target, offline):
+def test_the_chunked_backward_pass_compiles(target, offline):
     driver, q = offline(target), torch.zeros(1, 32, 1, 128, dtype=torch.bfloat16, requires_grad=True)
-    attn.attention(q, q, q).backward(q.detach())
+    attn.attention(q, q, q, mask=torch.zeros(32, requires_grad=True)).backward(q.detach())
     assert len(driver.launches) == 7
+    assert_safe_products(driver)
+
+
+def attend_and_go_back(dim, dtype, **options):
+    q = torch.zeros(1, 80, 2, dim, dtype=dtype, requires_grad=True)
+    attn.attention(q, q[:, :, :1], q[:, :, :1], **options).backward(q.detach())
+
+
+@pytest.mark.parametrize("target", core_cases(TARGETS, "sm_80", "sm_90"))
+def test_the_fused_backward_pass_compiles_with_every_option(target, offline):
+    driver, per_head = offline(target), dict.fromkeys(["alibi", "sinks"], torch.zeros(2))
+    attend_and_go_back(
+        128, torch.bfloat16, mask=torch.zeros(80, 80), causal=True, window=9, softcap=2.0, dropout=0.1, **per_head
+    )
+    assert len(driver.launches) == 3
+    assert_safe_products(driver)
+
+
+@pytest.mark.parametrize("target", ["sm_86", "sm_90", "gfx942"])
+@pytest.mark.parametrize(("dim", "dtype"), [(256, torch.float16), (576, torch.float16), (128, torch.float32)], ids=str)
+def test_the_hungriest_backward_tiles_fit_in_shared_memory(dim, dtype, target, offline):
+    driver = offline(target)
+    attend_and_go_back(dim, dtype)
+    assert len(driver.launches) == 3
+    assert_safe_products(driver)
+
+
+@pytest.mark.core
+def test_the_backward_pass_of_a_padded_batch_uses_wgmma_safely(offline):
+    driver = offline()
+    attend_and_go_back(64, torch.float16, mask=torch.ones(80, dtype=torch.bool), causal=True)
+    assert ["wgmma" in kernel.asm["ptx"] for kernel in driver.kernels] == [True] * 3
+    assert_safe_products(driver)
+
+
+@pytest.mark.parametrize("target", core_cases(TARGETS, "sm_90"))
+@pytest.mark.parametrize("kind", ["mla", "fp8"])
+def test_the_sparse_backward_pass_compiles(kind, target, offline):
+    def attend(q, k_cache, v_cache, slots):
+        out, lse = q[..., :512], torch.zeros(q.shape[:2])
+        inputs = q, k_cache, v_cache, slots, None, lse[0], False, *[None] * 9, False
+        sparse_gradients_op(out, lse, out, lse, kind == "mla", kind == "mla", False, *inputs, "triton")
+
+    driver = offline(target)
+    attend_to_latents(8, 64, kind, attend=attend)
+    assert len(driver.launches) == 1
     assert_safe_products(driver)
 
 

@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import triton_attn_unfused as attn
-from testkit.buffers import LAYOUTS, assert_same_bits, spread_past_int32
+from testkit.buffers import LAYOUTS, assert_same_bits, spread_past_int32, with_peak_memory
 from testkit.examples import core_cases
 from testkit.gradients import TOLERANCE, assert_near, gradients
 
@@ -146,9 +146,8 @@ def test_the_error_is_at_most_twice_that_of_sdpa(length, dim, spread, causal, dt
 @pytest.mark.allocator
 def test_memory_is_linear_and_results_repeat(device):
     leaves = [each.requires_grad_() for each in torch.randn(3, 1, 32768, 4, 128, dtype=torch.bfloat16, device=device)]
-    out_grad, before = torch.randn_like(leaves[0]), torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    first = torch.autograd.grad(attn.attention(*leaves, causal=True), leaves, out_grad)
-    assert torch.cuda.max_memory_allocated() - before < 5.2 * out_grad.nbytes  # the output, its copy, the gradients
+    out_grad = torch.randn_like(leaves[0])
+    first, peak = with_peak_memory(lambda: torch.autograd.grad(attn.attention(*leaves, causal=True), leaves, out_grad))
+    assert peak < 5.2 * out_grad.nbytes  # the output, its copy, the gradients
     for pair in zip(first, torch.autograd.grad(attn.attention(*leaves, causal=True), leaves, out_grad), strict=True):
         assert_same_bits(*pair)

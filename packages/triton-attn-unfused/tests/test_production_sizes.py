@@ -5,6 +5,7 @@ import torch
 
 import triton_attn_unfused as attn
 from testkit.buffers import with_peak_memory
+from testkit.gradients import gradients
 
 pytestmark = pytest.mark.gpu
 
@@ -49,8 +50,15 @@ def test_against_the_reference(shape, dtype, kind, device):
     for found, expected in zip(attn.attention_with_probs(q, k, v, **options), (out, probs), strict=True):
         assert_near(found, expected, share)
     assert_near(attn.key_mass(q, k, **options), attn.key_mass(q, k, **options, backend="torch"), 1e-4)
-    if "window" not in options:
-        assert_near(attn.weighted_sum(attn.softmax(attn.scores(q, k), **options), v), out, share)
+    assert_near(attn.weighted_sum(attn.softmax(attn.scores(q, k), **options), v), out, share)
+    stats = (attn.row_stats(q, k, **options, backend=backend) for backend in ("triton", "torch"))
+    torch.testing.assert_close(*stats, atol=1e-4, rtol=1e-4)
+    leaves = [each.requires_grad_() for each in (q, k, v, options.get("sinks")) if each is not None]
+    found, expected = (
+        gradients([attn.attention(q, k, v, **options, backend=way)], leaves) for way in ("triton", "torch")
+    )
+    for grad, truth in zip(found, expected, strict=True):
+        assert_near(grad.flatten(), truth.flatten(), 2 * share)
 
 
 @pytest.mark.large
@@ -77,7 +85,7 @@ def test_131072_tokens_in_linear_memory(device):
 @pytest.mark.large
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.allocator
-def test_backward_pass_is_as_exact_as_pytorchs_in_the_memory_it_states(dtype, device):
+def test_the_chunked_backward_pass_is_as_exact_as_pytorchs_in_the_memory_it_states(dtype, device):
     def gradients(attend, dtype):
         leaves = [each.to(dtype).requires_grad_() for each in qkv.unbind()]
         return torch.autograd.grad(attend(*leaves), leaves, out_grad.to(dtype))
@@ -87,8 +95,25 @@ def test_backward_pass_is_as_exact_as_pytorchs_in_the_memory_it_states(dtype, de
         return torch.nn.functional.scaled_dot_product_attention(*by_head, is_causal=True).transpose(1, 2)
 
     qkv = torch.randn(3, 1, 16384, 8, 64, dtype=dtype, device=device)  # its probabilities would be 8 GiB in float32
-    out_grad = torch.randn_like(qkv[0])
-    ours, peak = with_peak_memory(lambda: gradients(lambda *x: attn.attention(*x, causal=True), dtype))
+    out_grad, bias = torch.randn_like(qkv[0]), torch.zeros(16384, device=device, requires_grad=True)
+    ours, peak = with_peak_memory(lambda: gradients(lambda *x: attn.attention(*x, mask=bias, causal=True), dtype))
     assert peak <= 1.5 * 2**30 + 4 * qkv.nbytes
     for found, theirs, truth in zip(ours, gradients(sdpa, dtype), gradients(sdpa, torch.float32), strict=True):
         assert (found - truth).norm() <= 2 * (theirs - truth).norm()
+
+
+@pytest.mark.allocator
+def test_the_sparse_backward_pass_copies_no_rows(device):
+    def run(backend):
+        return torch.autograd.grad(
+            attn.sparse_attention(q, cache, cache[:, :512], slots, backend=backend)[0], [q, cache], q[..., :512]
+        )
+
+    q, cache = (
+        torch.randn(shape, device=device).bfloat16().requires_grad_() for shape in [(512, 64, 576), (8192, 576)]
+    )
+    slots = torch.randint(-1, 8192, (512, 2048), device=device)  # whose rows would take 1.1 GiB
+    found, peak = with_peak_memory(lambda: run("triton"))
+    assert peak <= 5 * (q.nbytes + cache.nbytes)
+    for grad, truth in zip(found, run("torch"), strict=True):
+        assert_near(grad, truth, 2e-2)

@@ -1,18 +1,21 @@
 """Each operation over generated shapes, dtypes and options."""
 
+import dataclasses
 from functools import partial
 
 import pytest
 import torch
 from hypothesis import strategies as st
 
+import testkit.gradients
 import triton_attn_unfused as attn
-from testkit.examples import Example, random_cu_seqlens
+from testkit.examples import Example, as_tuple, random_cu_seqlens
 from testkit.properties import FLOATS, ON_GPU, PropertyRules, optional, widths
 from testkit.sparse_attention import formatted_cache
 from triton_attn_unfused._runtime.row_formats import FORMATS
 
 DIMS = widths(64, 128, 16, 96, 256, 576, most=80)
+GRADIENT_SHRINK = 2 if ON_GPU else 8  # the interpreter is slow with their many small tiles
 SCALES = optional(st.sampled_from([0.1, 0, -0.07]))
 
 
@@ -75,17 +78,6 @@ def scores(draw):
 
 
 @st.composite
-def softmax(draw):
-    (_, shape), mask, dtype = draw(matrix_shapes()), draw(masks()), draw(FLOATS)
-    options = {"causal": draw(st.booleans()), "dtype": draw(optional(FLOATS))}
-
-    def make(size):
-        return {"scores": 4 * torch.randn(shape(size), dtype=dtype), "mask": mask(shape(size)), **options}
-
-    return Example("softmax", attn.softmax, make, tolerance=tolerance(options["dtype"] or dtype) / 2)
-
-
-@st.composite
 def weighted_sum(draw):
     (kv_heads, shape), v_dim = draw(matrix_shapes()), draw(DIMS)
     probs_dtype, v_dtype, dtype = draw(FLOATS), draw(FLOATS), draw(optional(FLOATS))
@@ -131,25 +123,56 @@ def attention_with_probs(draw):
 
 
 @st.composite
+def softmax(draw):
+    (dtype, make_dense), result_dtype = draw(dense_calls()), draw(optional(FLOATS))
+
+    def make(size):
+        options = make_dense(size)
+        (batch, q_len, heads, _), k_len = options["q"].shape, options["k"].shape[1]
+        options = {name: value for name, value in options.items() if name not in ("q", "k", "v", "scale")}
+        return {"scores": 4 * torch.randn(batch, heads, q_len, k_len, dtype=dtype), "dtype": result_dtype, **options}
+
+    return Example("softmax", attn.softmax, make, tolerance=tolerance(result_dtype or dtype) / 2)
+
+
+@st.composite
 def key_mass(draw):
+    (_, make_dense), weights_dtype = draw(dense_calls()), draw(optional(FLOATS))
+
+    def make(size):
+        arguments = without_v(make_dense(size))
+        weights = weights_dtype and torch.randn(arguments["q"].shape[:2], dtype=weights_dtype).relu()
+        return arguments | {"query_weights": weights}
+
+    return Example("key_mass", attn.key_mass, make, tolerance=1e-4)
+
+
+@st.composite
+def row_stats(draw):
     _, make = draw(dense_calls())
-    return Example("key_mass", attn.key_mass, lambda size: without_v(make(size)), tolerance=1e-4)
+    return Example("row_stats", attn.row_stats, lambda size: without_v(make(size)), tolerance=1e-4)
 
 
-def gradients_of_attention(q, k, v, backend, **options):
-    """As shares of the largest, since each is a sum of terms up to that size. The reference is left to autograd."""
-    leaves = [each.detach().requires_grad_() for each in (q, k, v)]
-    attend = attn.reference.attention if backend == "torch" else partial(attn.attention, backend=backend)
-    out = attend(*leaves, **options)
-    out_grad = torch.arange(out.numel(), dtype=torch.float64).sin().view(out.shape).to(out)
-    grads = [grad.float() for grad in torch.autograd.grad(out, leaves, out_grad)]
-    return tuple(grad / torch.cat([grad.abs().flatten(), grad.new_ones(1)]).max() for grad in grads)
+def gradients_of(function, **arguments):
+    """As shares of the largest, since each is a sum of terms up to that size."""
+    names = [name for name in ("q", "k", "v", "k_cache", "v_cache", "extra_cache") if name in arguments]
+    names = [name for name in names if arguments[name].dtype == arguments["q"].dtype]
+    names += ["sinks"] * (arguments.get("sinks") is not None)
+    leaves = {name: arguments[name].detach().requires_grad_() for name in names}
+    grads = testkit.gradients.gradients(as_tuple(function(**arguments | leaves))[:1], [*leaves.values()])
+    largest = torch.cat([*(grad.float().abs().flatten() for grad in grads), grads[0].new_ones(1).float()]).max()
+    return tuple(grad.float() / largest for grad in grads)
+
+
+def attend_or_leave_to_autograd(backend, **arguments):
+    return attn.reference.attention(**arguments) if backend == "torch" else attn.attention(**arguments, backend=backend)
 
 
 @st.composite
 def gradients(draw):
-    dtype, make = draw(dense_calls())
-    return Example("gradients", gradients_of_attention, lambda size: make(size // 2), tolerance=2 * tolerance(dtype))
+    (dtype, make), function = draw(dense_calls()), partial(gradients_of, attend_or_leave_to_autograd)
+    error = tolerance(dtype, *filter(None, [getattr(make(1).get("sinks"), "dtype", None)]))
+    return Example("gradients", function, lambda size: make(size // GRADIENT_SHRINK), tolerance=2 * error)
 
 
 def attend_to_one_cache(function, k_cache, v_dim, **arguments):
@@ -283,6 +306,20 @@ def sparse_attention_with_probs():
     return sparse_example(attn.sparse_attention_with_probs)
 
 
+def sparse_gradients():
+    def of_sparse_attention(**arguments):
+        return gradients_of(attn.sparse_attention, **arguments)
+
+    def adjusted(example):
+        arguments = example.make(1)
+        dtypes = [arguments[name].dtype for name in ("q", "sinks") if arguments[name] is not None]
+        return dataclasses.replace(
+            example, make=lambda size: example.make(2 * size // GRADIENT_SHRINK), tolerance=2 * tolerance(*dtypes)
+        )
+
+    return sparse_example(of_sparse_attention).map(adjusted)
+
+
 def mla():
     """The shapes that have kernels of their own on Hopper."""
     kinds = ("latents", "formatted")
@@ -290,8 +327,8 @@ def mla():
     return with_out | sparse_example(attn.sparse_attention_with_probs, kinds)
 
 
-DENSE = [scores, softmax, weighted_sum, attention, attention_with_probs, key_mass, gradients]
-OF_CACHES = [sparse_attention, sparse_attention_with_probs, paged_attention, paged_key_mass]
+DENSE = [scores, softmax, weighted_sum, attention, attention_with_probs, key_mass, row_stats, gradients]
+OF_CACHES = [sparse_attention, sparse_attention_with_probs, sparse_gradients, paged_attention, paged_key_mass]
 
 
 @pytest.mark.parametrize("strategy", [*DENSE, *OF_CACHES, merge, pytest.param(mla, marks=pytest.mark.gpu)])

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..._runtime.device_functions import LOG2_E, runtime_range, wait_for_earlier_kernels
+from ..._runtime.device_functions import LOG2_E, rounded_to, runtime_range, wait_for_earlier_kernels
 from ..._runtime.device_scales import head_scales
 from ..cache_rows import load_columns, names_a_row
 from ..statistics import load_sinks
@@ -71,6 +71,7 @@ def _add(grad_ptr, row, exists, first, chunk, WIDTH: tl.constexpr):
 def _add_source(problem, source, cache_grads, rows, out_grad, lse, delta, q_grad_ptr, CONFIG: tl.constexpr):
     KEYS: tl.constexpr = CONFIG.keys
     CHUNK: tl.constexpr = CONFIG.chunk
+    DTYPE: tl.constexpr = problem.q.ptr.dtype.element_ty
     queries = Vectors(_pointers(problem.q, rows), rows.exists, problem.q.dim_stride, None)
     out_grads = Vectors(_pointers(out_grad, rows), rows.exists, out_grad.dim_stride, None)
     slots_ptr, stride = slots_of(source.slots, rows.query, rows.kv_head), source.slots.column_stride
@@ -89,20 +90,24 @@ def _add_source(problem, source, cache_grads, rows, out_grad, lse, delta, q_grad
         probs = tl.where(real[:, None], tl.exp2(tl.minimum(logits - lse[None, :], 0) * LOG2_E), 0.0)
         probs_grad = _products(out_grads, source.v_cache, rows.kv_head, slot, CONFIG)
         grad = tl.where(real[:, None], probs * (probs_grad - delta[None, :]), 0.0)
+        probs, grad = rounded_to(probs, DTYPE), rounded_to(grad, DTYPE)
 
-        zeros = tl.zeros([KEYS, CHUNK], tl.float32)
+        # These products are transposed, which leaves in shared memory the operand that their loops keep.
+        zeros = tl.zeros([CHUNK, KEYS], tl.float32)
         if cache_grads.v_ptr is not None:
             for first in range(0, CONFIG.v_dim, CHUNK):
-                chunk = dot(probs, chunk_of(out_grads, first, CONFIG.v_dim, CHUNK), zeros, CONFIG.precision)
-                _add(cache_grads.v_ptr, cache_row, real, first, chunk, CONFIG.v_dim)
+                chunk = dot(chunk_of(out_grads, first, CONFIG.v_dim, CHUNK).T, probs.T, zeros, CONFIG.precision)
+                _add(cache_grads.v_ptr, cache_row, real, first, chunk.T, CONFIG.v_dim)
         if cache_grads.k_ptr is not None:
             for first in range(0, CONFIG.dim, CHUNK):
-                chunk = dot(grad, chunk_of(queries, first, CONFIG.dim, CHUNK), zeros, CONFIG.precision) * problem.scale
+                chunk = (
+                    dot(chunk_of(queries, first, CONFIG.dim, CHUNK).T, grad.T, zeros, CONFIG.precision) * problem.scale
+                )
                 if cache_grads.IS_ONE:
-                    chunk = dot(probs, _value_part(out_grads, first, CONFIG), chunk, CONFIG.precision)
-                _add(cache_grads.k_ptr, cache_row, real, first, chunk, CONFIG.dim)
+                    chunk = dot(_value_part(out_grads, first, CONFIG).T, probs.T, chunk, CONFIG.precision)
+                _add(cache_grads.k_ptr, cache_row, real, first, chunk.T, CONFIG.dim)
         for first in range(0, CONFIG.dim, CHUNK):
-            keys = load_columns(source.k_cache, k_ptr, slot, first, problem.q.ptr.dtype.element_ty, CHUNK, CONFIG.e4m3)
+            keys = load_columns(source.k_cache, k_ptr, slot, first, DTYPE, CHUNK, CONFIG.e4m3)
             chunk = dot(grad.T, keys, tl.zeros([CONFIG.rows, CHUNK], tl.float32), CONFIG.precision)
             _add(
                 q_grad_ptr,
