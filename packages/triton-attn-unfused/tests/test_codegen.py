@@ -66,7 +66,7 @@ def test_the_fused_backward_pass_compiles_with_every_option(target, offline):
 @pytest.mark.parametrize(("dim", "dtype"), [(256, torch.float16), (576, torch.float16), (128, torch.float32)], ids=str)
 def test_the_hungriest_backward_tiles_fit_in_shared_memory(dim, dtype, target, offline):
     driver = offline(target)
-    attend_and_go_back(dim, dtype)
+    attend_and_go_back(dim, dtype, mask=torch.zeros(80, 80) if target == "sm_90" else None)
     assert len(driver.launches) == 3
     assert_safe_products(driver)
 

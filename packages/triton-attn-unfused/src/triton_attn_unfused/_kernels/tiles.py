@@ -62,9 +62,12 @@ DENSE_RESIDENT = 2  # programs on a multiprocessor that keep memory busy
 DENSE_MERGE_SPLITS = (16, 256)
 
 BACKWARD_TILES = (Tile(64, 32, 4, 2), Tile(32, 32, 4, 2), Tile(32, 16, 4, 1), Tile(16, 16, 4, 1))
-HOPPER_BACKWARD_TILES = {
-    64: (Tile(64, 64, 4, 3), Tile(32, 64, 4, 3, THREE_PROGRAMS)),
-    128: (Tile(128, 64, 8, 3), Tile(32, 64, 4, 3)),
+HOPPER_BACKWARD_TILES = {  # by the size of an element and the widest block
+    (2, 64): (Tile(64, 64, 4, 3), Tile(32, 64, 4, 3, THREE_PROGRAMS)),
+    (2, 128): (Tile(128, 64, 8, 3), Tile(32, 64, 4, 3)),
+    (2, 256): (Tile(128, 32, 8, 3), Tile(64, 64, 8, 2)),
+    (4, 64): (Tile(64, 64, 4, 2), Tile(64, 64, 4, 2)),
+    (4, 128): (Tile(64, 32, 4, 2), Tile(32, 64, 4, 2)),
 }
 
 HOPPER_SCORES_TILE = Tile(128, 64, 8, 4)  # with no values to keep, there is room for it
@@ -136,25 +139,24 @@ def gradient_blocks(q: torch.Tensor, v_dim: int) -> tuple[int, int]:
     return dim_block(q.shape[3], limit), dim_block(v_dim, limit)
 
 
-def backward_tiles(tensors: Sequence[torch.Tensor], mask_bytes: int) -> tuple[Tile, Tile]:
-    """For the gradient of q, and for those of k and v. `tensors` are q, k, v and the output's gradient."""
-    q, size = tensors[0], tensors[0].element_size()
-    blocks = gradient_blocks(q, tensors[2].shape[3])
-    if (
-        is_hopper(q.device)
-        and size == 2
-        and swizzled_alike(tensors, blocks)
-        and (tiles := HOPPER_BACKWARD_TILES.get(max(*blocks, 64)))
-    ):
-        return tiles
+def backward_tiles(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out_grad: torch.Tensor, mask_bytes: int
+) -> tuple[Tile, Tile]:
+    """For the gradient of q, and for those of k and v."""
+    size, blocks = q.element_size(), gradient_blocks(q, v.shape[3])
+    is_whole = max(q.shape[3], v.shape[3]) <= max(blocks)
+    if is_hopper(q.device) and is_whole and swizzled_alike((q, k, v, out_grad), blocks):
+        for_q, for_kv = HOPPER_BACKWARD_TILES[size, max(*blocks, 64)]
+        return for_q._replace(num_stages=2) if mask_bytes else for_q, for_kv
 
     def bytes_needed(tile: Tile) -> int:
         vectors = (tile.rows + tile.num_stages * tile.keys) * sum(blocks) * size
         return vectors + tile.rows * tile.keys * (8 + tile.num_stages * mask_bytes)
 
-    fits_registers = size == 2 and max(blocks) <= 128 and not is_hopper(q.device)
-    tile = _first_that_fits(BACKWARD_TILES[0 if fits_registers else 1 :], bytes_needed, q.device)
-    return tile, tile._replace(rows=tile.keys, keys=tile.rows, num_warps=8 if sum(blocks) > 256 else 4)
+    # On Hopper the first would use wgmma. With wider vectors it would spill.
+    tiles = BACKWARD_TILES if size == 2 and max(blocks) <= 128 and not is_hopper(q.device) else BACKWARD_TILES[1:]
+    tile = _first_that_fits(tiles, bytes_needed, q.device)
+    return tile, Tile(tile.keys, tile.rows, 8 if sum(blocks) > 256 else 4, tile.num_stages)
 
 
 def dense_splits(programs: int, keys: int, device: torch.device) -> int | None:

@@ -23,8 +23,9 @@ def plan_fused_gradients(
     if output.numel() * call.k_len == 0:
         return [Fill(pointer(each), 0) for each in (q_grad, k_grad, v_grad, sink_terms)]
     q, (block, v_block) = call.q, gradient_blocks(call.q, call.v_dim)
-    mask_bytes = 0 if call.mask is None else call.mask.element_size()
-    q_tile, kv_tile = backward_tiles((q, call.k, inputs["v"], out_grad), 0 if call.padding else mask_bytes)
+    scans_mask = call.mask is not None and call.mask.dtype == torch.bool and call.padding
+    mask_bytes = 0 if call.mask is None or scans_mask else call.mask.element_size()
+    q_tile, kv_tile = backward_tiles(q, call.k, inputs["v"], out_grad, mask_bytes)
     q_parts, rows = max(ceil_div(q.shape[3], block), 1), call.q_len * call.group
     kv_parts, heads = max(q_parts, ceil_div(call.v_dim, v_block)), call.batch * call.kv_heads
     terms = scratch("terms", heads * rows * TERMS.value, torch.float32)
@@ -52,7 +53,7 @@ def plan_fused_gradients(
 
     for_q = launch(
         q_gradient_kernel, ceil_div(rows, q_tile.rows), q_tile, q_parts,
-        {"whole_tiles": call.k_len % q_tile.keys == 0, "scans_mask": call.padding and mask_bytes == 1},
+        {"whole_tiles": call.k_len % q_tile.keys == 0, "scans_mask": scans_mask},
         out=heads_group(output), stats_ptr=stats, q_grad=heads_group(q_grad), sink_terms_ptr=sink_terms,
     )  # fmt: skip
     for_kv = launch(

@@ -15,7 +15,8 @@ MERGE_SPLITS = (4, 16, 64)
 # On Hopper, a program that takes several tasks loads the next while it ends the last, which saves 3% on an H200.
 # It takes a fixed share, so the tasks must be enough for long and short ones to even out.
 PERSISTENT_WAVES = 8
-HOPPER_BACKWARD_TILE, BACKWARD_TILE = Tile(64, 128, 8, 3), Tile(32, 32, 4, 2)
+# Each tile of slots adds to q's gradient, so a long one saves atomics: with 16 heads, a quarter of the time.
+HOPPER_BACKWARD_TILE, BACKWARD_TILE, SMALL_BACKWARD_TILE = Tile(64, 128, 8, 3), Tile(32, 128, 4, 2), Tile(32, 32, 4, 2)
 
 
 def hopper_heads(queries: int, kv_heads: int, group: int) -> int:
@@ -37,9 +38,10 @@ def split_size(tasks: int, k: int, tile: Tile, resident: int, device: torch.devi
 def backward_tile(q: torch.Tensor, out_grad: torch.Tensor, stored: Sequence[Stored], group: int) -> tuple[Tile, int]:
     """A tile, and the width of a chunk. `stored` lists each source's keys and values."""
     if quantized := [each.row.quantized for each in stored if each.row]:
-        return BACKWARD_TILE, math.gcd(ROW_FORMAT_CHUNK, *quantized)
+        return SMALL_BACKWARD_TILE, math.gcd(ROW_FORMAT_CHUNK, *quantized)
     tensors = [q, out_grad, *(each.cache for each in stored)]
     is_16_bit = all(each.element_size() == 2 for each in tensors)
     if is_hopper(q.device) and is_16_bit and group > 32 and swizzled_alike(tensors, [CHUNK]):
         return HOPPER_BACKWARD_TILE, CHUNK
-    return BACKWARD_TILE._replace(rows=32 if group > MIN_DOT else MIN_DOT), CHUNK
+    tile = BACKWARD_TILE if q.element_size() == 2 else SMALL_BACKWARD_TILE
+    return tile if group > MIN_DOT else tile._replace(rows=MIN_DOT), CHUNK

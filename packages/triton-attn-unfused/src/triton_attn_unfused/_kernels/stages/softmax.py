@@ -25,7 +25,7 @@ class Output(NamedTuple):
     k_len: Unspecialized
 
 
-class Options(NamedTuple):
+class Problem(NamedTuple):
     mask: ScoreMatrix | None
     alibi: Vector | None
     sinks: Vector | None
@@ -75,41 +75,41 @@ def _store(tile, rows, first):
 
 
 @triton.jit
-def _load_logits(scores, options, rows, position, first, CAUSAL: tl.constexpr, CONFIG: tl.constexpr):
+def _load_logits(scores, problem, rows, position, first, CAUSAL: tl.constexpr, CONFIG: tl.constexpr):
     scores_ptr = row_pointers(scores, rows.batch, rows.head, rows.query, CONFIG.align)
     column, slope = tl.arange(0, CONFIG.keys), 0
-    if options.alibi is not None:
-        slope = tl.load(options.alibi.ptr + rows.head * options.alibi.stride).to(tl.float32)
+    if problem.alibi is not None:
+        slope = tl.load(problem.alibi.ptr + rows.head * problem.alibi.stride).to(tl.float32)
     logits = biased(
-        _load(scores_ptr, scores.key_stride, rows, first, CONFIG.keys), first, column, position, slope, options
+        _load(scores_ptr, scores.key_stride, rows, first, CONFIG.keys), first, column, position, slope, problem
     )
-    if options.mask is not None:
-        mask_ptr = row_pointers(options.mask, rows.batch, rows.head, rows.query, CONFIG.align)
-        logits = masked(logits, first, mask_ptr, rows.exists, rows.k_len, options.mask.key_stride, 2)
-    return bounded(logits, first, column, position, rows.k_len, options.window, CAUSAL)
+    if problem.mask is not None:
+        mask_ptr = row_pointers(problem.mask, rows.batch, rows.head, rows.query, CONFIG.align)
+        logits = masked(logits, first, mask_ptr, rows.exists, rows.k_len, problem.mask.key_stride, 2)
+    return bounded(logits, first, column, position, rows.k_len, problem.window, CAUSAL)
 
 
 @triton.jit
-def softmax_kernel(scores, options, out, CAUSAL: tl.constexpr, CONFIG: tl.constexpr, OVERLAP: tl.constexpr):
+def softmax_kernel(scores, problem, out, CAUSAL: tl.constexpr, CONFIG: tl.constexpr, OVERLAP: tl.constexpr):
     wait_for_earlier_kernels(OVERLAP)
     rows = _own_rows(out, CONFIG)
     position = rows.query.to(tl.int32) + (rows.k_len - out.q_len)
     if CONFIG.one_pass:
-        logits = _load_logits(scores, options, rows, position, 0, CAUSAL, CONFIG)
+        logits = _load_logits(scores, problem, rows, position, 0, CAUSAL, CONFIG)
         shift = finite_or_zero(tl.max(logits, 1))
         weights = tl.exp(logits - shift[:, None])
-        _store(weights * normaliser(shift, tl.sum(weights, 1), 1.0, options.sinks, rows.head)[:, None], rows, 0)
+        _store(weights * normaliser(shift, tl.sum(weights, 1), 1.0, problem.sinks, rows.head)[:, None], rows, 0)
     else:
         row_max, row_sum = tl.full([CONFIG.rows], float("-inf"), tl.float32), tl.zeros([CONFIG.rows], tl.float32)
         for first in runtime_range(0, rows.k_len, CONFIG.keys):
-            logits = _load_logits(scores, options, rows, position, first, CAUSAL, CONFIG)
+            logits = _load_logits(scores, problem, rows, position, first, CAUSAL, CONFIG)
             new_max = tl.maximum(row_max, tl.max(logits, 1))
             shift = finite_or_zero(new_max)
             row_sum = row_sum * tl.exp(row_max - shift) + tl.sum(tl.exp(logits - shift[:, None]), 1)
             row_max = new_max
-        factor = normaliser(row_max, row_sum, 1.0, options.sinks, rows.head)
+        factor = normaliser(row_max, row_sum, 1.0, problem.sinks, rows.head)
         for first in runtime_range(0, rows.k_len, CONFIG.keys):
-            logits = _load_logits(scores, options, rows, position, first, CAUSAL, CONFIG)
+            logits = _load_logits(scores, problem, rows, position, first, CAUSAL, CONFIG)
             _store(tl.exp(logits - finite_or_zero(row_max)[:, None]) * factor[:, None], rows, first)
 
 
@@ -163,7 +163,7 @@ def plan_softmax(
     softcap: float | None, sinks: torch.Tensor | None, out: torch.Tensor,
 ) -> list[Launch]:  # fmt: skip
     k_len = out.shape[3]
-    options = Options(
+    problem = Problem(
         mask=None if mask is None else score_matrix(mask, k_len),
         alibi=vector(alibi),
         sinks=vector(sinks),
@@ -171,7 +171,7 @@ def plan_softmax(
         window=None if window is None else minimum(window, k_len),
     )
     matrix = score_matrix(scores, k_len)
-    return _launch_over_rows(softmax_kernel, out, [matrix, options.mask], scores=matrix, options=options, CAUSAL=causal)
+    return _launch_over_rows(softmax_kernel, out, [matrix, problem.mask], scores=matrix, problem=problem, CAUSAL=causal)
 
 
 @softmax_gradient_op.plan
