@@ -1,6 +1,7 @@
 """Each operation in plain PyTorch, the dense ones differentiable. This is the `torch` back end."""
 
 import math
+from collections.abc import Callable
 from functools import reduce
 from itertools import starmap
 from typing import Any
@@ -111,7 +112,7 @@ def attention_with_probs(
     return _attention_with_probs(*with_dropout(inputs, dropout))
 
 
-_attention = attention_op.differentiable_reference(attend)
+_attention: Callable[..., torch.Tensor] = attention_op.differentiable_reference(attend)
 _attention_with_probs = attention_with_probs_op.differentiable_reference(attend_with_probs)
 
 

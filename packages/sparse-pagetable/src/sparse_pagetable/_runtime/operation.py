@@ -171,7 +171,7 @@ def operation(*, outs: int | None = None, in_place: str | None = None, for_gradi
     return cast(_Declare, lambda check: Operation(Declaration(check, outs, in_place, for_gradient)))
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _uses_triton(backend: str, device: torch.device) -> bool:
     return uses_triton(backend, device)
 

@@ -69,6 +69,7 @@ HOPPER_BACKWARD_TILES = {  # by the size of an element and the widest block
     (4, 64): (Tile(64, 64, 4, 2), Tile(64, 64, 4, 2)),
     (4, 128): (Tile(64, 32, 4, 2), Tile(32, 64, 4, 2)),
 }
+SECTION_BYTES = 2**25  # of queries and gradients of the output, which L2 must hold
 
 HOPPER_SCORES_TILE = Tile(128, 64, 8, 4)  # with no values to keep, there is room for it
 SCORES_WAVES, MAX_SCORES_SPLIT_KEYS = 8, 2048
@@ -157,6 +158,11 @@ def backward_tiles(
     tiles = BACKWARD_TILES if size == 2 and max(blocks) <= 128 and not is_hopper(q.device) else BACKWARD_TILES[1:]
     tile = _first_that_fits(tiles, bytes_needed, q.device)
     return tile, Tile(tile.keys, tile.rows, 8 if sum(blocks) > 256 else 4, tile.num_stages)
+
+
+def backward_section(rows: int, row_bytes: int) -> int:
+    """How many key heads to interleave under a causal mask, so that no long program starts last."""
+    return maximum(SECTION_BYTES // (rows * row_bytes), 1)
 
 
 def dense_splits(programs: int, keys: int, device: torch.device) -> int | None:

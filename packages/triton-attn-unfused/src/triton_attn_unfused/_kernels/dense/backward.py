@@ -150,16 +150,29 @@ def _own_chunk(vectors, first, DIM: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def kv_gradient_kernel(problem, out_grad, terms_ptr, k_grad, v_grad, CONFIG: tl.constexpr, OVERLAP: tl.constexpr):
+def _own_keys(problem, section, CONFIG: tl.constexpr):
+    """The batch, key head and first key. A `section` of key heads start their early keys, which most queries see, first."""
+    index, key_tiles = tl.program_id(0) // CONFIG.v_tiles, tl.cdiv(problem.k_len, CONFIG.keys)
+    earlier = index // key_tiles // section * section
+    size = tl.minimum(section, tl.num_programs(0) // CONFIG.v_tiles // key_tiles - earlier)
+    place = index - earlier * key_tiles
+    entry = earlier + place % size
+    return (
+        (entry // problem.kv_heads).to(tl.int64),
+        (entry % problem.kv_heads).to(tl.int64),
+        place // size * CONFIG.keys,
+    )
+
+
+@triton.jit(do_not_specialize=["section"])
+def kv_gradient_kernel(
+    problem, section, out_grad, terms_ptr, k_grad, v_grad, CONFIG: tl.constexpr, OVERLAP: tl.constexpr
+):
     """Its products have a row for each key, so that they feed the next ones without leaving their registers."""
     wait_for_earlier_kernels(OVERLAP)
-    index, part = tl.program_id(0) // CONFIG.v_tiles, tl.program_id(0) % CONFIG.v_tiles
-    key_tiles, k_column, v_column = tl.cdiv(problem.k_len, CONFIG.keys), part * CONFIG.dim_block, part * CONFIG.v_block
-    batch, kv_head = (
-        (index // key_tiles // problem.kv_heads).to(tl.int64),
-        (index // key_tiles % problem.kv_heads).to(tl.int64),
-    )
-    first = index % key_tiles * CONFIG.keys
+    batch, kv_head, first = _own_keys(problem, section, CONFIG)
+    part = tl.program_id(0) % CONFIG.v_tiles
+    k_column, v_column = part * CONFIG.dim_block, part * CONFIG.v_block
     k_ptr, v_ptr = head_pointer(problem.k, batch, kv_head), head_pointer(problem.v, batch, kv_head)
     key_ptr, value_ptr, exists = _keys_and_values(problem, batch, k_ptr, v_ptr, first, CONFIG.padding, False, CONFIG)
     keys = vectors_at(key_ptr, exists, problem.k.dim_stride, CONFIG.dim, CONFIG.dim_block)

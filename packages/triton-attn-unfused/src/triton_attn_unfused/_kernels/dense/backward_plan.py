@@ -8,7 +8,7 @@ from ..._attention_ops import fused_gradients_op
 from ..._runtime.plan import Fill, Launch, Step, pointer, scratch
 from ..._runtime.sizes import ceil_div
 from ..precision import dot_precision
-from ..tiles import Tile, backward_tiles, gradient_blocks
+from ..tiles import Tile, backward_section, backward_tiles, gradient_blocks
 from ..vectors import heads_group
 from .arguments import Config, DenseCall
 from .backward import TERMS, kv_gradient_kernel, q_gradient_kernel
@@ -59,6 +59,7 @@ def plan_fused_gradients(
     for_kv = launch(
         kv_gradient_kernel, ceil_div(call.k_len, kv_tile.keys), kv_tile, kv_parts,
         {"whole_tiles": True},  # a key past the end is never stored, so it needs no bound
+        section=backward_section(rows, (block + v_block) * q.element_size()) if call.causal else 1,
         k_grad=heads_group(k_grad), v_grad=heads_group(v_grad),
     )  # fmt: skip
     return [for_q, for_kv]
