@@ -151,7 +151,7 @@ def _own_chunk(vectors, first, DIM: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def _own_keys(problem, section, CONFIG: tl.constexpr):
-    """The batch, key head and first key. A `section` of key heads start their early keys, which most queries see, first."""
+    """The batch, key head and first key. Each `section` of key heads starts with the keys that most queries see."""
     index, key_tiles = tl.program_id(0) // CONFIG.v_tiles, tl.cdiv(problem.k_len, CONFIG.keys)
     earlier = index // key_tiles // section * section
     size = tl.minimum(section, tl.num_programs(0) // CONFIG.v_tiles // key_tiles - earlier)
