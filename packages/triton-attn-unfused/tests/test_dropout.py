@@ -1,10 +1,12 @@
 """Dropout: one mask on both back ends, forward and backward, that follows torch's generator."""
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 import triton_attn_unfused as attn
+from testkit.examples import core_cases
 from testkit.gradients import assert_near, gradients
 
 RATE = 0.3
@@ -62,6 +64,8 @@ def test_the_generator_moves_only_when_something_is_dropped(backend, qkv, device
     plain = attn.attention(q, k, v, dropout=0, backend=backend)
     with pytest.raises(ValueError, match="v must have shape"):
         attn.attention(q, k, v[:, 1:], dropout=RATE, backend=backend)
+    with pytest.raises(ValueError, match="out must have shape"):
+        attn.attention(q, k, v, dropout=RATE, out=torch.empty_like(v), backend=backend)
     assert torch.equal(state(), before)
     first, second = (attn.attention(q, k, v, dropout=RATE, backend=backend) for _ in range(2))
     assert not torch.equal(first, second)
@@ -95,14 +99,14 @@ def test_checkpointing(reentrant, backend, qkv):
     assert torch.equal(q.grad, *torch.autograd.grad(seeded(attend, q).sum(), q))
 
 
-@pytest.mark.core
-def test_torch_compile(trace, place):
+@pytest.mark.parametrize("rate", core_cases([RATE, np.float64(0.25)], RATE))
+def test_torch_compile(rate, trace, place):
     def call(x, rate):
         return [attn.attention(x, x, x, dropout=rate), *attn.attention_with_probs(x, x, x, dropout=rate)]
 
     compiled, x = trace(call), place(torch.randn(1, 5, 2, 8)).clone().requires_grad_()
     with torch._inductor.config.patch(fallback_random=True):
-        found, expected = (seeded(each, x, RATE) for each in (compiled, call))
+        found, expected = (seeded(each, x, rate) for each in (compiled, call))
     assert_near([*found, *gradients(found, [x])], [*expected, *gradients(expected, [x])])
 
 

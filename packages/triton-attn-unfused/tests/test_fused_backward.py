@@ -97,6 +97,20 @@ def test_a_row_masked_by_the_least_float_spreads_evenly_as_in_pytorch(qkv, place
     torch.testing.assert_close(v.grad, torch.full_like(v, 3 / 40))
 
 
+def test_a_query_with_nothing_to_attend_passes_no_nan_to_q_or_k(qkv, place):
+    (q, k, v), mask = qkv(4, 4, dtype=torch.float32), place(torch.arange(4) > 0)
+    out = attn.attention(q.requires_grad_(), k.requires_grad_(), v, mask=mask, causal=True, backend="triton")
+    assert all(grad.isfinite().all() for grad in torch.autograd.grad(out.square().sum(3).sqrt().sum(), [q, k]))
+
+
+def test_batched_gradients(qkv):
+    q, k, v = qkv(2, 3, batch=1)
+    out = attn.attention(q.requires_grad_(), k, v, backend="triton")
+    out_grads = torch.stack([torch.randn_like(out) for _ in range(2)])
+    expected = [torch.autograd.grad(out, q, each, retain_graph=True)[0] for each in out_grads]
+    assert_near(torch.autograd.grad(out, q, out_grads, is_grads_batched=True)[0], expected)
+
+
 def test_huge_logits_and_sinks_give_finite_gradients(qkv, place):
     leaves = [each.requires_grad_() for each in (*qkv(20, 20, dtype=torch.float32), place(torch.tensor([3e38, -3e38])))]
     out = attn.attention(*leaves[:3], sinks=leaves[3], scale=1e12, softcap=None, backend="triton")

@@ -144,7 +144,12 @@ def test_empty_inputs(function, empty, backend, qkv):
 
 def test_the_drop_in_names(place):
     qkv, alibi = place(torch.randn(1, 5, 24)).requires_grad_(), place(torch.rand(1))
-    outs = [self_attention_compute_using_triton(qkv, None, None, alibi, 0.3, 8, True, flash) for flash in (False, True)]
+    with torch.inference_mode():
+        cached = alibi.clone()
+    outs = [
+        self_attention_compute_using_triton(qkv, None, None, slopes, 0.3, 8, True, flash)
+        for slopes, flash in [(cached, False), (alibi, True)]
+    ]
     assert_near(*(gradients([out], [qkv], [0]) for out in outs))
 
 

@@ -70,6 +70,21 @@ def test_q_through_a_row_format(format, backend, leaves, place):
     assert_near(gradients(results, [q]), gradients(exact(q, keys, keys[..., :512], slots)[:2], [q]))
 
 
+def test_two_formats_whose_groups_differ(backend, leaves, place):
+    (cache, keys), (extra, extra_keys) = (map(place, formatted_cache(format, 3, 4)) for format in ("v32", "v4"))
+    (q,), slots, keys = (
+        leaves(torch.randn(1, 2, 512).bfloat16() / 4),
+        place(padded_slots(1, 9, 12)),
+        torch.cat([keys[..., :512], extra_keys]),
+    )
+    results = attn.sparse_attention(
+        q, cache, cache, slots, paged=True, extra_cache=extra, extra_slots=slots, extra_format="v4", backend=backend
+    )
+    joined = torch.cat([slots, slots + 12], 1).masked_fill(((slots < 0) | (slots >= 12)).repeat(1, 2), -1)
+    expected = exact(q, keys, keys, joined)[:2]
+    assert_near([results[0], *gradients(results, [q])], [expected[0].to(q), *gradients(expected, [q])])
+
+
 def test_q_through_scaled_fp8(backend, leaves, place):
     (k, v), k_scale = place(torch.randn(2, 9, 2, 16).to(torch.float8_e4m3fn)), place(torch.tensor([0.5, 2]))
     (q,), slots = leaves(torch.randn(3, 4, 16).half()), place(padded_slots(3, 9, 9))
@@ -81,8 +96,9 @@ def test_q_through_scaled_fp8(backend, leaves, place):
 def test_one_input_alone(index, backend, place):
     *tensors, sinks = given = [place(torch.randn(shape)) for shape in [(2, 2, 8), (5, 1, 8), (5, 1, 8), (2,)]]
     slots, wanted = place(torch.randint(5, (2, 3))), [given[index].requires_grad_()]
-    found = gradients(attn.sparse_attention(*tensors, slots, sinks=sinks, backend=backend), wanted)
-    assert_near(found, gradients(exact(*tensors, slots, sinks=sinks)[:2], wanted))
+    results = attn.sparse_attention(*tensors, slots, sinks=sinks, backend=backend)
+    found = gradients([each.mul_(2) for each in results], wanted)  # in place, as an ablation would
+    assert_near(found, gradients([2 * each for each in exact(*tensors, slots, sinks=sinks)[:2]], wanted))
 
 
 @pytest.mark.parametrize(
@@ -138,8 +154,19 @@ def test_torch_compile(trace, place):
             place(torch.randn(queries, 2, 8)).clone().requires_grad_(),
             place(torch.randint(5, (queries, 3))).clone(),
         )
+        with torch.inference_mode():
+            slots = slots.clone()
         with torch._dynamo.config.patch(error_on_recompile=queries > 5):
             assert_near(gradients(compiled(x, slots), [x]), gradients(call(x, slots), [x]))
+
+
+def test_compiled_with_a_cache_from_inference_mode_the_call_works(trace, device):
+    with torch.inference_mode():
+        cache, slots = torch.ones(4, 8, device=device), torch.zeros(2, 3, device=device).int()
+    out, _ = trace(attn.sparse_attention)(torch.ones(2, 2, 8, device=device, requires_grad=True), cache, cache, slots)
+    assert (out == 1).all()
+    with pytest.raises(RuntimeError, match="every cache must require grad"):
+        out.sum().backward()
 
 
 def test_a_layer_trains_to_the_loss_of_its_twin_with_a_dense_mask(backend, device):

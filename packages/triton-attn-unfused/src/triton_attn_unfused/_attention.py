@@ -13,13 +13,22 @@ from ._attention_ops import (
 )
 from ._chunked_backward import chunked_gradients
 from ._formulas import without_padding
-from ._runtime.autograd import apply, refuse_gradients, refuse_second_derivative, restored, save, wants_gradient
+from ._runtime.autograd import (
+    apply,
+    in_order,
+    refuse_gradients,
+    refuse_second_derivative,
+    restored,
+    save,
+    wanted_gradients,
+    wants_gradient,
+)
 from ._runtime.backend import Backend
 from ._stages import WeightedSum
 
 
 class _Fused(torch.autograd.Function):
-    """The Triton back end's, unless the gradient of a mask or of the probabilities needs their matrix."""
+    """Attention with the fused backward pass, which needs the Triton back end and gives a mask no gradient."""
 
     @staticmethod
     def forward(ctx: Any, backend: Backend, *inputs: Any) -> torch.Tensor:
@@ -31,12 +40,12 @@ class _Fused(torch.autograd.Function):
     def backward(ctx: Any, out_grad: torch.Tensor) -> Any:
         refuse_second_derivative()
         q_grad, k_grad, v_grad, sink_terms = fused_gradients_op(out_grad, *restored(ctx))
-        sinks_grad = sink_terms.sum((0, 2)) if ctx.needs_input_grad[10] else None
-        return None, q_grad, k_grad, v_grad, *[None] * 6, sinks_grad, *[None] * 3
+        sinks_grad = sink_terms.sum((0, 2)) if sink_terms.ndim > 1 else None
+        return in_order(ctx, attention_op.declaration, q=q_grad, k=k_grad, v=v_grad, sinks=sinks_grad)
 
 
 class _Chunked(torch.autograd.Function):
-    """Keeps only its inputs.
+    """Attention with the chunked backward pass, which keeps only the inputs.
 
     Only its last result has a gradient. An output beside probabilities gets its own through them, as in the formula.
     """
@@ -49,12 +58,10 @@ class _Chunked(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> Any:
         refuse_second_derivative()
-        backend, with_probs, *inputs = restored(ctx)
-        for_q, for_k, for_v, for_mask, *_, for_sinks = ctx.needs_input_grad[2:12]
-        wanted = for_q, for_k, for_v and not with_probs, for_mask, for_sinks
-        found = chunked_gradients((grads[-1], *inputs, with_probs, *wanted, backend))
-        *first, sinks_grad = [grad if needed else None for grad, needed in zip(found, wanted, strict=True)]
-        return None, None, *first, *[None] * 5, sinks_grad, *[None] * 3
+        (backend, with_probs, *inputs), wanted = restored(ctx), wanted_gradients(ctx, attention_op.declaration)
+        flags = "q" in wanted, "k" in wanted, "v" in wanted and not with_probs, "mask" in wanted, "sinks" in wanted
+        q, k, v, mask, sinks = chunked_gradients((grads[-1], *inputs, with_probs, *flags, backend))
+        return in_order(ctx, attention_op.declaration, q=q, k=k, v=None if with_probs else v, mask=mask, sinks=sinks)
 
 
 def attention(
@@ -100,7 +107,7 @@ def attention(
     """
     inputs = q, k, v, mask, causal, scale, window, alibi, softcap, sinks, batch_invariant
     if not wants_gradient(q, k, v, mask, alibi, sinks, out):
-        return attention_op(*with_dropout(inputs, dropout), out, backend)
+        return attention_op(*with_dropout(inputs, dropout, out), out, backend)
     refuse_gradients(alibi=alibi, out=out)
     if out is not None:
         raise ValueError("out must be None when an input requires grad, got one: leave it out, or use torch.no_grad()")

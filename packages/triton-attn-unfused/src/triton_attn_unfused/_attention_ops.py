@@ -7,7 +7,7 @@ import torch
 from ._checks import Mask, Sequences, check_logits, check_sizes
 from ._dropout import Seeds
 from ._runtime.autograd import USE_REFERENCE
-from ._runtime.checks import check_bool, check_float, check_tensor
+from ._runtime.checks import check_bool, check_call, check_float, check_tensor, is_traced
 from ._runtime.operation import operation
 from ._runtime.parameters import Batched
 from ._runtime.plan import Result
@@ -22,14 +22,15 @@ def check_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *options:
     return Result("out", (batch, q_len, heads, v.shape[3]), q.dtype)
 
 
-def with_dropout(inputs: tuple[Any, ...], dropout: float) -> tuple[Any, ...]:
+def with_dropout(inputs: tuple[Any, ...], dropout: float, out: torch.Tensor | None = None) -> tuple[Any, ...]:
     """A call's inputs up to `batch_invariant`, then its `dropout` and `seeds`."""
-    if not (type(dropout) is float and dropout == 0):  # which spares a decode step the check
+    if type(dropout) is not float or dropout != 0:  # which spares a decode step the check
         check_float("dropout", dropout, 0, 1)
-    if not dropout:
-        return *inputs, None, None
-    batch, q_len, heads, _ = check_attention(*inputs).shape  # so that a refused call leaves the generator alone
-    return *inputs, dropout, torch.randint(2**32, (batch, heads, q_len), device=inputs[0].device)
+        if is_traced(dropout) or dropout:
+            # Checked first, so that bad arguments leave the generator alone.
+            batch, q_len, heads, _ = check_call(attention_op.declaration, [*inputs, None, None], out)[0].shape
+            return *inputs, dropout, torch.randint(2**32, (batch, heads, q_len), device=inputs[0].device)
+    return *inputs, None, None
 
 
 @operation(for_gradient=USE_REFERENCE)

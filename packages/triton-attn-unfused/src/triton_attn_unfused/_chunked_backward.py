@@ -64,8 +64,9 @@ def chunked_gradients_op(
 
 
 def _gradients(call: tuple[Any, ...]) -> tuple[torch.Tensor, ...]:
-    incoming, q, k, v, mask, causal, scale, window, alibi, softcap, sinks, _, dropout, seeds, of_probs = call[:15]
-    (for_q, for_k, for_v, for_mask, for_sinks, backend), results = call[15:], chunked_gradients_op(*call[:-1])
+    incoming, *inputs, of_probs, for_q, for_k, for_v, for_mask, for_sinks, backend = call
+    q, k, v, mask, causal, scale, window, alibi, softcap, sinks, _, dropout, seeds = inputs
+    results = chunked_gradients_op(*call[:-1])
     totals = [q.new_zeros(each.shape, dtype=torch.float32) for each in results]
     q_grad, k_grad, v_grad, mask_grad, sinks_grad = totals
     (batch, q_len, heads, dim), (_, k_len, kv_heads, _) = q.shape, k.shape

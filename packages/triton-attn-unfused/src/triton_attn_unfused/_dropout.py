@@ -9,7 +9,7 @@ import torch
 
 from ._runtime.parameters import Free
 
-# The hash counts from a seed in steps of 2^32 over the golden ratio, and twice shifts, XORs and multiplies.
+# The hash adds `KEY_STEP` to the seed for each key, and mixes the sum in two rounds of shift, XOR and multiply.
 KEY_STEP, FIRST_MULTIPLIER, SECOND_MULTIPLIER = 0x9E3779B9, 0x21F0AAAD, 0x735A2D97
 RANDOM_BITS = 24  # the highest of its 32
 

@@ -6,41 +6,47 @@ import torch
 
 from ._runtime.autograd import (
     apply,
+    in_order,
     is_being_exported,
-    is_from_inference_mode,
+    may_be_from_inference_mode,
     refuse_second_derivative,
     restored,
     savable,
     save,
+    wanted_gradients,
     wants_gradient,
 )
 from ._runtime.backend import Backend
 from ._sparse_ops import sparse_attention_op, sparse_attention_with_probs_op, sparse_gradients_op
 
-_K_CACHE, _V_CACHE, _SINKS, _EXTRA_CACHE = 1, 2, 5, 12  # places among the inputs
+_CACHES = ("k_cache", "v_cache", "extra_cache")
 
 
 class _SparseAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backend: Backend, *inputs: Any) -> tuple[torch.Tensor, torch.Tensor]:
         out, lse = sparse_attention_op(*inputs, None, backend)
-        save(ctx, out, lse, *[savable(each) if isinstance(each, torch.Tensor) else each for each in inputs], backend)
+        kept = [savable(each) if isinstance(each, torch.Tensor) else each for each in inputs]
+        save(ctx, out.clone(), lse.clone(), *kept, backend)  # copies, since the caller may change them in place
         return out, lse
 
     @staticmethod
     def backward(ctx: Any, out_grad: torch.Tensor, lse_grad: torch.Tensor) -> Any:
-        refuse_second_derivative()
-        (out, lse, *call), needed, caches = restored(ctx), ctx.needs_input_grad[1:], (_K_CACHE, _V_CACHE, _EXTRA_CACHE)
-        *grads, sink_terms = sparse_gradients_op(out_grad, lse_grad, out, lse, *[needed[i] for i in caches], *call)
-        by_place = dict(zip((0, *caches, _SINKS), (*grads, sink_terms.sum(0)), strict=True))
-        return None, *[by_place[i].to(call[i].dtype) if needed[i] else None for i in range(len(needed))]
+        refuse_second_derivative("use triton_attn_unfused.reference.attention, with a mask of the selected keys")
+        (out, lse, *call), wanted = restored(ctx), wanted_gradients(ctx, sparse_attention_op.declaration)
+        *grads, sink_terms = sparse_gradients_op(
+            out_grad, lse_grad, out, lse, *[name in wanted for name in _CACHES], *call
+        )
+        by_name = {name: grad.to(out.dtype) for name, grad in zip(("q", *_CACHES), grads, strict=True)}
+        return in_order(ctx, sparse_attention_op.declaration, **by_name, sinks=sink_terms.sum(0))
 
 
 def _can_give_gradient(q: torch.Tensor, caches: tuple[Any, ...], scales: tuple[Any, ...]) -> bool:
-    """Otherwise the forward call still works, and `backward` raises."""
+    """Otherwise the forward call still works, and `backward` raises. A cache is too large to save as a copy."""
     tensors = [each for each in caches if isinstance(each, torch.Tensor)]
     quantized = [each for each in tensors if each.dtype != getattr(q, "dtype", None)]
-    return not (wants_gradient(*quantized, *scales) or any(map(is_from_inference_mode, tensors)) or is_being_exported())
+    can_be_saved = not any(may_be_from_inference_mode(each) for each in tensors)
+    return can_be_saved and not wants_gradient(*quantized, *scales) and not is_being_exported()
 
 
 def sparse_attention(

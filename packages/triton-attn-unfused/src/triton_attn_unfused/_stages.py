@@ -21,6 +21,7 @@ from ._runtime.autograd import (
     refuse_gradients,
     refuse_second_derivative,
     restored,
+    savable,
     save,
     wants_gradient,
 )
@@ -111,9 +112,21 @@ class _Softmax(torch.autograd.Function):
     def forward(
         ctx: Any, backend: Backend, dtype: torch.dtype | None, scores: torch.Tensor, *options: Any
     ) -> torch.Tensor:
-        probs, (softcap, sinks) = softmax_op(scores, *options, dtype, backend), options[-2:]
+        probs, (mask, causal, window, alibi, softcap, sinks) = softmax_op(scores, *options, dtype, backend), options
         needs_scores = softcap is not None or (sinks is not None and sinks.requires_grad)
-        save(ctx, backend, scores.dtype, probs, scores if needs_scores else None, *options)
+        save(
+            ctx,
+            backend,
+            scores.dtype,
+            probs,
+            scores if needs_scores else None,
+            mask,
+            causal,
+            window,
+            savable(alibi),
+            softcap,
+            savable(sinks),
+        )
         return probs
 
     @staticmethod

@@ -89,7 +89,7 @@ def attention(
 ) -> torch.Tensor:
     """See `triton_attn_unfused.attention`."""
     inputs = q, k, v, mask, causal, scale, window, alibi, softcap, sinks, batch_invariant
-    return _attention(*with_dropout(inputs, dropout), out)
+    return _attention(*with_dropout(inputs, dropout, out), out)
 
 
 def attention_with_probs(
@@ -161,7 +161,9 @@ def row_stats(
         probs = softmax_with_sinks(logits, sinks)
         entropy = -(probs * probs.masked_fill(probs == 0, 1).log()).sum(3)
         max_logit = torch.nn.functional.pad(logits, (0, 1), value=-torch.inf).amax(3)
-        parts.append((with_sink_column(logits, sinks).logsumexp(3), entropy, max_logit))
+        max_logit = max_logit.masked_fill(max_logit == torch.inf, torch.nan)  # as its probabilities are
+        lse = with_sink_column(logits, sinks).logsumexp(3).masked_fill(max_logit.isnan(), torch.nan)
+        parts.append((lse, entropy, max_logit))
     lse, entropy, max_logit = (torch.cat(each, 2).contiguous() for each in zip(*parts, strict=True))
     return lse, entropy, max_logit
 

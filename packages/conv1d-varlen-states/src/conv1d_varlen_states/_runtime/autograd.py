@@ -7,6 +7,7 @@ import torch
 
 from . import private
 from .operators import NAMESPACE
+from .parameters import Declaration
 
 USE_REFERENCE = f"use {NAMESPACE}.reference, which has every derivative"
 
@@ -32,10 +33,10 @@ def refuse_gradients(**inputs: Any) -> None:
             )
 
 
-def refuse_second_derivative() -> None:
+def refuse_second_derivative(advice: str = USE_REFERENCE) -> None:
     """Call this first in a backward pass, where grad mode is on only if that pass is itself to be differentiated."""
     if torch.is_grad_enabled():
-        raise RuntimeError(f"the backward pass has no gradient of its own, got create_graph=True: {USE_REFERENCE}")
+        raise RuntimeError(f"the backward pass has no gradient of its own, got create_graph=True: {advice}")
 
 
 def is_being_exported() -> bool:
@@ -65,10 +66,31 @@ def restored(ctx: Any) -> list[Any]:
     return [option if tensor is None else tensor for tensor, option in zip(ctx.saved_tensors, ctx.options, strict=True)]
 
 
-def is_from_inference_mode(tensor: torch.Tensor) -> bool:
-    """Autograd saves no such tensor."""
-    return not torch.compiler.is_compiling() and tensor.is_inference()
+def wanted_gradients(ctx: Any, declaration: Declaration) -> list[str]:
+    """The names of the inputs that need one. An autograd function must take the operation's inputs last."""
+    needed = ctx.needs_input_grad[-len(declaration.inputs) :]
+    return [each.name for each, is_needed in zip(declaration.inputs, needed, strict=True) if is_needed]
 
 
-def savable(tensor: torch.Tensor | None) -> torch.Tensor | None:
-    return tensor.clone() if tensor is not None and is_from_inference_mode(tensor) else tensor
+def in_order(ctx: Any, declaration: Declaration, **grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+    """What `backward` returns for such a function, given the gradients by name."""
+    wanted, leading = wanted_gradients(ctx, declaration), len(ctx.needs_input_grad) - len(declaration.inputs)
+    return *[None] * leading, *[grads[each.name] if each.name in wanted else None for each in declaration.inputs]
+
+
+def may_be_from_inference_mode(tensor: torch.Tensor) -> bool:
+    """Autograd saves no such tensor. Traced code cannot ask, and knows only that one which requires grad is not."""
+    return not tensor.requires_grad if torch.compiler.is_compiling() else tensor.is_inference()
+
+
+@torch.library.custom_op(f"{NAMESPACE}::_copy", mutates_args=())
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    """torch.compile would save the original of a plain clone."""
+    return tensor.clone()
+
+
+_copy.register_fake(torch.empty_like)
+
+
+def savable(small: torch.Tensor | None) -> torch.Tensor | None:
+    return _copy(small) if small is not None and may_be_from_inference_mode(small) else small

@@ -36,6 +36,7 @@ current_gpu = _find("_C._cuda_getDevice", torch.cuda.current_device)
 increment_versions = _find("_C._increment_version", torch.autograd.graph.increment_version)
 count_dispatch_modes = _find("_C._len_torch_dispatch_stack", lambda: 1)  # which sends every call through its operator
 transforms_are_active = _find("_C._are_functorch_transforms_active", _probe_for_transforms)
+is_batched_gradient = _find("_C._functorch.is_legacy_batchedtensor", lambda tensor: False)
 # Its `_current_level` is negative outside `dual_level`. The stand-in has every call look for tangents.
 forward_ad: Any = torch.autograd.forward_ad
 if not hasattr(forward_ad, "_current_level"):

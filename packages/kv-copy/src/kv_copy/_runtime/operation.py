@@ -177,7 +177,10 @@ def _uses_triton(backend: str, device: torch.device) -> bool:
 
 
 def _are_plain(call: Call) -> bool:
-    return all(type(each) in (torch.Tensor, torch.nn.Parameter) and not each.is_meta for each in tensors_in(call))
+    return all(
+        type(each) in (torch.Tensor, torch.nn.Parameter) and not (each.is_meta or private.is_batched_gradient(each))
+        for each in tensors_in(call)
+    )
 
 
 @cache

@@ -1,7 +1,7 @@
 """Reading the rows of a cache that slots name.
 
 A vector is held as a tuple of chunks, whose WIDTHS are powers of two. So 576 values need no padding to 1,024, and the
-values of MLA are the first chunks of its keys. In a row format, a chunk is either whole groups of codes or the rope.
+values of MLA are the first chunks of its keys. In a row format, a chunk is either codes or the rope.
 """
 
 from typing import Any, NamedTuple
@@ -89,20 +89,27 @@ def load_chunks(vector_ptr, exists, stride, DIM: tl.constexpr, WIDTHS: tl.conste
 
 
 @triton.jit
+def _load_codes(cache, row_ptr, slot, real, first, WIDTH: tl.constexpr):
+    """A chunk of a row format, and its scales."""
+    group = first // cache.ROW.group + tl.arange(0, (WIDTH + cache.ROW.group - 1) // cache.ROW.group)
+    codes_ptr, scales_ptr = group_pointers(row_ptr, slot, cache.pages, group, cache.ROW)
+    if cache.ROW.group > WIDTH:  # beside a cache of another format, which needs narrower chunks
+        codes_ptr = row_ptr[:, None, None] + first + tl.arange(0, WIDTH)[None, None, :]
+    return tl.load(codes_ptr, mask=real[:, None, None], other=0), tl.load(scales_ptr, mask=real[:, None], other=0)
+
+
+@triton.jit
 def load_rows(cache, head_ptr, slot, WIDTHS: tl.constexpr):
     """What `decode_rows` takes: the chunks, with zeros for padding, and after them the scales of those in groups."""
     row_ptr, real = head_ptr + slot_offsets(slot, cache.pages), names_a_row(slot, cache.pages.num_slots)
     if cache.ROW is None:
         loaded = load_chunks(row_ptr, real, cache.dim_stride, cache.DIM, WIDTHS)
     else:
-        GROUPS: tl.constexpr = WIDTHS[0] // cache.ROW.group
         chunks, scales = (), ()
         for i in tl.static_range(len(WIDTHS)):
             if i * WIDTHS[0] < cache.ROW.quantized:
-                group = i * GROUPS + tl.arange(0, GROUPS)
-                codes_ptr, scales_ptr = group_pointers(row_ptr, slot, cache.pages, group, cache.ROW)
-                chunks += (tl.load(codes_ptr, mask=real[:, None, None], other=0),)
-                scales += (tl.load(scales_ptr, mask=real[:, None], other=0),)
+                codes, code_scales = _load_codes(cache, row_ptr, slot, real, i * WIDTHS[0], WIDTHS[0])
+                chunks, scales = chunks + (codes,), scales + (code_scales,)
             else:
                 chunks += (load_vectors(rope_start(row_ptr, cache.ROW), real, 0, 1, WIDTHS[i], WIDTHS[i]),)
         loaded = chunks + scales
@@ -133,12 +140,7 @@ def load_columns(cache, head_ptr, slot, first, dtype: tl.constexpr, WIDTH: tl.co
         if cache.scaling is not None:
             chunk = decode(chunk, cache.scaling.FORMAT).to(dtype)
     elif first < cache.ROW.quantized:
-        group = first // cache.ROW.group + tl.arange(0, WIDTH // cache.ROW.group)
-        codes_ptr, scales_ptr = group_pointers(row_ptr, slot, cache.pages, group, cache.ROW)
-        codes, scales = (
-            tl.load(codes_ptr, mask=real[:, None, None], other=0),
-            tl.load(scales_ptr, mask=real[:, None], other=0),
-        )
+        codes, scales = _load_codes(cache, row_ptr, slot, real, first, WIDTH)
         chunk = tl.reshape(decode_groups(codes, scales, cache.ROW, E4M3), [slot.shape[0], WIDTH])
     else:
         chunk = load_vectors(rope_start(row_ptr, cache.ROW), real, 0, 1, cache.ROW.rope, WIDTH)

@@ -39,11 +39,17 @@ def key_and_value_widths(dim: int, v_dim: int, widest: int, v_in_k: bool) -> tup
     return widths, widths[: len(v_widths)] if v_in_k else v_widths
 
 
+def row_format_chunk(stored: Sequence[Stored]) -> int | None:
+    """A width that divides each format's codes, or None if no cache has a row format."""
+    quantized = [each.row.quantized for each in stored if each.row]
+    return math.gcd(ROW_FORMAT_CHUNK, *quantized) if quantized else None
+
+
 def tiling_for(q: torch.Tensor, stored: Sequence[Stored], queries: int, group: int, v_in_k: bool) -> Tiling:
     """`stored` lists each source's keys and values. `group` counts the rows that could share a tile of them."""
     dim, v_dim, size, room = q.shape[2], stored[1].dim, q.element_size(), shared_memory(q.device)
-    quantized, kv_rows = [each.row.quantized for each in stored if each.row], queries * stored[0].kv_heads
-    row_chunk = math.gcd(ROW_FORMAT_CHUNK, *quantized) if quantized else None
+    row_chunk, kv_rows = row_format_chunk(stored), queries * stored[0].kv_heads
+    quantized = row_chunk is not None
 
     def bytes_needed(tile: Tile, chunk: int, buffers: int) -> int:
         key, value = sum(chunk_widths(dim, chunk)), 0 if v_in_k else sum(chunk_widths(v_dim, chunk))
@@ -67,5 +73,5 @@ def tiling_for(q: torch.Tensor, stored: Sequence[Stored], queries: int, group: i
         needed = bytes_needed(tile._replace(rows=rows), chunk, max(tile.num_stages - 1, 1))
         if needed <= limit:
             resident = min(room // needed, 2 if quantized else MAX_RESIDENT)
-            return Tiling(tile._replace(rows=rows), chunk, resident, read_ahead=bool(quantized))
-    return Tiling(tile, chunk, resident=1, read_ahead=bool(quantized))
+            return Tiling(tile._replace(rows=rows), chunk, resident, read_ahead=quantized)
+    return Tiling(tile, chunk, resident=1, read_ahead=quantized)

@@ -148,7 +148,9 @@ def backward_tiles(
     is_whole = max(q.shape[3], v.shape[3]) <= max(blocks)
     if is_hopper(q.device) and is_whole and swizzled_alike((q, k, v, out_grad), blocks):
         for_q, for_kv = HOPPER_BACKWARD_TILES[size, max(*blocks, 64)]
-        return for_q._replace(num_stages=2) if mask_bytes else for_q, for_kv
+        if not mask_bytes:  # whose tiles need room too
+            return for_q, for_kv
+        return for_q._replace(num_stages=2), for_kv._replace(keys=64)
 
     def bytes_needed(tile: Tile) -> int:
         vectors = (tile.rows + tile.num_stages * tile.keys) * sum(blocks) * size

@@ -86,7 +86,7 @@ def _tile_gradients(products, probs_grad, first, rows, terms, problem, CONFIG: t
     grad = probs * (probs_grad - terms.delta[:, None])
     if problem.softcap is not None:
         grad *= softcap_slope(products, problem)
-    return with_zeros_for_dropped(probs, terms.seeds, first + column, problem), grad
+    return with_zeros_for_dropped(probs, terms.seeds, first + column, problem), tl.where(probs == 0, 0.0, grad)
 
 
 @triton.jit

@@ -89,7 +89,7 @@ def _add_source(problem, source, cache_grads, rows, out_grad, lse, delta, q_grad
         # A huge logit can round differently here, and so exceed the log-sum-exp of the forward pass.
         probs = tl.where(real[:, None], tl.exp2(tl.minimum(logits - lse[None, :], 0) * LOG2_E), 0.0)
         probs_grad = _products(out_grads, source.v_cache, rows.kv_head, slot, CONFIG)
-        grad = tl.where(real[:, None], probs * (probs_grad - delta[None, :]), 0.0)
+        grad = tl.where(probs == 0, 0.0, probs * (probs_grad - delta[None, :]))
         probs, grad = rounded_to(probs, DTYPE), rounded_to(grad, DTYPE)
 
         # These products are transposed, which leaves in shared memory the operand that their loops keep.
@@ -143,6 +143,6 @@ def sparse_gradients_kernel(
     row_lse = tl.where(row_lse == float("-inf"), float("inf"), row_lse)  # with nothing to attend, no weight counts
     if problem.sinks is not None:
         sink_probs = tl.exp(load_sinks(problem.sinks, rows.head, rows.exists) - row_lse)
-        tl.store(sink_terms_ptr + rows.row, -sink_probs * delta, mask=rows.exists)
+        tl.store(sink_terms_ptr + rows.row, tl.where(sink_probs == 0, 0.0, -sink_probs * delta), mask=rows.exists)
     for i in tl.static_range(problem.sources.COUNT):
         _add_source(problem, problem.sources[i], cache_grads[i], rows, out_grad, row_lse, delta, q_grad_ptr, CONFIG)

@@ -1,6 +1,5 @@
 """Sparse attention's splits, and the tiles of its kernel for Hopper. They were measured on an H200."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -8,7 +7,7 @@ import torch
 from ..._caches import Stored
 from ..._runtime.gpu import MIN_DOT, multiprocessors
 from ..._runtime.sizes import ceil_div, maximum, minimum, where
-from ..cache_tiles import CHUNK, FEW_PROGRAMS, ROW_FORMAT_CHUNK
+from ..cache_tiles import CHUNK, FEW_PROGRAMS, row_format_chunk
 from ..tiles import Tile, is_hopper, swizzled_alike
 
 MERGE_SPLITS = (4, 16, 64)
@@ -37,8 +36,8 @@ def split_size(tasks: int, k: int, tile: Tile, resident: int, device: torch.devi
 
 def backward_tile(q: torch.Tensor, out_grad: torch.Tensor, stored: Sequence[Stored], group: int) -> tuple[Tile, int]:
     """A tile, and the width of a chunk. `stored` lists each source's keys and values."""
-    if quantized := [each.row.quantized for each in stored if each.row]:
-        return SMALL_BACKWARD_TILE, math.gcd(ROW_FORMAT_CHUNK, *quantized)
+    if chunk := row_format_chunk(stored):
+        return SMALL_BACKWARD_TILE, chunk
     tensors = [q, out_grad, *(each.cache for each in stored)]
     is_16_bit = all(each.element_size() == 2 for each in tensors)
     if is_hopper(q.device) and is_16_bit and group > 32 and swizzled_alike(tensors, [CHUNK]):
