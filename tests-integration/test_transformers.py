@@ -2,60 +2,25 @@
 
 import copy
 import pickle
-import re
-import runpy
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from matplotlib.image import imread
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
+from torch._dynamo.testing import CompileCounter
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer, DynamicCache
 
 from testkit.signatures import signature_line
-from triton_attn_unfused import _transformers_masks
-from triton_attn_unfused.transformers import register
+from tiny_models import assert_close, forbid_matrices, padded_batch, random_pair, random_tokens
+from triton_attn_unfused.transformers import intercept, register
 
-PACKAGE = Path(__file__).parent.parent / "packages" / "triton-attn-unfused"
 SENTENCES = ["The lighthouse keeper climbed the stairs every evening to", "Water boils when"]
-SMALL = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "pad_token_id": 0}
-DECODER = SMALL | {"num_key_value_heads": 1, "head_dim": 16, "intermediate_size": 16, "initializer_range": 0.3}
-CONFIGS = {
-    "llama": DECODER | {"num_hidden_layers": 1},
-    "gemma2": DECODER | {"sliding_window": 3, "attn_logit_softcapping": 1.0},
-    "gpt_oss": DECODER | {"sliding_window": 3, "num_local_experts": 2, "num_experts_per_tok": 1},  # it has sinks
-    "opt": SMALL | {"ffn_dim": 16, "word_embed_proj_dim": 32, "init_std": 0.3},  # it drops `output_attentions`
-    "bloom": SMALL | {"initializer_range": 0.3},  # it adds the mask to its scores itself
-}
-
-
-@pytest.fixture(autouse=True)
-def _registered():
-    register(backend="triton")
-
-
-def random_pair(kind, device, model_class=AutoModelForCausalLM, **settings):
-    """One model's weights with our attention, and with eager attention."""
-    models = []
-    for name in ("triton_unfused", "eager"):
-        torch.manual_seed(0)
-        config = AutoConfig.for_model(kind, **CONFIGS.get(kind, {}) | settings)
-        models.append(model_class.from_config(config, attn_implementation=name).to(device).eval())
-    return models
-
-
-def padded_batch(device):
-    tokens = torch.randint(1, 50, (2, 7), device=device)
-    tokens[1, :3] = 0
-    return {"input_ids": tokens, "attention_mask": (tokens != 0).long()}
 
 
 def assert_same_maps(ours, theirs, real):
     """A query that is itself padding may have no key to attend, and eager attention then spreads it evenly."""
     assert len(ours) == len(theirs) > 0
     for pair in zip(ours, theirs, strict=True):
-        torch.testing.assert_close(*(layer.transpose(1, 2)[real] for layer in pair), atol=1e-4, rtol=1e-4)
+        assert_close(*(layer.transpose(1, 2)[real] for layer in pair))
 
 
 def assert_same_generation(models, batch, new_tokens, **options):
@@ -69,6 +34,8 @@ def assert_same_generation(models, batch, new_tokens, **options):
 
 
 def pretrained_pair(name, model_class, device):
+    # The interpreter is slow, so it gets only the model with the fewest layers.
+    register(backend="triton" if device.type == "cuda" or "distil" in name else "torch")
     names = ("triton_unfused", "eager")
     return [model_class.from_pretrained(name, attn_implementation=n, dtype=torch.float32).to(device) for n in names]
 
@@ -94,68 +61,76 @@ def test_pretrained_bert_on_a_padded_batch(device):
     assert_same_maps(ours.attentions, theirs.attentions, slice(None))
 
 
-@pytest.mark.parametrize(("kind", "cache"), [*((kind, None) for kind in CONFIGS), ("llama", "static")])
+@pytest.mark.parametrize(
+    ("kind", "cache"), [*((kind, None) for kind in ("llama", "gemma2", "gpt_oss", "opt", "bloom")), ("llama", "static")]
+)
 def test_windows_caps_sinks_and_caches(kind, cache, device):
     options = {"cache_implementation": cache, "disable_compile": True, "eos_token_id": None}
-    assert_same_generation(random_pair(kind, device), padded_batch(device), new_tokens=3, **options)
+    assert_same_generation(random_pair(kind, device, "triton"), padded_batch(device), new_tokens=3, **options)
 
 
 @torch.no_grad()
 def test_position_bias_and_cross_attention(device):
-    sizes = {"vocab_size": 50, "d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
     batch = padded_batch(device) | {"decoder_input_ids": torch.randint(50, (2, 4), device=device)}
-    ours, theirs = (model(**batch, output_attentions=True) for model in random_pair("t5", device, AutoModel, **sizes))
+    ours, theirs = (model(**batch, output_attentions=True) for model in random_pair("t5", device, "triton"))
     for name in ("last_hidden_state", "encoder_attentions", "decoder_attentions", "cross_attentions"):
-        torch.testing.assert_close(ours[name], theirs[name], atol=1e-4, rtol=1e-4)
+        assert_close(ours[name], theirs[name])
 
 
 @torch.no_grad()
 def test_without_the_keyword_no_matrix_is_made(device, monkeypatch):
     (model, eager), batch = random_pair("gemma2", device), padded_batch(device)
     expected, real = eager(**batch).logits, batch["attention_mask"].bool()
-    monkeypatch.delattr("triton_attn_unfused.transformers.attention_with_probs")
-    monkeypatch.delattr(_transformers_masks.LazyMask, "matrix")
-    torch.testing.assert_close(model(**batch).logits[real], expected[real], atol=1e-4, rtol=1e-4)
+    forbid_matrices(monkeypatch)
+    assert_close(model(**batch).logits[real], expected[real])
 
 
 @torch.no_grad()
-def test_packed_sequences_chunks_and_a_mask_of_ones_own(device):
+def test_chunks_and_a_mask_of_ones_own(device):
     def logits(model):
-        first = model(tokens[:, :3])
+        cache = DynamicCache()
+        model(tokens[:, :3], None, None, cache)
         return [
-            model(tokens, position_ids=torch.arange(7, device=device)[None] % 4, use_cache=False).logits,
-            model(tokens[:, 3:], past_key_values=first.past_key_values).logits,
+            model(tokens[:, 3:], None, None, cache).logits,
             model(tokens, attention_mask=mask).logits,
         ]
 
     tokens, mask = torch.randint(1, 50, (1, 7), device=device), torch.randn(1, 1, 7, 7, device=device)
-    torch.testing.assert_close(*map(logits, random_pair("llama", device)), atol=1e-4, rtol=1e-4)
-
-
-def test_training_through_the_logits_and_the_maps(device):
-    def gradients(model):
-        result = model.train()(tokens, labels=tokens, output_attentions=True)
-        return torch.autograd.grad(
-            result.loss + result.attentions[0].square().mean(), [result.attentions[0], *model.parameters()]
-        )
-
-    tokens = torch.randint(1, 50, (1, 7), device=device)
-    torch.testing.assert_close(*map(gradients, random_pair("llama", device)), atol=1e-4, rtol=1e-4)
+    assert_close(*map(logits, random_pair("llama", device)))
 
 
 @torch.no_grad()
 def test_autocast(device):
     tokens = torch.randint(1, 50, (1, 7), device=device)
     with torch.autocast(device.type, dtype=torch.bfloat16):
-        ours, theirs = (model(tokens).logits.float() for model in random_pair("llama", device))
+        ours, theirs = (model(tokens).logits.float() for model in random_pair("llama", device, "triton"))
     assert (ours - theirs).norm() < 0.03 * theirs.norm()
 
 
 @torch.no_grad()
 def test_torch_compile(device, trace):
-    (model, eager), batch = random_pair("llama", device), padded_batch(device)
+    (model, eager), batch = random_pair("llama", device, "triton", num_hidden_layers=1), padded_batch(device)
     logits = [each(**batch, use_cache=False).logits for each in (trace(model), eager)]
-    torch.testing.assert_close(*logits, atol=1e-4, rtol=1e-4)
+    assert_close(*logits)
+
+
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+@torch.no_grad()
+def test_a_layer_that_is_compiled_alone_is_one_graph(kind, device, trace):
+    models, batch, counter = random_pair(kind, device), padded_batch(device), CompileCounter()
+    model, eager = (each.model if kind == "llama" else each.encoder for each in models)
+    (model.layers if kind == "llama" else model.block)[0].compile(fullgraph=True, backend=counter)
+    real = batch["attention_mask"].bool()
+    assert_close(*(each(**batch, use_cache=False).last_hidden_state[real] for each in (model, eager)))
+    assert counter.frame_count == 1
+
+
+@torch.no_grad()
+def test_a_layer_that_is_compiled_alone_still_gives_its_map(device, trace):
+    models, tokens = random_pair("opt", device), random_tokens(device)
+    models[0].model.decoder.layers[0].compile(backend="eager")
+    models[0](tokens, use_cache=False)
+    assert_close(*(model(tokens, use_cache=False, output_attentions=True).attentions for model in models))
 
 
 @torch.no_grad()
@@ -168,46 +143,93 @@ def test_hooks_can_keep_the_mask_and_always_see_the_maps(device):
         model(tokens)
         return seen
 
-    register(always_return_probs=True, backend="triton")
-    tokens = torch.randint(1, 50, (1, 7), device=device)
-    (mask, probs), (eager_mask, eager_probs) = map(seen_by_a_hook, random_pair("llama", device))
-    torch.testing.assert_close(probs, eager_probs, atol=1e-4, rtol=1e-4)
+    models, tokens = random_pair("llama", device), random_tokens(device)
+    register(always_return_probs=True)
+    (mask, probs), (eager_mask, eager_probs) = map(seen_by_a_hook, models)
+    assert_close(probs, eager_probs)
     for kept in mask, copy.deepcopy(mask), pickle.loads(pickle.dumps(mask)), mask.numpy(force=True):
         assert kept.tolist() == eager_mask.tolist()
 
 
-def test_what_cannot_be_honoured_is_refused(device):
-    model, tokens = random_pair("llama", device, attention_dropout=0.1)[0], padded_batch(device)["input_ids"]
-    with pytest.raises(ValueError, match="cu_seq_lens_q must be None"):
-        model(tokens, cu_seq_lens_q=torch.tensor([0, 7, 14]))
-    with pytest.raises(ValueError, match="dropout must be 0 in training"):
-        model.train()(tokens)
-    with pytest.raises(ValueError, match="sinks must not require grad"):
-        random_pair("gpt_oss", device)[0](tokens)
+@torch.no_grad()
+def test_decoding_from_caches_of_different_lengths(device):
+    def decode(model, batch):
+        cache, mask = DynamicCache(), torch.nn.functional.pad(batch["attention_mask"], (0, 1), value=1)
+        model(*batch.values(), None, cache)
+        evicted = cache.layers[1]
+        evicted.keys, evicted.values = evicted.keys[:, :, 3:], evicted.values[:, :, 3:]
+        return model(batch["input_ids"][:, -1:], mask, None, cache).logits
+
+    (model, sdpa), batch = random_pair("llama", device), padded_batch(device)
+    sdpa.set_attn_implementation("sdpa")
+    unpadded = batch | {"attention_mask": torch.ones_like(batch["attention_mask"])}
+    assert_close(decode(model, unpadded), decode(sdpa, unpadded))
+    with pytest.raises(ValueError, match=r"this layer's 5 keys, got 8: .* without padding"):
+        decode(model, batch)
+
+
+def test_a_wrapper_may_pass_dropout_by_position(device, monkeypatch):
+    def wrapper(module, query, key, value, mask, dropout, **others):
+        return attend(module, query, key, value, mask, dropout, **others)
+
+    model, tokens = random_pair("llama", device, attention_dropout=0.5)[0].train(), random_tokens(device)
+    attend = transformers.AttentionInterface()["triton_unfused"]
+    torch.manual_seed(1)
+    expected = model(tokens).logits
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "triton_unfused", wrapper)
+    torch.manual_seed(1)
+    assert torch.equal(model(tokens).logits, expected)
+
+
+def test_one_query_may_serve_a_batch(device):
+    module = random_pair("llama", device)[0].model.layers[0].self_attn
+    query, (key, value) = torch.randn(1, 2, 3, 16, device=device), torch.randn(2, 4, 2, 5, 16, device=device)
+    out, _ = transformers.AttentionInterface()["triton_unfused"](module, query, key, value, None)
+    assert_close(out.transpose(1, 2), (query @ key.mT / 4).softmax(3) @ value)
+
+
+@pytest.mark.parametrize(
+    ("argument", "advice"),
+    [("cache", "generate"), ("head_mask", "intercept"), ("block_indices", '"eager"'), ("indices", '"eager"')],
+)
+def test_a_refused_argument_comes_with_advice(argument, advice, device):
+    module, states = random_pair("llama", device)[0].model.layers[0].self_attn, torch.ones(1, 2, 3, 16, device=device)
+    with pytest.raises(ValueError, match=f"^{argument} must .*{advice}"):
+        transformers.AttentionInterface()["triton_unfused"](module, *[states] * 3, None, **{argument: torch.ones(2)})
+
+
+def test_what_the_operations_refuse_comes_with_advice(device):
+    model, tokens = random_pair("llama", device)[0], random_tokens(device)
+    advice = 'load the model with attn_implementation="eager"'
+    with pytest.raises(RuntimeError, match=f"create_graph=True.*{advice}"):
+        torch.autograd.grad(model(tokens).logits.sum(), model.model.embed_tokens.weight, create_graph=True)
+    states = torch.randn(1, 7, 32, device=device)
+    with torch.no_grad(), torch.autograd.forward_ad.dual_level(), pytest.raises(ValueError, match=advice):
+        model(inputs_embeds=torch.autograd.forward_ad.make_dual(states, states))
+    with pytest.raises(TypeError, match=f"float64.*{advice}"):
+        model.double()(tokens)
+
+
+def test_register_refuses_bad_arguments_and_an_old_transformers(monkeypatch):
     for options in [{"name": "sdpa"}, {"name": "my_flash"}, {"name": 1}, {"always_return_probs": 1}, {"backend": ""}]:
         with pytest.raises((TypeError, ValueError), match=f"{next(iter(options))} must"):
             register(**options)
+    for version in "5.9.0", "5.16.2.dev0", "4.57.1":
+        monkeypatch.setattr("triton_attn_unfused.transformers.transformers.__version__", version)
+        with pytest.raises(ImportError, match=f"5.17 or later, got {version}"):
+            register("too_old")
+    assert "too_old" not in transformers.AttentionInterface()
 
 
 def test_an_argument_that_only_one_model_knows_is_refused(device, monkeypatch):
     def eager_attention_forward(module, query, key, value, attention_mask, gate=None): ...
 
     monkeypatch.setattr(transformers.models.llama.modeling_llama, "eager_attention_forward", eager_attention_forward)
-    with pytest.raises(ValueError, match="gate must be None"):
+    with pytest.raises(ValueError, match=r"gate must be None.*eager"):
         random_pair("llama", device)[0](padded_batch(device)["input_ids"], gate=torch.ones(2))
 
 
-@pytest.mark.pretrained
-def test_the_examples(tmp_path, monkeypatch):
-    monkeypatch.setattr("triton_attn_unfused._runtime.backend.interpreting", lambda: False)  # as a user's CPU runs them
-    (snippet,) = re.findall(r"(?ms)^```py\n(.*?)^```", (PACKAGE / "README.md").read_text())
-    exec(snippet, {})
-    monkeypatch.setattr(sys, "argv", ["attention_map.py", str(tmp_path / "map.png")])
-    drawn = runpy.run_path(str(PACKAGE / "examples" / "attention_map.py"))
-    torch.testing.assert_close(drawn["probs"].sum(1).cpu(), torch.ones(len(drawn["tokens"])))
-    assert imread(tmp_path / "map.png").shape == imread(PACKAGE / "examples" / "attention_map.png").shape
-
-
-def test_the_signature_is_the_released_one():
+def test_the_signatures_are_the_released_ones():
     released = "register(name='triton_unfused', *, always_return_probs=False, backend='auto')"
     assert signature_line("register", register) == released
+    assert signature_line("intercept", intercept) == "intercept(model, hook, *, layers=None)"

@@ -1,75 +1,31 @@
 """`attn_implementation="triton_unfused"` for Hugging Face's transformers. Importing this needs that package."""
 
-import sys
+import re
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
+from operator import index
 
 import torch
 
-try:
-    from transformers import AttentionInterface, AttentionMaskInterface
-except ImportError as error:
-    raise ImportError(
-        "triton_attn_unfused.transformers needs transformers 5: install the [transformers] extra"
-    ) from error
-
-from ._attention import attention, attention_with_probs
 from ._runtime.backend import Backend, check_backend
 from ._runtime.checks import check_bool
-from ._transformers_masks import make_mask, options_of
 
-__all__ = ["register"]
+_OLDEST = 5, 17
+_NEEDS = "triton_attn_unfused.transformers needs transformers {}.{} or later".format(*_OLDEST)
 
-# What other implementations act on and this one cannot: packed sequences, paged caches and chosen keys.
-_REFUSED = frozenset({"cu_seq_lens_q", "cu_seq_lens_k", "cache", "indices", "block_indices", "head_mask"})
+try:
+    import transformers
 
+    from ._transformers.hooks import Call, Hook, attention_modules, intercepting
+    from ._transformers.layer import attend
+    from ._transformers.masks import make_mask
+except ImportError as error:
+    raise ImportError(f"{_NEEDS}: install the [transformers] extra") from error
 
-def _refuse_what_would_be_ignored(module: torch.nn.Module, arguments: dict[str, Any]) -> None:
-    """That includes whatever else a model's own eager attention takes by name, since it must change the result."""
-    code = getattr(getattr(sys.modules.get(type(module).__module__), "eager_attention_forward", None), "__code__", None)
-    named = () if code is None else code.co_varnames[: code.co_argcount]
-    for name, given in arguments.items():
-        # A sliding window is already in the mask.
-        if given is not None and name != "sliding_window" and (name in _REFUSED or name in named):
-            raise ValueError(f"{name} must be None, got one that triton_unfused cannot honour: use eager attention")
+__all__ = ["Call", "intercept", "register"]
 
-
-def _maps_are_being_recorded() -> bool:
-    """Several models drop `output_attentions` on the way here. transformers' recorder knows, but is private."""
-    recorder = getattr(sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None)
-    wanted = None if recorder is None else recorder.get()
-    return any("attentions" in name for name in wanted or ())
-
-
-def _attend(
-    always_return_probs: bool,
-    backend: Backend,
-    module: torch.nn.Module,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: torch.Tensor | None,
-    *,
-    scaling: float | None = None,
-    dropout: float = 0.0,
-    softcap: float | None = None,
-    s_aux: torch.Tensor | None = None,
-    position_bias: torch.Tensor | None = None,
-    output_attentions: bool | None = None,
-    **others: Any,
-) -> tuple[torch.Tensor, torch.Tensor | None]:
-    if dropout and module.training:
-        raise ValueError(f"dropout must be 0 in training, got {dropout}: call model.eval(), or set it in the config")
-    _refuse_what_would_be_ignored(module, others)
-
-    q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
-    if torch.is_autocast_enabled(q.device.type):  # rotary embeddings leave q and k in float32, and v not
-        q, k, v = (tensor.to(torch.get_autocast_dtype(q.device.type)) for tensor in (q, k, v))
-    options = options_of(attention_mask, position_bias, k.shape[1])
-    options |= {"scale": scaling, "softcap": softcap, "sinks": s_aux, "backend": backend}
-    if always_return_probs or output_attentions or _maps_are_being_recorded():
-        return attention_with_probs(q, k, v, **options)
-    return attention(q, k, v, **options), None
+_names: set[str] = set()
 
 
 def register(name: str = "triton_unfused", *, always_return_probs: bool = False, backend: Backend = "auto") -> None:
@@ -82,6 +38,8 @@ def register(name: str = "triton_unfused", *, always_return_probs: bool = False,
         always_return_probs: compute them in every call, for hooks and for models that do not pass that request on.
         backend: `"auto"`, `"triton"` or `"torch"`.
     """
+    if tuple(map(int, re.findall(r"\d+", transformers.__version__)[:2])) < _OLDEST:
+        raise ImportError(f"{_NEEDS}, got {transformers.__version__}: upgrade it")
     if not isinstance(name, str):
         raise TypeError(f"name must be a str, got {type(name).__name__}")
     # transformers gives meaning to these wherever they appear in a name.
@@ -89,5 +47,45 @@ def register(name: str = "triton_unfused", *, always_return_probs: bool = False,
         raise ValueError(f"name must be an identifier that holds none of transformers' own names, got {name!r}")
     check_bool("always_return_probs", always_return_probs)
     check_backend(backend)
-    AttentionInterface.register(name, partial(_attend, always_return_probs, backend))
-    AttentionMaskInterface.register(name, make_mask)
+    transformers.AttentionInterface.register(name, partial(attend, always_return_probs, backend))
+    transformers.AttentionMaskInterface.register(name, make_mask)
+    _names.add(name)
+
+
+def _layer_numbers(layers: Iterable[int]) -> set[int]:
+    try:
+        given = list(layers.tolist() if isinstance(layers, torch.Tensor) else layers)
+        if not any(isinstance(each, bool) for each in given):
+            return set(map(index, given))
+    except TypeError:
+        pass
+    raise TypeError(f"layers must be None or an iterable of ints, got {layers!r}")
+
+
+def intercept(
+    model: torch.nn.Module, hook: Hook, *, layers: Iterable[int] | None = None
+) -> AbstractContextManager[None]:
+    """Within a `with` block, run `hook(call)` before the attention of each chosen layer.
+
+    Args:
+        model: a model that uses a registered implementation, or a part of one, such as its encoder.
+        hook: gets a `Call`. It returns None to leave the layer as it is, or probabilities
+            `[batch, heads, q_len, k_len]` to use in place of the layer's own. Gradients flow through them.
+        layers: the values of `call.layer` for which to run it; all by default.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    if not callable(hook):
+        raise TypeError(f"hook must be callable, got {type(hook).__name__}")
+    places = attention_modules(model, _names)
+    if not places:
+        raise ValueError(
+            f"model must have a layer that uses triton_unfused, got a {type(model).__name__} with none: call "
+            'register(), and load it with attn_implementation="triton_unfused". A model that does not use '
+            "transformers' attention interface cannot be intercepted"
+        )
+    known = {layer for layer, _ in places.values()}
+    chosen = known if layers is None else _layer_numbers(layers)
+    if chosen - known:
+        raise ValueError(f"layers must be among the attention layers {sorted(known)}, got {sorted(chosen - known)}")
+    return intercepting(model, hook, {module: place for module, place in places.items() if place[0] in chosen})

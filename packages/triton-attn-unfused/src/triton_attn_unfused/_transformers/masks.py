@@ -2,11 +2,18 @@
 
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
+
+
+class Packing(NamedTuple):
+    """Several sequences in each row of a batch."""
+
+    sequences: torch.Tensor  # [batch, seq]: the number of each token's sequence within its row
+    lengths: list[int]  # row after row
 
 
 class LazyMask(torch.Tensor):
@@ -16,6 +23,7 @@ class LazyMask(torch.Tensor):
     """
 
     options: dict[str, Any]
+    packing: Packing | None  # with one, the options hold within each sequence
     build: Callable[[], torch.Tensor]
     built: torch.Tensor | None = None
 
@@ -47,16 +55,34 @@ class LazyMask(torch.Tensor):
         return operator(*real(arguments), **{name: real(given) for name, given in (keywords or {}).items()})
 
 
+def _captured(function: Any) -> tuple[Any, ...]:
+    return tuple(cell.cell_contents for cell in function.__closure__ or ())
+
+
+def _same_code(rule: Any, known: Any) -> bool:
+    return getattr(rule, "__code__", None) is known.__code__
+
+
 def _same_rule(rule: Any, known: Any) -> bool:
     """Whether two mask functions are the same code around the same values."""
     if type(rule) is not type(known):
         return False
     if isinstance(known, FunctionType):
-        values = [tuple(cell.cell_contents for cell in each.__closure__ or ()) for each in (rule, known)]
-        return rule.__code__ is known.__code__ and _same_rule(*values)
+        return _same_code(rule, known) and _same_rule(_captured(rule), _captured(known))
     if isinstance(known, tuple):
         return len(rule) == len(known) and all(map(_same_rule, rule, known))
     return bool(rule == known)
+
+
+def _unpacked(rule: Any) -> tuple[Any, torch.Tensor | None]:
+    """A packed batch's mask function within one sequence, and the number of each token's sequence."""
+    parts: tuple[Any, ...] = _captured(rule)[0] if _same_code(rule, masking_utils.and_masks()) else ()
+    if len(parts) != 2 or not _same_code(parts[1], masking_utils.packed_sequence_mask_function(None)):
+        return rule, None
+    rule, (sequences,) = parts[0], _captured(parts[1])
+    # Later releases count from each sequence's start, which changes no distance within it.
+    remap = getattr(masking_utils, "remap_positions_for_packed_sequence", None)
+    return _captured(rule)[0] if remap and _same_code(rule, remap(None, None)) else rule, sequences
 
 
 def _as_options(rule: Any, window: int | None, ends_level: bool) -> dict[str, Any] | None:
@@ -86,29 +112,49 @@ def make_mask(
     def build() -> torch.Tensor:
         return cast(torch.Tensor, masking_utils.eager_mask(*sizes, mask_function, attention_mask, **others))
 
-    # A cache of fixed size has empty slots past the last query. Its masks also enter compiled code, as no subclass may.
-    if is_tracing() or not isinstance(q_offset, int) or q_length == 1:
+    # A cache of fixed size has empty slots past the last query. It also forbids the skip in a decode step, whose masks
+    # `generate` hands to compiled code.
+    if is_tracing() or not isinstance(q_offset, int) or (q_length == 1 and not others.get("allow_is_causal_skip")):
         return build()
-    options = _as_options(mask_function, others.get("local_size"), q_offset + q_length == kv_offset + kv_length)
+    rule, sequences = _unpacked(mask_function) if attention_mask is None else (mask_function, None)
+    options = _as_options(rule, others.get("local_size"), q_offset + q_length == kv_offset + kv_length)
     if options is None or not hasattr(torch.Tensor, "_make_wrapper_subclass"):
         return build()
     padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if padding is not None and not padding.all():
         options["mask"] = padding[:, None, None, kv_offset : kv_offset + kv_length].bool()
-    elif not options and others.get("allow_is_bidirectional_skip"):
+    elif not options and sequences is None and others.get("allow_is_bidirectional_skip"):
         return None
     shape = batch_size, 1, q_length, kv_length
     mask = torch.Tensor._make_wrapper_subclass(LazyMask, shape, dtype=others.get("dtype"), device=others.get("device"))
-    mask.options, mask.build = options, build
+    mask.options, mask.packing, mask.build = options, None, build
+    if sequences is not None:
+        lengths = [n for row in sequences.cpu() for n in row.unique_consecutive(return_counts=True)[1].tolist()]
+        mask.packing = Packing(sequences, lengths)
     return mask
 
 
-def options_of(mask: torch.Tensor | None, position_bias: torch.Tensor | None, k_len: int) -> dict[str, Any]:
+def biased(mask: torch.Tensor | None, bias: torch.Tensor) -> torch.Tensor:
+    if mask is None:
+        return bias
+    return bias.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else bias + mask
+
+
+def options_of(
+    mask: torch.Tensor | None, position_bias: torch.Tensor | None, k_len: int
+) -> tuple[dict[str, Any], Packing | None]:
     """The options of `attention` for what a layer passes. As in eager attention, no mask hides nothing."""
+    options: dict[str, Any] = {}
+    packing = None
     if isinstance(mask, LazyMask):
-        if mask.built is None and position_bias is None and mask.shape[3] == k_len:
-            return dict(mask.options)
-        mask = mask.matrix()
-    if mask is None or position_bias is None:
-        return {"mask": position_bias if mask is None else mask}
-    return {"mask": position_bias.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else position_bias + mask}
+        if mask.built is None and position_bias is None:
+            options, packing, mask = mask.options, mask.packing, mask.options.get("mask")
+        else:
+            mask = mask.matrix()
+    # Options alone fit any number of keys, as they must after eviction has left some layers with fewer.
+    if mask is not None and mask.ndim and mask.shape[-1] not in (1, k_len):
+        raise ValueError(
+            f"attention_mask must cover this layer's {k_len} keys, got {mask.shape[-1]}: "
+            "if the layers' caches differ in length, use a dynamic cache and a batch without padding"
+        )
+    return options | {"mask": mask if position_bias is None else biased(mask, position_bias)}, packing

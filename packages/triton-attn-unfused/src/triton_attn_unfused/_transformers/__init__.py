@@ -1,0 +1,1 @@
+"""The parts of `triton_attn_unfused.transformers`."""
