@@ -34,6 +34,7 @@ CI_TAGS = {OLDEST: ["oldest"], MIDDLE: ["middle"], NEWEST: ["newest"]}
 PYTEST = ("pytest", "-q", "-n", "auto", "--maxprocesses=4")
 GPU_PYTEST = (*PYTEST, "--maxprocesses=16")  # compiling takes most of the time
 RUNTIME_TESTS = "packages/_shared/tests/runtime"  # they use kv-copy's copy, and so run with it in every cell
+TRANSFORMERS_TESTS = sorted(map(str, ROOT.glob("tests-integration/test_transformers*.py")))
 
 SANITIZED_TESTS = {
     "memcheck": "not not_for_sanitizer",
@@ -145,11 +146,25 @@ def matrix(session: nox.Session, package: str, torch: str) -> None:
     test_wheel(session, package, wheel, torch, *session.posargs)
 
 
+def test_oldest_transformers(session: nox.Session) -> None:
+    """Run the quick tests of triton-attn-unfused's extra with the oldest release that it declares."""
+    project = nox.project.load_toml(ROOT / "packages" / "triton-attn-unfused" / "pyproject.toml")["project"]
+    (requirement,) = project["optional-dependencies"]["transformers"]
+    folder = Path(session.create_tmp()).resolve() / "oldest-transformers"
+    session.install(f"--target={folder}", requirement.replace(">=", "=="))
+    quick = "-m", "not pretrained", "-k", "not compile"
+    # The newer huggingface-hub, which this folder hides, declares a pytest plugin that the older one lacks.
+    env = {"PYTHONPATH": str(folder), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    session.run("pytest", "-q", "-p", "xdist", *TRANSFORMERS_TESTS, *quick, env=env)
+
+
 @nox.session
 def integration(session: nox.Session) -> None:
     """Test the packages together: the pipeline, pretrained models, and the shared tools."""
     install_workspace(session, *group("integration"))
     session.run(*PYTEST, "tests-integration", "packages/_shared", f"--ignore={RUNTIME_TESTS}", *session.posargs)
+    if not session.posargs and session.venv_backend != "none":
+        test_oldest_transformers(session)
 
 
 def install_for_gpu(session: nox.Session) -> None:
@@ -238,7 +253,8 @@ def release(session: nox.Session) -> None:
     test_wheel(session, package, build_and_check(session, package, ROOT / "dist" / tag), MIDDLE, "--releasing")
     if package == "triton-attn-unfused":  # its transformers extra
         session.install(*group("integration"))
-        session.run(*PYTEST, "tests-integration/test_transformers.py")
+        session.run(*PYTEST, *TRANSFORMERS_TESTS, "tests-integration/test_recipes.py")
+        test_oldest_transformers(session)
     (ROOT / "dist" / f"{tag}.md").write_text(notes, "utf-8")
 
 
