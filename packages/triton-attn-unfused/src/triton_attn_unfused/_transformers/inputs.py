@@ -36,7 +36,7 @@ def dense_options(inputs: Inputs) -> dict[str, Any]:
 
 
 def _slots(inputs: Inputs) -> torch.Tensor | None:
-    """The chosen keys as slots of a cache with a page for each row of the batch, if they should replace the mask."""
+    """The chosen keys as slots among all the keys of the batch, if they should replace the mask."""
     _, k, _, options, _, indices = inputs
     if indices is None or is_tracing() or options.keys() & {"causal", "dropout"} or options["softcap"] is not None:
         return None
@@ -65,7 +65,9 @@ def output_of(inputs: Inputs) -> torch.Tensor:
         out = torch.cat([attention(*sequence, **options)[0] for sequence in sequences])
     elif (slots := _slots(inputs)) is not None:
         options = {name: options[name] for name in ("scale", "sinks", "backend")}
-        out, _ = sparse_attention(q.flatten(0, 1), k, v, slots, paged=True, **options)
+        # Contiguous and flat, since a cache's strides and page size are compiled into the kernels.
+        k_cache, v_cache = (each.flatten(0, 1).contiguous() for each in (k, v))
+        out, _ = sparse_attention(q.flatten(0, 1), k_cache, v_cache, slots, **options)
     else:
         return attention(q, k, v, **dense_options(inputs))
     return torch.unflatten(out, 0, q.shape[:2])
