@@ -33,7 +33,7 @@ from .query_tile import load_query_tile, logit_rows, rows_of_one_head
 
 
 class RowTerms(NamedTuple):
-    """What the first kernel leaves for the second."""
+    """Four numbers for each row, which the first kernel stores for the second."""
 
     row_max: Any
     log_factor: Any
@@ -54,7 +54,7 @@ def _store_terms(terms_ptr, row, exists, terms):
 
 @triton.jit
 def _load_terms(terms_ptr, exists):
-    """As one tile, which the threads share the reading of. Zeros do for a row whose vectors are zeros too."""
+    """One tile, so that each thread reads only a part. A row past the end gets zeros, and adds nothing to any sum."""
     offsets = tl.arange(0, exists.shape[0])[:, None] * TERMS + tl.arange(0, TERMS)[None, :]
     even, odd = tl.load(terms_ptr + offsets, mask=exists[:, None], other=0).reshape(exists.shape[0], 2, 2).split()
     row_max, delta = even.split()

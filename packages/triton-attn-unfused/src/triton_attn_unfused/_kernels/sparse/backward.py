@@ -81,10 +81,7 @@ def _add_source(problem, source, cache_grads, rows, out_grad, lse, delta, q_grad
         stop = load_count(source.slots, rows.query)
     for first_slot in runtime_range(0, end_of_real_slots(slots_ptr, stride, stop * 0, stop, num_slots), KEYS):
         slot = load_slots(slots_ptr, stride, first_slot, stop, KEYS)
-        real, cache_row = (
-            names_a_row(slot, num_slots),
-            slot.to(tl.int64) * problem.kv_heads + rows.kv_head,
-        )
+        real, cache_row = (names_a_row(slot, num_slots), slot.to(tl.int64) * problem.kv_heads + rows.kv_head)
         logits = _products(queries, source.k_cache, rows.kv_head, slot, CONFIG) * problem.scale
         # A huge logit can round differently here, and so exceed the log-sum-exp of the forward pass.
         probs = tl.where(real[:, None], tl.exp2(tl.minimum(logits - lse[None, :], 0) * LOG2_E), 0.0)
@@ -109,14 +106,7 @@ def _add_source(problem, source, cache_grads, rows, out_grad, lse, delta, q_grad
         for first in range(0, CONFIG.dim, CHUNK):
             keys = load_columns(source.k_cache, k_ptr, slot, first, DTYPE, CHUNK, CONFIG.e4m3)
             chunk = dot(grad.T, keys, tl.zeros([CONFIG.rows, CHUNK], tl.float32), CONFIG.precision)
-            _add(
-                q_grad_ptr,
-                rows.row,
-                rows.exists,
-                first,
-                chunk * (problem.scale * k_scale),
-                CONFIG.dim,
-            )
+            _add(q_grad_ptr, rows.row, rows.exists, first, chunk * (problem.scale * k_scale), CONFIG.dim)
 
 
 @triton.jit
