@@ -33,8 +33,6 @@ OLDEST, MIDDLE, NEWEST = "2.8.0", "2.11.0", "2.16.0"
 CI_TAGS = {OLDEST: ["oldest"], MIDDLE: ["middle"], NEWEST: ["newest"]}
 PYTEST = ("pytest", "-q", "-n", "auto", "--maxprocesses=4")
 GPU_PYTEST = (*PYTEST, "--maxprocesses=16")  # compiling takes most of the time
-# The `core` tests compile for sm_80 in two other cells, and sm_89 and sm_120 have the tiles of sm_86.
-FEWER_TARGETS = [f"--skip-target={target}" for target in ("sm_80", "sm_89", "sm_120")]
 RUNTIME_TESTS = "packages/_shared/tests/runtime"  # they use kv-copy's copy, and so run with it in every cell
 TRANSFORMERS_TESTS = sorted(map(str, ROOT.glob("tests-integration/test_transformers*.py")))
 
@@ -127,7 +125,7 @@ def engine(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Test every package in one cell of the matrix, then all of them together."""
     for package in PACKAGES:
-        session.notify(f"matrix({cell_name(package, MIDDLE)})", [*FEWER_TARGETS, *session.posargs])
+        session.notify(f"matrix({cell_name(package, MIDDLE)})", ["--quick", *session.posargs])
     session.notify("integration")
 
 

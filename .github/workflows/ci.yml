@@ -21,7 +21,7 @@ jobs:
           - -s lint types check_generated build workflows
           - -s tests
           - -t oldest -- -m core
-          - -t newest -- -m core
+          - -t newest -- -m core --quick
           - -s git_install pipeline
     steps:
       - uses: actions/checkout@v4

@@ -92,4 +92,6 @@ _copy.register_fake(torch.empty_like)
 
 
 def savable(small: torch.Tensor | None) -> torch.Tensor | None:
-    return _copy(small) if small is not None and may_be_from_inference_mode(small) else small
+    if small is None or not may_be_from_inference_mode(small):
+        return small
+    return _copy(small) if torch.compiler.is_compiling() else small.clone()

@@ -35,8 +35,8 @@ class CompilerRules:
                 first = re.search(r"griddepcontrol\.wait|(ld|st|atom|cp\.async)\S*\.global", kernel.asm["ptx"])
                 assert first[0] == "griddepcontrol.wait"
 
-    def test_a_sweep_of_sizes_compiles_few_kernels(self, example, offline):
-        driver = offline()
+    def test_a_sweep_of_sizes_compiles_few_kernels(self, example, offline, pytestconfig):
+        driver = offline(compiling=not pytestconfig.getoption("--quick"))
         for size in SWEEP:
             example.function(**example.make(size))
         assert len(driver.launches) == len(SWEEP) * example.launches

@@ -21,6 +21,7 @@ class PackageRules:
             "warnings.simplefilter('error')\n"
             f"import {self.package.__name__} as package\n"
             "assert not torch.cuda.is_initialized()\n"
+            "assert 'torch._dynamo' not in sys.modules\n"  # which is slow to import, and imports Triton
             "backend = 'auto'\n"
             f"{self.call}\n"
         )

@@ -21,12 +21,14 @@ pytest.register_assert_rewrite(
     )
 )
 
+# That leaves Hopper, and the GPU of each maker that has the least shared memory.
+TARGETS_THAT_QUICK_SKIPS = ("sm_80", "sm_89", "sm_100", "sm_120")
 LARGE_TEST_BYTES = 24 * 2**30  # with a share of what the other tests take meanwhile
 
 
 def pytest_addoption(parser):
     parser.addoption("--compiler", action="store_true", help="run only the tests that compile kernels offline")
-    parser.addoption("--skip-target", action="append", default=[], metavar="sm_NN", help="do not compile for this GPU")
+    parser.addoption("--quick", action="store_true", help="compile for three GPUs, and not every variant of a kernel")
     parser.addoption("--kernels-only", action="store_true", help="leave out the torch back end and torch.compile")
     parser.addoption("--older-gpu", metavar="sm_NN", help="run the code that is generated for this GPU on the one here")
     parser.addoption("--releasing", action="store_true", help="require every public function in signatures.txt")
@@ -78,7 +80,8 @@ def _queue_large_tests(items):
 def pytest_collection_modifyitems(config, items):
     compiling = config.getoption("--compiler")
     left_out = {item for item in items if bool(item.get_closest_marker("compiler")) != compiling}
-    left_out |= {item for item in items if _parameters(item).get("target") in config.getoption("--skip-target")}
+    if config.getoption("--quick"):
+        left_out |= {item for item in items if _parameters(item).get("target") in TARGETS_THAT_QUICK_SKIPS}
     if config.getoption("--kernels-only"):
         left_out |= {
             item for item in items if _parameters(item).get("backend") == "torch" or "trace" in item.fixturenames

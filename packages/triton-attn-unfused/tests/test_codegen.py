@@ -52,7 +52,7 @@ def attend_and_go_back(dim, dtype, **options):
     attn.attention(q, q[:, :, :1], q[:, :, :1], **options).backward(q.detach())
 
 
-@pytest.mark.parametrize("target", core_cases(TARGETS, "sm_80", "sm_90"))
+@pytest.mark.parametrize("target", core_cases(TARGETS, "sm_80"))
 def test_the_fused_backward_pass_compiles_with_every_option(target, offline):
     driver, per_head = offline(target), dict.fromkeys(["alibi", "sinks"], torch.zeros(2))
     attend_and_go_back(

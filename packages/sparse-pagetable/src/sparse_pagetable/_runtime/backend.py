@@ -21,11 +21,15 @@ def check_backend(backend: object) -> None:
         raise ValueError(f"backend must be 'auto', 'triton' or 'torch', got {backend!r}")
 
 
+def has_kernels(device: torch.device) -> bool:
+    return device.type == "cuda" or (device.type == "cpu" and interpreting())
+
+
 def uses_triton(backend: str, device: torch.device) -> bool:
     """Whether a call runs the kernels. Raises if it should and cannot."""
     if backend == "torch":
         return False
-    if not (device.type == "cuda" or (device.type == "cpu" and interpreting())):
+    if not has_kernels(device):
         if backend == "auto":
             return False
         raise RuntimeError(

@@ -12,7 +12,7 @@ import torch
 from torch.compiler import is_dynamo_compiling  # unlike `is_compiling`, it ignores what other threads do
 
 from . import private
-from .backend import check_backend, uses_triton
+from .backend import check_backend, has_kernels, uses_triton
 from .checks import check_addresses, check_call
 from .gradients import followed_inputs, refuse_backward
 from .layout import values_of
@@ -77,7 +77,9 @@ class Operation(Generic[Returns]):
 
     def runs_kernels(self, first: Any, backend: Any) -> bool:
         """Whether a call with this first argument would. Neither has been checked."""
-        return isinstance(first, torch.Tensor) and backend in ("auto", "triton") and _uses_triton(backend, first.device)
+        if not (isinstance(first, torch.Tensor) and backend in ("auto", "triton")):
+            return False
+        return has_kernels(first.device) if is_dynamo_compiling() else uses_triton(backend, first.device)
 
     def planner_for(self, call: Call) -> "Planner":
         """The planner of a call that has passed its checks."""
@@ -169,11 +171,6 @@ def operation(*, outs: int | None = None, in_place: str | None = None, for_gradi
         for_gradient: what `backward` tells the user to do. Every operation with a float result needs it.
     """
     return cast(_Declare, lambda check: Operation(Declaration(check, outs, in_place, for_gradient)))
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _uses_triton(backend: str, device: torch.device) -> bool:
-    return uses_triton(backend, device)
 
 
 def _are_plain(call: Call) -> bool:
