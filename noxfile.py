@@ -288,6 +288,17 @@ def types(session: nox.Session) -> None:
     session.run("mypy")
 
 
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Build the manual in dist/docs, and fail on a broken link."""
+    session.install(*group("docs"))
+    # The site mirrors the repository, so that the same links work in both. MkDocs would also walk all of .nox/.
+    pages = Path(session.create_tmp()).resolve() / "pages"
+    shutil.rmtree(pages, ignore_errors=True)
+    shutil.copytree(ROOT, pages, ignore=shutil.ignore_patterns(".*", "dist", "__pycache__"))
+    session.run("mkdocs", "build", "--strict", "--config-file=docs/mkdocs.yml", env={"PAGES": str(pages)})
+
+
 @nox.session(venv_backend="none")
 def sync(session: nox.Session) -> None:
     """Copy the shared run-time code into each package."""

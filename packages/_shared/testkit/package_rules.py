@@ -1,13 +1,14 @@
 """The rules for a package as a whole. A subclass sets `package` and `call`, a small call of it as source text."""
 
 import inspect
+from operator import attrgetter
 
 import pytest
 import torch
 
 from testkit.readme import run_examples, run_python
 from testkit.runtime import forget_plans
-from testkit.signatures import public_signatures
+from testkit.signatures import public_functions, signature_line, undocumented_parameters
 
 
 @pytest.mark.core
@@ -44,8 +45,17 @@ class PackageRules:
     def test_signatures_are_the_released_ones(self, request):
         """A function may gain a keyword-only option with a default. Any other change breaks programs."""
         released = request.path.with_name("signatures.txt").read_text().splitlines()
-        current = list(public_signatures(self.package))
+        current = [signature_line(*each) for each in public_functions(self.package).items()]
         assert [line for line in current if line in released or request.config.getoption("--releasing")] == released
+
+    def test_docstrings_give_every_argument_and_shape(self):
+        missing = {}
+        for name, function in public_functions(self.package).items():
+            owner = attrgetter(name.rpartition(".")[0])(self.package) if "." in name else None
+            described = owner if inspect.isclass(owner) else function  # a class's methods share their arguments
+            if parameters := undocumented_parameters(function, inspect.getdoc(described)):
+                missing[name] = parameters
+        assert not missing
 
     def test_a_star_import_of_the_drop_ins_hides_no_engine(self):
         compat = self.package.compat

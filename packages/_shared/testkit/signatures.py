@@ -1,6 +1,22 @@
-"""A package's public signatures as lines of text, to compare with those that were released."""
+"""A package's public functions, their signatures as lines of text, and what their docstrings leave out."""
 
 import inspect
+import re
+
+
+def public_functions(owner, prefix=""):
+    """By name. `reference` is left out, since another test ties it to the operations."""
+    names = owner.__all__ if inspect.ismodule(owner) else [name for name in dir(owner) if not name.startswith("_")]
+    if prefix == "compat." and hasattr(owner, "__path__"):  # whose modules are public too
+        names = [*names, *(name for name, _ in inspect.getmembers(owner, inspect.ismodule) if not name.startswith("_"))]
+    functions = {}
+    for name in sorted(set(names) - {"reference"}):
+        member = getattr(owner, name)
+        if inspect.ismodule(member) or inspect.isclass(member):
+            functions |= public_functions(member, f"{prefix}{name}.")
+        elif callable(member):
+            functions[prefix + name] = member
+    return functions
 
 
 def signature_line(name, function):
@@ -8,14 +24,13 @@ def signature_line(name, function):
     return f"{name}{inspect.Signature(parameters)}"
 
 
-def public_signatures(owner, prefix=""):
-    """`reference` is left out, since another test ties it to the operations."""
-    names = owner.__all__ if inspect.ismodule(owner) else [name for name in dir(owner) if not name.startswith("_")]
-    if prefix == "compat." and hasattr(owner, "__path__"):  # whose modules are public too
-        names = [*names, *(name for name, _ in inspect.getmembers(owner, inspect.ismodule) if not name.startswith("_"))]
-    for name in sorted(set(names) - {"reference"}):
-        member = getattr(owner, name)
-        if inspect.ismodule(member) or inspect.isclass(member):
-            yield from public_signatures(member, f"{prefix}{name}.")
-        elif callable(member):
-            yield signature_line(prefix + name, member)
+def undocumented_parameters(function, docstring):
+    """Those with no entry under `Args:`, and the tensors whose entry has no shape such as `[tokens, dim]`."""
+    section = re.search(r"(?ms)^Args:\n(.*?)(?=^\S|\Z)", docstring or "")
+    entries = dict(re.findall(r"(?ms)^    \**(\w+): (.*?)(?=^    \S|\Z)", section[1] if section else ""))
+    return [
+        name
+        for name, parameter in inspect.signature(function).parameters.items()
+        if name not in entries
+        or ("Tensor" in str(parameter.annotation) and not re.search(r"`\[|any shape", entries[name]))
+    ]

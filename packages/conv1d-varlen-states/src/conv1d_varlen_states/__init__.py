@@ -7,4 +7,4 @@ from ._runtime.precompile import precompile
 from ._varlen_conv1d import varlen_conv1d
 
 __all__ = ["causal_conv1d", "compat", "last_states", "precompile", "reference", "update_states", "varlen_conv1d"]
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"

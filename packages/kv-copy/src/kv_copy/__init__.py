@@ -21,4 +21,4 @@ __all__ = [
     "scatter_mla",
     "scatter_mla_fp8",
 ]
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"

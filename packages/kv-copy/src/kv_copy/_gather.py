@@ -45,7 +45,7 @@ def gather(
     out: torch.Tensor | None = None,
     backend: Backend = "auto",
 ) -> torch.Tensor:
-    """Return `cache[slots]` as `[*slots.shape, *row]`, bit for bit, or times `scale`.
+    """Read the rows of a cache at the given slots: bit for bit, or from fp8 multiplied by `scale`.
 
     It has no gradient: `backward` through a new result raises.
 
@@ -53,10 +53,13 @@ def gather(
         cache: `[slots, *row]`, or `[pages, page_size, *row]` if `paged`. A row has one or two dimensions.
         slots: int32 or int64, of any shape. A slot that is negative or past the end gives a row of zeros.
         paged: whether the cache's first two dimensions together count the slots.
-        scale: for an fp8 cache, a float, or a tensor on its device with one value or one per head.
-        dtype: of the result, which `scale` requires: float16, bfloat16 or float32.
+        scale: what to multiply an fp8 cache by. A positive float, or a tensor `[1]` or `[heads]` on the cache's device.
+        dtype: the result's dtype. With `scale` it is required, and is float16, bfloat16 or float32.
         cache_dtype: the fp8 dtype that a uint8 cache's bytes stand for.
-        out: where to put the result.
+        out: `[*slots.shape, *row]`, to hold the result.
         backend: `"auto"`, `"triton"` or `"torch"`.
+
+    Returns:
+        The rows, `[*slots.shape, *row]`.
     """
     return gather_op(cache, slots, paged, scale, dtype, cache_dtype, out, backend)

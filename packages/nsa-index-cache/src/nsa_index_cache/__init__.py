@@ -26,4 +26,4 @@ __all__ = [
     "scores",
     "store",
 ]
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"

@@ -8,4 +8,4 @@ from ._runtime.precompile import precompile
 from ._topk import topk, topk_slots
 
 __all__ = ["compact", "compat", "expand_groups", "lookup", "precompile", "reference", "topk", "topk_slots"]
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"

@@ -26,4 +26,4 @@ __all__ = [
     "sparse_attention_with_probs",
     "weighted_sum",
 ]
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
