@@ -196,6 +196,13 @@ def test_many_rows_are_shared_out_between_two_tiles_by_length(width, device):
     assert torch.equal(chosen, sparse_pagetable.reference.topk(scores, 64, lengths=lengths))
 
 
+def test_among_many_rows_a_program_takes_several_chunks(device):
+    lengths = torch.tensor([5 * 32768 + 9, 40001] + [3] * (140 if device.type == "cuda" else 4), device=device)
+    scores = torch.randn(len(lengths), 170000, device=device)
+    chosen = sparse_pagetable.topk(scores, 2048, lengths=lengths, backend="triton")
+    assert torch.equal(chosen, sparse_pagetable.reference.topk(scores, 2048, lengths=lengths))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("queries", "width", "k"), [(70000, 2049, 5), (8, 2**20, 2048), (500, 32832, 2048)])
 @pytest.mark.allocator

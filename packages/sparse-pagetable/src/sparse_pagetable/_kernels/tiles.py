@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from .._runtime.gpu import cuda_arch, multiprocessors
-from .._runtime.sizes import ceil_div, power_of_two_above
+from .._runtime.sizes import ceil_div, maximum, minimum, power_of_two_above
 
 NARROW_TILE = 256  # slots, for short rows
 
@@ -24,6 +24,7 @@ SHORT_ROW, LONGEST_ROW = 8192, 32768  # that one program takes
 TOPK_REGISTERS = 64  # so that 1,024 threads fit a multiprocessor
 TWO_TILE_WAVES = 2  # of rows, past which short ones get a launch of their own. On an H200 that halves their time
 SHORT_CHUNK = 16384  # spreads a few long rows over more programs, each of which takes 38% less time on an H200
+CHUNKS_PER_PROGRAM = 4  # at most, so that one long row among many short ones is still shared out
 
 
 class LookupTile(NamedTuple):
@@ -89,3 +90,9 @@ def chunk_tile(queries: int, width: int, k: int, device: torch.device) -> TopkTi
     """A round keeps at most a quarter of the scores. Short chunks take twice the scratch, so they are for few rows."""
     is_one_wave = queries * ceil_div(width, SHORT_CHUNK) <= 2 * multiprocessors(device)
     return _topk_tile(SHORT_CHUNK if is_one_wave & (4 * k <= SHORT_CHUNK) else LONGEST_ROW, device)
+
+
+def programs_per_row(queries: int, chunks: int, tile: TopkTile, device: torch.device) -> int:
+    """Rows are often shorter than the scores, and a program that finds no chunk still takes about 1 µs."""
+    wave = LONGEST_ROW // tile.size * multiprocessors(device)
+    return minimum(chunks, maximum(wave // maximum(queries, 1), ceil_div(chunks, CHUNKS_PER_PROGRAM)))

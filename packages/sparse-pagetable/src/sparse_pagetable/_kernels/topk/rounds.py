@@ -25,7 +25,7 @@ from ..._runtime.plan import Launch, Unspecialized, scratch
 from ..._runtime.sizes import ceil_div, minimum
 from ..._topk import topk_op, topk_slots_op
 from ..lookup import page_of, shifted, slots_in_row
-from ..tiles import LONGEST_ROW, TopkTile, chunk_tile, row_tiles
+from ..tiles import LONGEST_ROW, TopkTile, chunk_tile, programs_per_row, row_tiles
 from .bitmaps import load_tile
 from .radix import choose_best
 from .shared_memory import allocate, list_places, listed_places
@@ -120,34 +120,46 @@ def _positions(candidates, query, rounds, index, exists):
     return position
 
 
-@triton.jit(do_not_specialize=["k", "rounds", "chunks"])
-def candidates_kernel(scores, candidates, k, rounds, chunks, TILE: tl.constexpr, OVERLAP: tl.constexpr):
-    """One more round, after `rounds` earlier ones. In place of a score that is never chosen, it passes on -inf."""
-    wait_for_earlier_kernels(OVERLAP)
-    query, chunk = (tl.program_id(0) // chunks).to(tl.int64), tl.program_id(0) % chunks
-    start, length = _row_span(scores, query)
+@triton.jit
+def _pass_on(scores, candidates, query, start, rounds, chunk, length, k, TILE: tl.constexpr):
+    """Store a chunk's k best as candidates. In place of a score that is never chosen, it passes on -inf."""
     first = chunk * candidates.CHUNK
+    count = length - first
+    address = allocate(2**TILE.digit_bits) if TILE.in_ptx else None
+    if 32 * TILE.threads == _LONGEST_ROW and count <= 8 * TILE.threads:  # a row's last chunk may be short
+        best = _choose_from(scores, candidates, query, start, rounds, first, count, k, address, TILE, 8)
+    else:
+        best = _choose_from(scores, candidates, query, start, rounds, first, count, k, address, TILE, 32)
+    list_places(best, address)
+    next_ptr = _candidates_after(rounds + 1, candidates, query) + chunk * k
+    positions_ptr = (next_ptr + candidates.room).to(tl.pointer_type(tl.int32))
+    passed_on = tl.minimum(count, k)
+    for first_column in runtime_range(0, passed_on, _WRITTEN):
+        column = first_column + tl.arange(0, _WRITTEN)
+        index, exists = first + listed_places(best, column, address), column < best.count
+        if rounds > 0:
+            x = tl.load(_candidates_after(rounds, candidates, query) + index, mask=exists, other=float("-inf"))
+        else:
+            score_ptr = scores.ptr + query * scores.row_stride + (start + index).to(tl.int64) * scores.column_stride
+            x = _widened(tl.load(score_ptr, mask=exists, other=float("-inf")))
+        position = _positions(candidates, query, rounds, index, exists)
+        tl.store(next_ptr + column, x, mask=column < passed_on)
+        tl.store(positions_ptr + column, position, mask=column < passed_on)
+
+
+@triton.jit(do_not_specialize=["k", "rounds", "per_row"])
+def candidates_kernel(scores, candidates, k, rounds, per_row, TILE: tl.constexpr, OVERLAP: tl.constexpr):
+    """One more round, after `rounds` earlier ones. A row's `per_row` programs take its chunks in turn."""
+    wait_for_earlier_kernels(OVERLAP)
+    query = (tl.program_id(0) // per_row).to(tl.int64)
+    start, length = _row_span(scores, query)
     for _ in runtime_range(rounds):
         length = _passed_on(length, k, candidates.CHUNK)
-    if (length > _LONGEST_ROW) & (first < length):
-        address = allocate(2**TILE.digit_bits) if TILE.in_ptx else None
-        best = _choose_from(scores, candidates, query, start, rounds, first, length - first, k, address, TILE, 32)
-        list_places(best, address)
-        next_ptr = _candidates_after(rounds + 1, candidates, query) + chunk * k
-        passed_on = tl.minimum(length - first, k)
-        for first_column in runtime_range(0, passed_on, _WRITTEN):
-            column = first_column + tl.arange(0, _WRITTEN)
-            index, exists = first + listed_places(best, column, address), column < best.count
-            if rounds > 0:
-                x = tl.load(_candidates_after(rounds, candidates, query) + index, mask=exists, other=float("-inf"))
-            else:
-                score_ptr = scores.ptr + query * scores.row_stride + (start + index).to(tl.int64) * scores.column_stride
-                x = _widened(tl.load(score_ptr, mask=exists, other=float("-inf")))
-            position = _positions(candidates, query, rounds, index, exists)
-            tl.store(next_ptr + column, x, mask=column < passed_on)
-            tl.store(
-                (next_ptr + candidates.room).to(tl.pointer_type(tl.int32)) + column, position, mask=column < passed_on
-            )
+    chunk, chunks = tl.program_id(0) % per_row, tl.where(length > _LONGEST_ROW, tl.cdiv(length, candidates.CHUNK), 0)
+    while chunk < chunks:
+        _pass_on(scores, candidates, query, start, rounds, chunk, length, k, TILE)
+        tl.debug_barrier()  # the next chunk clears the shared memory that this one's places are read from
+        chunk += per_row
 
 
 @triton.jit
@@ -232,9 +244,9 @@ def _plan_rounds(kernel: Any, scores: Scores, k: int, out: torch.Tensor, **other
         room = sum(counts[1:3])
         candidates = Candidates(scratch("candidates", queries * 2 * room, torch.float32), room, counts[1], tile.size)
         for rounds, count in enumerate(counts[:-1]):
-            chunks = ceil_div(count, tile.size)
+            each = programs_per_row(queries, ceil_div(count, tile.size), tile, device)
             launches.append(
-                launch(candidates_kernel, queries * chunks, tile, candidates=candidates, rounds=rounds, chunks=chunks)
+                launch(candidates_kernel, queries * each, tile, candidates=candidates, rounds=rounds, per_row=each)
             )
     result = FreeWidthMatrix(out, *out.stride())
     tiles = row_tiles(queries, width, scores.starts is not None or scores.lengths is not None, device)
