@@ -44,15 +44,19 @@ def _traceable_check(
 def check_slots(
     slots: torch.Tensor, num_slots: int, *, skip_slot: int | None = None, backend: Backend = "auto"
 ) -> None:
-    """Raise a `ValueError` that names the first slot that is past the end or repeats an earlier one.
+    """Check that the slots of a write are distinct and inside the cache.
 
-    For debugging: it waits for the device, so a CUDA graph cannot capture it.
+    This is for debugging. It makes several launches, allocates scratch memory and waits for the GPU, so a CUDA graph
+    cannot capture it.
 
     Args:
         slots: int32 or int64 `[tokens]`. Negative slots are padding, and may repeat.
-        num_slots: slots in the cache.
-        skip_slot: one more slot that counts as padding.
+        num_slots: how many slots the cache has.
+        skip_slot: a reserved slot that also counts as padding.
         backend: `"auto"`, `"triton"` or `"torch"`.
+
+    Raises:
+        ValueError: if a slot is past the end or repeats an earlier one. The message names the first such slot.
     """
     if torch.compiler.is_compiling():
         _traceable_check(_ANCHOR, slots, traced_int(num_slots), traced_int(skip_slot), backend)

@@ -47,16 +47,17 @@ def gather(
 ) -> torch.Tensor:
     """Read the rows of a cache at the given slots: bit for bit, or from fp8 multiplied by `scale`.
 
-    It has no gradient: `backward` through a new result raises.
-
     Args:
-        cache: `[slots, *row]`, or `[pages, page_size, *row]` if `paged`. A row has one or two dimensions.
+        cache: `[slots, *row]`, or `[pages, page_size, *row]` if `paged`, in any dtype. A row is `[dim]` or
+            `[heads, dim]`.
         slots: int32 or int64, of any shape. A slot that is negative or past the end gives a row of zeros.
         paged: whether the cache's first two dimensions together count the slots.
-        scale: what to multiply an fp8 cache by. A positive float, or a tensor `[1]` or `[heads]` on the cache's device.
-        dtype: the result's dtype. With `scale` it is required, and is float16, bfloat16 or float32.
+        scale: what to multiply an fp8 cache by. A positive float, or a tensor `[]`, `[1]` or `[heads]`, as in
+            `scatter`.
+        dtype: the result's dtype. With `scale` it is required, and is float16, bfloat16 or float32. Without `scale`
+            the result has the dtype of the cache's values.
         cache_dtype: the fp8 dtype that a uint8 cache's bytes stand for.
-        out: `[*slots.shape, *row]`, to hold the result.
+        out: `[*slots.shape, *row]` in the result's dtype, to hold the result.
         backend: `"auto"`, `"triton"` or `"torch"`.
 
     Returns:

@@ -40,19 +40,24 @@ def move(
     disjoint: bool = False,
     backend: Backend = "auto",
 ) -> None:
-    """In each cache, `cache[dst_slots] = cache[src_slots]`, as if all rows were read before any is written.
+    """Copy rows within each cache of a list: `cache[dst_slots] = cache[src_slots]`.
 
-    It takes two launches and scratch memory for the moved rows, however many caches there are.
-    The writes record no gradient.
+    The result is as if all rows were read before any is written. That takes two launches, however many caches there
+    are, and scratch memory for the moved rows. Each new length of list compiles new kernels.
+
+    **This corrupts a cache whose pages keep their scales apart from their rows, unless you name its `format`.** Pass
+    `format` for a split MLA cache. Move an index-key cache, such as `[pages, 64, 132]`, with `nsa_index_cache.move`.
 
     Args:
-        caches: a list of up to 448, such as a model's layers, with the same slots. Rows and dtypes may differ.
-        src_slots: int32 or int64 `[pairs]`. A pair is skipped if either slot is negative or past the end.
-        dst_slots: likewise.
+        caches: a list of up to 448 caches, such as one for each layer. Each is `[slots, *row]`, or
+            `[pages, page_size, *row]` if `paged`. They must have the same slots, but may differ in row shape and dtype.
+        src_slots: int32 or int64 `[pairs]`, the slots to read. A pair is skipped if either of its slots is negative or
+            past the end.
+        dst_slots: int32 or int64 `[pairs]`, the slots to write.
         paged: whether each cache's first two dimensions together count the slots.
-        format: the caches' row format, as in `scatter_mla_fp8`. A split one must be named, or its scales are
-            corrupted. For the same reason, move an index cache with `nsa_index_cache.move`.
-        disjoint: a promise that no destination is also a source. It then takes one launch and no scratch.
+        format: the row format of all the caches, as in `scatter_mla_fp8`. Only a split format has to be named.
+        disjoint: a promise, which is not checked, that no destination is also a source. The call then takes one launch
+            and no scratch memory.
         backend: `"auto"`, `"triton"` or `"torch"`.
     """
     move_op(src_slots, dst_slots, caches, paged, format, disjoint, backend)

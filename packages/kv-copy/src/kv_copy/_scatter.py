@@ -38,18 +38,23 @@ def scatter(
     cache_dtype: torch.dtype | None = None,
     backend: Backend = "auto",
 ) -> None:
-    """Write `cache[slots[i]] = src[i]`, bit for bit, or `src[i] / scale`. The write records no gradient.
+    """Write each token's row to its slot: `cache[slots[i]] = src[i]`.
+
+    Without `scale`, rows are copied bit for bit. With `scale`, the cache is fp8 and receives `src[i] / scale`. The
+    division is correctly rounded. The cast rounds to nearest even and saturates, and NaN stays NaN.
 
     Args:
-        cache: `[slots, *row]`, or `[pages, page_size, *row]` if `paged`. A row has one or two dimensions.
+        cache: `[slots, *row]`, or `[pages, page_size, *row]` if `paged`. A row is `[dim]` or `[heads, dim]`. The dtype
+            may be any without `scale`. With it, it is `float8_e4m3fn`, `float8_e5m2` or the `fnuz` form of either.
         slots: int32 or int64 `[tokens]`. A slot that is negative or past the end is skipped.
-        src: `[tokens, *row]` in the cache's dtype, or with `scale` in float16, bfloat16 or float32. Further rows
-            are ignored.
+        src: `[tokens, *row]` in the dtype of the cache's values, or with `scale` in float16, bfloat16 or float32. It
+            may have more rows than there are slots; the rest are ignored.
         paged: whether the cache's first two dimensions together count the slots.
-        scale: for an fp8 cache, a float, or a tensor on its device with one value or one per head. The quotient
-            is rounded to nearest even and saturates.
-        skip_slot: one more slot that is never written.
-        cache_dtype: the fp8 dtype that a uint8 cache's bytes stand for.
+        scale: a positive float, or a tensor `[]`, `[1]` or `[heads]` in float16, bfloat16 or float32 on the cache's
+            device. A CUDA graph reads a tensor's current values at each replay, but keeps the float that it captured.
+        skip_slot: a reserved slot that is never written.
+        cache_dtype: the fp8 dtype that a uint8 cache's bytes stand for. Under torch.compile, use this instead of
+            viewing the cache as fp8, since a write through such a view may copy the cache.
         backend: `"auto"`, `"triton"` or `"torch"`.
     """
     scatter_op(cache, slots, src, paged, scale, skip_slot, cache_dtype, backend)
@@ -90,9 +95,25 @@ def scatter_kv(
     cache_dtype: torch.dtype | None = None,
     backend: Backend = "auto",
 ) -> None:
-    """`scatter` keys and values to the same slots of two caches, in one launch.
+    """Write keys and values to the same slots of two caches, as two calls of `scatter` would, but in one launch.
 
-    K and V rows may differ in shape and dtype. The caches may be two disjoint views of one buffer.
+    Keys and values may differ in shape and dtype. The caches may be two disjoint views of one buffer, though
+    torch.compile may then copy that buffer.
+
+    Args:
+        k_cache: `[slots, *k_row]`, or `[pages, page_size, *k_row]` if `paged`, like `cache` in `scatter`.
+        v_cache: `[slots, *v_row]` or `[pages, page_size, *v_row]`, with the same slots as `k_cache`.
+        slots: int32 or int64 `[tokens]`. A slot that is negative or past the end is skipped.
+        k: `[tokens, *k_row]` in the dtype of its cache's values, or with a scale in float16, bfloat16 or float32. Rows
+            beyond the number of slots are ignored.
+        v: `[tokens, *v_row]`, with the same rules as `k`.
+        paged: whether each cache's first two dimensions together count the slots.
+        k_scale: what to divide the keys by, for an fp8 cache. A positive float, or a tensor `[]`, `[1]` or `[heads]`,
+            as in `scatter`.
+        v_scale: the same for the values: a positive float, or a tensor `[]`, `[1]` or `[heads]`.
+        skip_slot: a reserved slot that is never written.
+        cache_dtype: the fp8 dtype that the bytes of uint8 caches stand for. It applies to both caches.
+        backend: `"auto"`, `"triton"` or `"torch"`.
     """
     scatter_kv_op(k_cache, v_cache, slots, k, v, paged, k_scale, v_scale, skip_slot, cache_dtype, backend)
 
@@ -133,8 +154,23 @@ def scatter_mla(
     cache_dtype: torch.dtype | None = None,
     backend: Backend = "auto",
 ) -> None:
-    """`scatter` rows that are `latent` and `rope` side by side, in one launch and without joining them first.
+    """Write MLA rows: `scatter` of `latent` and `rope` side by side, without concatenating them first.
 
-    With one head, the cache's rows and each source may be `[dim]` or `[1, dim]`.
+    With one head, the cache and each source may have or omit the head dimension, independently of each other. For rows
+    that carry their own scales, use `scatter_mla_fp8`.
+
+    Args:
+        cache: `[slots, *row]`, or `[pages, page_size, *row]` if `paged`, as in `scatter`. A row's last dimension is
+            `latent_dim + rope_dim`.
+        slots: int32 or int64 `[tokens]`. A slot that is negative or past the end is skipped.
+        latent: `[tokens, latent_dim]` or `[tokens, heads, latent_dim]` in the dtype of the cache's values, or with
+            `scale` in float16, bfloat16 or float32. Rows beyond the number of slots are ignored.
+        rope: `[tokens, rope_dim]` or `[tokens, heads, rope_dim]`, with the same rules as `latent`.
+        paged: whether the cache's first two dimensions together count the slots.
+        scale: what to divide both parts by, for an fp8 cache. A positive float, or a tensor `[]`, `[1]` or `[heads]`,
+            as in `scatter`.
+        skip_slot: a reserved slot that is never written.
+        cache_dtype: the fp8 dtype that a uint8 cache's bytes stand for.
+        backend: `"auto"`, `"triton"` or `"torch"`.
     """
     scatter_mla_op(cache, slots, latent, rope, paged, scale, skip_slot, cache_dtype, backend)

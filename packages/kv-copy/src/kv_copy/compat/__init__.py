@@ -1,4 +1,7 @@
-"""Other projects' names for these operations, with their parameter names, in a module for each project."""
+"""Drop-in replacements for the cache writes of vLLM, ColossalAI and LightLLM, in a module for each project.
+
+All four functions can also be imported from `kv_copy.compat` itself.
+"""
 
 from . import colossalai as colossalai
 from . import lightllm as lightllm

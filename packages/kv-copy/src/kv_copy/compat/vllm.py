@@ -1,4 +1,4 @@
-"""vLLM's names for the writes to a paged cache, on the `auto` back end."""
+"""Drop-in replacements for the functions in `vllm._custom_ops` that write to a paged KV cache."""
 
 import torch
 
@@ -44,7 +44,22 @@ def reshape_and_cache_flash(
     k_scale: torch.Tensor | None,
     v_scale: torch.Tensor | None,
 ) -> None:
-    """Write to caches `[blocks, block_size, heads, dim]`. The scales count only for an fp8 cache."""
+    """Write keys and values to their slots of two paged caches, with `scatter_kv`.
+
+    Args:
+        key: `[tokens, heads, dim]` in its cache's dtype, or in float16, bfloat16 or float32 if it is to be quantised.
+            Rows beyond the number of slots are ignored.
+        value: `[tokens, heads, v_dim]`, with the same rules as `key`.
+        key_cache: `[blocks, block_size, heads, dim]`. A quantised cache is uint8 or has its fp8 dtype. Pass a
+            head-major cache as a transposed view. A 5-D cache is refused.
+        value_cache: `[blocks, block_size, heads, v_dim]`, with the same rules as `key_cache`.
+        slot_mapping: int32 or int64 `[tokens]`. A slot that is negative or past the end is skipped.
+        kv_cache_dtype: `"auto"`, `"float16"` or `"bfloat16"` to copy the rows, or `"fp8"`, `"fp8_e4m3"` or `"fp8_e5m2"`
+            to quantise them. Use `"auto"` for rows that are already fp8. In a uint8 cache, `"fp8"` and `"fp8_e4m3"`
+            mean `float8_e4m3fn`, or `float8_e4m3fnuz` on AMD's gfx94x.
+        k_scale: float32 `[]`, `[1]` or `[heads]`, which divides the keys. It is ignored unless they are quantised.
+        v_scale: float32 `[]`, `[1]` or `[heads]`, the same for the values.
+    """
     fp8 = _fp8_dtype(kv_cache_dtype, key_cache)
     if fp8 is None:
         k_scale = v_scale = None
@@ -63,10 +78,22 @@ def concat_and_cache_mla(
     scale: torch.Tensor | None,
     skip_scale: bool = False,
 ) -> None:
-    """Write to an MLA cache `[blocks, block_size, dim]`.
+    """Write each token's latent and rope values side by side to its slot of a paged MLA cache.
 
-    `scale` counts only for an fp8 cache other than `"fp8_ds_mla"`, and is taken to be 1 with `skip_scale`.
-    `"fp8_ds_mla"` takes rows of 656 bytes, or of 528 if `k_pe` is empty.
+    With `"fp8_ds_mla"` this is `scatter_mla_fp8` with `ue8m0=True` and `min_scale=1e-4`, which gives vLLM's bytes. Rows
+    of 656 bytes are written as `"v32"`. Rows of 528 bytes need a `k_pe` with no columns, and are written as
+    `"v32_no_rope"`. With any other `kv_cache_dtype` this is `scatter_mla`.
+
+    Args:
+        kv_c: `[tokens, latent_dim]` in the cache's dtype, or in float16, bfloat16 or float32 if it is to be quantised.
+            `"fp8_ds_mla"` needs a `latent_dim` of 512. Rows beyond the number of slots are ignored.
+        k_pe: `[tokens, rope_dim]`, with the same dtypes as `kv_c`. `"fp8_ds_mla"` needs a `rope_dim` of 64 or 0.
+        kv_cache: `[blocks, block_size, latent_dim + rope_dim]`, or for `"fp8_ds_mla"` `[blocks, block_size, bytes]`. A
+            quantised cache is uint8 or has its fp8 dtype.
+        slot_mapping: int32 or int64 `[tokens]`. A slot that is negative or past the end is skipped.
+        kv_cache_dtype: `"fp8_ds_mla"`, or any name that `reshape_and_cache_flash` takes.
+        scale: float32 `[]` or `[1]`, which divides the rows. Only `"fp8"`, `"fp8_e4m3"` and `"fp8_e5m2"` use it.
+        skip_scale: whether to use 1 in place of `scale`.
     """
     check_bool("skip_scale", skip_scale)
     if kv_cache_dtype == "fp8_ds_mla":
