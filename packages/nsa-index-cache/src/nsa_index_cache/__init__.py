@@ -1,7 +1,12 @@
-"""The paged fp8 index-key cache of DeepSeek sparse attention.
+"""Triton kernels that quantise, store, read and score the index keys of DeepSeek sparse attention.
 
-A cache is uint8 `[pages, page_size * (head_dim + 4)]`. A page holds all its fp8 keys, then all its float32
-scales, byte for byte as SGLang and vLLM lay it out on CUDA.
+A cache is uint8 `[pages, page_size * (head_dim + 4)]`, and its shape gives the page size. A page holds all its fp8
+keys, and then all their float32 scales, byte for byte as in SGLang and vLLM on CUDA. vLLM's shape,
+`[pages, page_size, head_dim + 4]`, and DeepGEMM's, `[pages, page_size, 1, head_dim + 4]`, mean the same bytes, and
+every function takes all three. Slot s is token `s % page_size` of page `s // page_size`.
+
+Each page must be contiguous and 4-byte aligned, but pages may have gaps between them. `page_size * head_dim` must be a
+multiple of 4. A page may have at most 2^30 bytes, and a cache more than 2^31.
 """
 
 from . import compat, reference

@@ -53,19 +53,24 @@ def gather(
     out: tuple[torch.Tensor | None, torch.Tensor | None] | None = None,
     backend: Backend = "auto",
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the keys `[num_tokens, head_dim]` and float32 scales `[num_tokens]` of one sequence or a packed batch.
+    """Read the keys and scales of one sequence, or of a packed batch, from their pages.
 
-    A token on a bad page or past its table row gives zeros.
+    A token whose page is negative or past the end gives zeros. So does a token beyond its request's row of the table.
 
     Args:
-        cache: uint8 `[pages, page_size * (head_dim + 4)]` or `[pages, page_size, (1,) head_dim + 4]`.
-        page_table: int32 or int64 `[pages]` for one sequence, `[requests, pages]` for a batch.
-        num_tokens: rows in the result. One sequence's table must cover them.
-        cu_seqlens: for a batch, `[requests + 1]`; request r fills rows `cu_seqlens[r]:cu_seqlens[r + 1]`.
-        head_dim: bytes in a key.
-        dtype: what the keys' bytes mean, `float8_e4m3fn` or `float8_e4m3fnuz`.
-        fill: write zeros to the rows that are in no request. If False, they are left unwritten.
-        out: where to put the two results. One that is None is not read, and comes back as None.
+        cache: uint8 `[pages, page_size * (head_dim + 4)]`, or the same bytes in vLLM's or DeepGEMM's shape.
+        page_table: int32 or int64 `[pages]` for one sequence, or `[requests, pages]` for a batch.
+        num_tokens: how many rows the results have. For one sequence, the table must cover that many tokens.
+        cu_seqlens: int32 or int64 `[requests + 1]`, required for a batch. Request r fills the rows
+            `cu_seqlens[r]:cu_seqlens[r + 1]`. A request that ends past `num_tokens` is skipped entirely.
+        head_dim: the width of a key.
+        dtype: the dtype in which the keys were stored, `float8_e4m3fn` or `float8_e4m3fnuz`.
+        fill: whether to write zeros to the rows that no request fills. If False, those rows are left unwritten.
+        out: a pair to hold the results: `[num_tokens, head_dim]` in `dtype`, and float32 `[num_tokens]`. If one of the
+            two is None, that part is not read from the cache, and is returned as None.
         backend: `"auto"`, `"triton"` or `"torch"`.
+
+    Returns:
+        The keys, `[num_tokens, head_dim]` in `dtype`, and their scales, float32 `[num_tokens]`.
     """
     return gather_op(cache, page_table, num_tokens, cu_seqlens, head_dim, dtype, fill, out, backend)

@@ -22,7 +22,17 @@ def _check_page(page_size: int, head_dim: int) -> None:
 def allocate(
     num_pages: int, *, page_size: int = 64, head_dim: int = 128, device: torch.device | str | int | None = None
 ) -> torch.Tensor:
-    """Return a zeroed cache, uint8 `[num_pages, page_size * (head_dim + 4)]`."""
+    """Make a cache that is filled with zeros.
+
+    Args:
+        num_pages: how many pages it has.
+        page_size: how many tokens a page holds. `page_size * head_dim` must be a multiple of 4.
+        head_dim: the width of a key.
+        device: where to put the cache. By default, torch's default device.
+
+    Returns:
+        The cache, uint8 `[num_pages, page_size * (head_dim + 4)]`.
+    """
     check_int("num_pages", num_pages, 0)
     check_int("page_size", page_size, 1)
     check_int("head_dim", head_dim, 1)

@@ -34,16 +34,20 @@ def move(
     disjoint: bool = False,
     backend: Backend = "auto",
 ) -> None:
-    """In each cache, copy the keys and scales at `src_slots` to `dst_slots`, as if all were read before any is written.
+    """Copy keys with their scales from some slots to others, within each cache of a list.
 
-    It takes two launches and scratch memory for what is moved, however many caches there are.
+    The result is as if all slots were read before any is written. That takes two launches, however many caches there
+    are, and scratch memory for what is moved. Each new length of list compiles new kernels.
 
     Args:
-        caches: a list of up to 448, such as a model's layers, with the same pages. Each is as for `store`.
-        src_slots: int32 or int64 `[pairs]`. A pair is skipped if either slot is negative or past the end.
-        dst_slots: likewise.
-        head_dim: bytes in a key.
-        disjoint: a promise that no destination is also a source. It then takes one launch and no scratch.
+        caches: a list of up to 448 caches, such as one for each layer, with the same page size and number of pages.
+            Each is uint8 `[pages, page_size * (head_dim + 4)]`, or the same bytes in vLLM's or DeepGEMM's shape.
+        src_slots: int32 or int64 `[pairs]`, the slots to read. A pair is skipped if either of its slots is negative or
+            past the end.
+        dst_slots: int32 or int64 `[pairs]`, the slots to write.
+        head_dim: the width of a key.
+        disjoint: a promise, which is not checked, that no destination is also a source. The call then takes one launch
+            and no scratch memory.
         backend: `"auto"`, `"triton"` or `"torch"`.
     """
     move_op(src_slots, dst_slots, caches, head_dim, disjoint, backend)

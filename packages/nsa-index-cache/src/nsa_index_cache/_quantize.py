@@ -34,18 +34,22 @@ def quantize(
     out: tuple[torch.Tensor | None, torch.Tensor | None] | None = None,
     backend: Backend = "auto",
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return fp8 values of `x`'s shape, and float32 scales of that shape without its last dimension.
+    """Quantise keys or queries to fp8, with one scale for each row along the last dimension.
 
-    Along the last dimension, in float32, `scale = max(amax, 1e-4) / 448` and `value = x / scale`. Both divisions
-    are correctly rounded. NaN stays NaN and does not count towards `amax`.
-    It has no gradient: `backward` through a new result raises.
+    With `amax` a row's largest magnitude, `scale = max(amax, 1e-4) / 448` and `value = x / scale`. Both divisions are
+    correctly rounded in float32, and the cast to fp8 rounds to nearest even. A NaN stays NaN, and does not count
+    towards `amax`. An infinity makes its row's scale infinite.
 
     Args:
-        x: `[..., dim]` in float16, bfloat16 or float32.
-        ue8m0: round each scale up to a power of two.
-        dtype: `float8_e4m3fn`, or `float8_e4m3fnuz`, whose scale divides by 224 instead.
-        out: where to put the two results. One that is None is not written, and comes back as None.
+        x: float16, bfloat16 or float32 `[..., dim]`, with `dim` at most 2^30.
+        ue8m0: whether to round each scale up to a power of two, before `x` is divided by it.
+        dtype: `float8_e4m3fn` or `float8_e4m3fnuz`. For the second, 224 takes the place of 448.
+        out: a pair to hold the results: `[..., dim]` in `dtype`, and float32 `[...]`. If one of the two is None, that
+            part is not written, and is returned as None.
         backend: `"auto"`, `"triton"` or `"torch"`.
+
+    Returns:
+        The values, `[..., dim]` in `dtype`, and their scales, float32 `[...]`.
     """
     return quantize_op(x, ue8m0, dtype, out, backend)
 
@@ -72,5 +76,15 @@ def quantize_store(
     skip_slot: int | None = None,
     backend: Backend = "auto",
 ) -> None:
-    """`quantize` keys `[tokens, head_dim]` and `store` them with their scales, in one launch."""
+    """Quantise keys and write them with their scales to their slots: `quantize` and `store` in one launch.
+
+    Args:
+        cache: uint8 `[pages, page_size * (head_dim + 4)]`, or the same bytes in vLLM's or DeepGEMM's shape.
+        slots: int32 or int64 `[tokens]`. A slot that is negative or past the end is skipped.
+        keys: float16, bfloat16 or float32 `[tokens, head_dim]`.
+        ue8m0: whether to round each scale up to a power of two.
+        dtype: the dtype in which to store the keys, `float8_e4m3fn` or `float8_e4m3fnuz`, as in `quantize`.
+        skip_slot: a reserved slot that is never written.
+        backend: `"auto"`, `"triton"` or `"torch"`.
+    """
     quantize_store_op(cache, slots, keys, ue8m0, dtype, skip_slot, backend)

@@ -105,28 +105,52 @@ def scores(
     out: torch.Tensor | None = None,
     backend: Backend = "auto",
 ) -> torch.Tensor:
-    """Return DeepSeek's index scores, float32 `[queries, max_len]`, read straight from the pages.
+    """Score each query against its request's paged keys, as DeepSeek's lightning indexer does.
 
-    For `p < lengths[t]`, `out[t, p] = scale[p] * sum over h of weights[t, h] * relu(q[t, h] . key[p])`. It is -inf
-    for a position on a bad page or past the table, and for a query that belongs to no row.
-    It has no gradient: `backward` through a new result raises.
+    For query t and each position `p < lengths[t]`:
+
+    ```text
+    out[t, p] = scale[p] * sum over h of weights[t, h] * relu(dot(q[t, h], key[p]))
+    ```
+
+    A position scores -inf if its page is negative or past the end, or if it lies beyond the table. So do all positions
+    of a query that has no row of the table. Choose the queries' rows with at most one of `cu_seqlens`, `rows` and
+    `queries_per_row`. By default, query t uses row t.
+
+    Hopper's fp8 matrix units keep about 13 bits of each dot product. Scores there differ from the reference's in the
+    fourth digit, so two nearly equal scores may change order.
+
+    Long requests get more of the GPU than short ones. If there are more queries than requests, up to four neighbouring
+    queries of a request share their reads of the keys. A faster kernel runs if all of these hold:
+
+    - The GPU is a Hopper, and Triton's version is from 3.6 to 3.9.
+    - The keys are `float8_e4m3fn`, and `head_dim` is 128.
+    - The page size is a multiple of 64, and each page starts on a 16-byte boundary.
+    - Each head of `q` is contiguous, and starts on a 16-byte boundary.
 
     Args:
-        cache: uint8 `[pages, page_size * (head_dim + 4)]` or `[pages, page_size, (1,) head_dim + 4]`. Or unquantised
-            keys, whose scales are 1: float16 or bfloat16 `[pages, page_size, (1,) head_dim]`.
-        page_table: int32 or int64 `[requests, pages]`.
-        q: `[queries, heads, head_dim]` in the keys' dtype: `float8_e4m3fn` or `float8_e4m3fnuz` for a uint8 cache.
-        weights: float32 `[queries, heads]`.
+        cache: uint8 `[pages, page_size * (head_dim + 4)]`, or the same bytes in vLLM's or DeepGEMM's shape.
+            It may instead hold unquantised keys, whose scales count as 1: float16 or bfloat16
+            `[pages, page_size, head_dim]` or `[pages, page_size, 1, head_dim]`, with any strides. Write and move such
+            keys with the kv-copy package.
+        page_table: int32 or int64 `[requests, pages]`. Row r lists request r's pages in order.
+        q: `[queries, heads, head_dim]` in the keys' dtype, which for a uint8 cache is `float8_e4m3fn` or
+            `float8_e4m3fnuz`. `heads` is at most 128, and `head_dim` at most 256.
+        weights: float32 `[queries, heads]`, each head's weight in the sum.
         lengths: int32 or int64 `[queries]`, how many positions each query may see.
-        q_scales: float32 `[queries, heads]`, as `quantize` gives them with q. They multiply the weights.
-        cu_seqlens: `[requests + 1]`; queries `cu_seqlens[r]:cu_seqlens[r + 1]` use row r, and share its reads.
-            Decreasing totals give unspecified scores.
-        rows: `[queries]`, each query's row, instead of `cu_seqlens`.
-        queries_per_row: with neither, query i uses row `i // queries_per_row`. For draft tokens.
-        max_len: positions in the result; by default all that the table covers.
-        fill: write -inf from each length on. If False, those places are left unwritten and cost no time.
-        out: where to put the result.
+        q_scales: float32 `[queries, heads]`, the scales that `quantize` returned with `q`. They multiply the weights.
+        cu_seqlens: int32 or int64 `[requests + 1]`. The queries `cu_seqlens[r]:cu_seqlens[r + 1]` use row r of the
+            table. This suits prefill and draft tokens.
+        rows: int32 or int64 `[queries]`, each query's row of the table.
+        queries_per_row: query t uses row `t // queries_per_row`. This suits a fixed number of draft tokens.
+        max_len: how many positions the result has, at most 2^30. By default, all that the table covers.
+        fill: whether to write -inf from each query's length onwards. If False, those places are left unwritten, and the
+            time depends on the lengths instead of on `max_len`.
+        out: float32 `[queries, max_len]`, to hold the result.
         backend: `"auto"`, `"triton"` or `"torch"`.
+
+    Returns:
+        The scores, float32 `[queries, max_len]`.
     """
     return scores_op(
         cache, page_table, q, weights, lengths, q_scales, cu_seqlens, rows, queries_per_row, max_len, fill, out, backend
@@ -176,23 +200,33 @@ def packed_scores(
     out: torch.Tensor | None = None,
     backend: Backend = "auto",
 ) -> torch.Tensor:
-    """Return `scores` for unpaged keys, such as `gather` gives: float32 `[queries, max_len]`.
+    """Score each query against a range of unpaged keys, such as `gather` returns.
 
-    Query t scores the keys from `starts[t]` up to `ends[t]`. Within that range, a key past the last scores -inf, and
-    so do all if the start is negative. It has no gradient: `backward` through a new result raises.
+    The formula and its precision are those of `scores`. Query t scores `keys[starts[t]:ends[t]]`. Any part of that
+    range beyond the last key scores -inf. If the start is negative, the whole range does.
+
+    This function is made for prefill, where neighbouring queries have the same start, and up to four of them share
+    their reads of the keys. If their starts differ, it does up to four times the arithmetic that it needs.
+
+    The faster Hopper kernel of `scores` runs here too. In place of its condition on pages, `keys` must be contiguous
+    and start on a 16-byte boundary.
 
     Args:
         keys: `[tokens, head_dim]` in `float8_e4m3fn` or `float8_e4m3fnuz`, or unquantised in float16 or bfloat16.
-        scales: float32 `[tokens]` or `[tokens, 1]` for fp8 keys, and None for unquantised ones.
-        q: `[queries, heads, head_dim]` in the keys' dtype.
-        weights: float32 `[queries, heads]`.
-        starts: int32 or int64 `[queries]`, each query's first key. Neighbours with the same one share their reads.
-        ends: int32 or int64 `[queries]`, the key after its last.
-        q_scales: float32 `[queries, heads]`, as `quantize` gives them with q. They multiply the weights.
-        max_len: columns in the result; by default `tokens`.
-        fill: write -inf outside each range. If False, those places are left unwritten and cost no time.
-        relative: column j is key `starts[t] + j`. If False, it is key j.
-        out: where to put the result.
+        scales: float32 `[tokens]` or `[tokens, 1]` for fp8 keys. It must be None for unquantised keys.
+        q: `[queries, heads, head_dim]` in the keys' dtype. `heads` is at most 128, and `head_dim` at most 256.
+        weights: float32 `[queries, heads]`, each head's weight in the sum.
+        starts: int32 or int64 `[queries]`, the index of each query's first key.
+        ends: int32 or int64 `[queries]`, the index after each query's last key.
+        q_scales: float32 `[queries, heads]`, the scales that `quantize` returned with `q`. They multiply the weights.
+        max_len: how many columns the result has, at most 2^30. By default, `tokens`.
+        fill: whether to write -inf outside each query's range. If False, those places are left unwritten, and cost no
+            time.
+        relative: if True, column j of the result is key `starts[t] + j`. If False, it is key j.
+        out: float32 `[queries, max_len]`, to hold the result.
         backend: `"auto"`, `"triton"` or `"torch"`.
+
+    Returns:
+        The scores, float32 `[queries, max_len]`.
     """
     return packed_scores_op(keys, scales, q, weights, starts, ends, q_scales, max_len, fill, relative, out, backend)

@@ -38,16 +38,15 @@ def store(
     skip_slot: int | None = None,
     backend: Backend = "auto",
 ) -> None:
-    """Write each token's key and scale to its slot, in one launch. The write records no gradient.
+    """Write keys that are already quantised, and their scales, to their slots.
 
     Args:
-        cache: uint8 `[pages, page_size * (head_dim + 4)]` or `[pages, page_size, (1,) head_dim + 4]`. Either way a
-            page holds all its keys, then all its scales.
+        cache: uint8 `[pages, page_size * (head_dim + 4)]`, or the same bytes in vLLM's or DeepGEMM's shape.
         slots: int32 or int64 `[tokens]`. A slot that is negative or past the end is skipped.
         keys: `float8_e4m3fn` or `float8_e4m3fnuz` `[tokens, head_dim]`, or None to leave the keys as they are.
         scales: float32 `[tokens]` or `[tokens, 1]`, or None to leave the scales as they are.
-        head_dim: bytes in a key.
-        skip_slot: one more slot that is never written.
+        head_dim: the width of a key.
+        skip_slot: a reserved slot that is never written.
         backend: `"auto"`, `"triton"` or `"torch"`.
     """
     store_op(cache, slots, keys, scales, head_dim, skip_slot, backend)

@@ -1,4 +1,4 @@
-"""Each operation in plain PyTorch. This is the `torch` back end."""
+"""The package's functions in plain PyTorch. `backend="torch"` runs these, and the kernels are tested against them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any

@@ -1,6 +1,7 @@
-"""Other projects' names for these operations, with their parameter names, in a module for each project.
+"""Drop-in replacements for the index-cache functions of DeepGEMM, SGLang and vLLM, in a module for each project.
 
-The same name has different parameters in different projects, so only the first release's names are also here.
+SGLang's classes and vLLM's two cache functions can also be imported from `nsa_index_cache.compat` itself. The functions
+for logits cannot, because DeepGEMM and vLLM use one name with different parameters.
 """
 
 from . import deep_gemm as deep_gemm

@@ -1,6 +1,7 @@
-"""DeepGEMM's names for `packed_scores` and `scores`, in the form that SGLang calls, on the `auto` back end.
+"""Drop-in replacements for DeepGEMM's index scores, which it calls logits, in the form that SGLang calls.
 
-Results are float32 slices whose rows are a multiple of 1,024 bytes apart.
+They run `packed_scores` and `scores`, and so take any head count, key width and page size that those do. As in
+DeepGEMM, each result is a slice of a wider tensor, with its rows a multiple of 1,024 bytes apart.
 """
 
 import torch
@@ -29,9 +30,22 @@ def fp8_mqa_logits(
     clean_logits: bool = True,
     max_seqlen_k: int = 0,
 ) -> torch.Tensor:
-    """Score each query's range of unpaged keys. Other columns are -inf with `clean_logits`, and else unspecified.
+    """Score each query against a range of unpaged fp8 keys, with `packed_scores`.
 
-    The result has a column for each key or, given `max_seqlen_k`, that many columns from each query's start.
+    Args:
+        q: `float8_e4m3fn` or `float8_e4m3fnuz` `[queries, heads, head_dim]`.
+        kv: a pair: the keys, `[tokens, head_dim]` in `q`'s dtype, and their scales, float32 `[tokens]` or
+            `[tokens, 1]`.
+        weights: float32 `[queries, heads]`, each head's weight in the sum.
+        cu_seq_len_k_start: int32 or int64 `[queries]`, the index of each query's first key.
+        cu_seq_len_k_end: int32 or int64 `[queries]`, the index after each query's last key.
+        clean_logits: whether to write -inf outside each query's range. If False, those values are unspecified. Unlike
+            DeepGEMM's, this option also works with `max_seqlen_k`.
+        max_seqlen_k: if 0, column j of the result is key j. Otherwise the result has this many columns, which begin at
+            each query's first key.
+
+    Returns:
+        The scores, float32 `[queries, tokens]` or `[queries, max_seqlen_k]`.
     """
     check_int("max_seqlen_k", max_seqlen_k, 0)
     max_len = None if max_seqlen_k == 0 else max_seqlen_k
@@ -50,10 +64,25 @@ def fp8_paged_mqa_logits(
     clean_logits: bool = False,
     indices: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Return `[batch * next_n, max_context_len]` for `q` `[batch, next_n, heads, head_dim]`.
+    """Score each request's `next_n` queries against its paged fp8 keys, with `scores`.
 
-    `context_lens` `[batch, next_n]` has each query's length. Later columns are -inf with `clean_logits`, and else
-    unspecified. `schedule_meta` and `indices` do not bear on the result.
+    If the first two dimensions of `q` or `context_lens` cannot be viewed as one, as after `expand`, that tensor is
+    copied first, which takes another launch.
+
+    Args:
+        q: `float8_e4m3fn` or `float8_e4m3fnuz` `[batch, next_n, heads, head_dim]`.
+        kv_cache: uint8 `[pages, page_size, 1, head_dim + 4]`, or the same bytes in another shape that `store` takes.
+        weights: float32 `[batch * next_n, heads]`, each head's weight in the sum.
+        context_lens: int32 or int64 `[batch, next_n]`, how many positions each query may see.
+        block_table: int32 or int64 `[batch, pages]`, the page table.
+        schedule_meta: ignored. It may be None, or a tensor of any shape.
+        max_context_len: how many positions the result has.
+        clean_logits: whether to write -inf from each query's length onwards. If False, those values are unspecified.
+            Unlike DeepGEMM's, this function accepts True.
+        indices: int32 or int64 `[batch]`. It is a hint for DeepGEMM's schedule, and does not change the result.
+
+    Returns:
+        The scores, float32 `[batch * next_n, max_context_len]`.
     """
     return paged_logits(q, kv_cache, weights, context_lens, block_table, max_context_len, clean_logits, indices)
 
@@ -62,10 +91,26 @@ def fp8_paged_mqa_logits(
 def get_paged_mqa_logits_metadata(
     context_lens: torch.Tensor, block_kv: int, num_sms: int, indices: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """Return int32 zeros `[num_sms + 1, 2]`, for `fp8_paged_mqa_logits` here. DeepGEMM's own cannot use them."""
+    """Return a placeholder for DeepGEMM's schedule, which `fp8_paged_mqa_logits` here does not need.
+
+    **Never pass the result to DeepGEMM's own kernel.** This function compiles no kernel, so `precompile` refuses it.
+
+    Args:
+        context_lens: int32 or int64 `[batch, next_n]` or `[batch]`. The result is on its device.
+        block_kv: the page size. It does not change the result.
+        num_sms: how many multiprocessors the GPU has.
+        indices: int32 or int64 `[batch]`. It does not change the result.
+
+    Returns:
+        Zeros in the shape of DeepGEMM's schedule, int32 `[num_sms + 1, 2]`.
+    """
     return empty_schedule(context_lens, block_kv, num_sms, indices)
 
 
 def get_num_sms() -> int:
-    """The current GPU's multiprocessors, which callers pass to `get_paged_mqa_logits_metadata`."""
+    """Count the current GPU's multiprocessors. It raises an error if there is no GPU.
+
+    Returns:
+        The `num_sms` to pass to `get_paged_mqa_logits_metadata`.
+    """
     return int(torch.cuda.get_device_properties().multi_processor_count)

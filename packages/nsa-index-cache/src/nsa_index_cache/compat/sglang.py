@@ -1,7 +1,11 @@
-"""SGLang's names for these operations, with its parameter names and its uint8 results.
+"""Drop-in replacements for the classes with which SGLang reads and writes its index-key cache.
 
-`execute` and `triton` use the `auto` back end; `slow`, `torch_fast` and `vanilla` use PyTorch. A `pool` is any
-object with `page_size` and `index_head_dim`, or with `index_page_size` and `index_key_bytes_per_token`.
+Call their static methods, as in `GetK.execute(...)`. All the methods of a class take the same arguments. `execute` and
+`triton` use the `"auto"` back end, and `slow`, `torch_fast` and `vanilla` use plain PyTorch. Results are uint8, as in
+SGLang. A slot or page that is negative or past the end is skipped by a write, and reads as zeros.
+
+A `pool` is any object with the attributes `page_size` and `index_head_dim`, or `index_page_size` and
+`index_key_bytes_per_token`. If it has both pairs, the second is used.
 """
 
 from functools import partial
@@ -128,46 +132,119 @@ def _set_k_and_s(
     store(buf, loc, _as_keys(index_k), _as_scales(index_k_scale), head_dim=_head_dim(pool, buf), backend=backend)
 
 
+# The classes fence their `Args:`, because mkdocstrings would check it against a constructor, and warn.
 class GetK:
-    """`(pool, buf, seq_len, page_indices)` gives one sequence's keys, uint8 `[seq_len, head_dim]`."""
+    """Read one sequence's keys, with the method `execute`, `triton`, `slow` or `torch_fast`.
+
+    ```text
+    Args:
+        pool: an object that gives the page size and `head_dim`.
+        buf: the cache, uint8 `[pages, page_size * (head_dim + 4)]`.
+        seq_len: how many tokens to read.
+        page_indices: int32 or int64 `[pages]`, the sequence's pages in order. They must cover `seq_len` tokens.
+
+    Returns:
+        The keys' bytes, uint8 `[seq_len, head_dim]`.
+    ```
+    """
 
     execute = triton = staticmethod(partial(_get_k, "auto"))
     slow = torch_fast = staticmethod(partial(_get_k, "torch"))
 
 
 class GetS:
-    """`(pool, buf, seq_len, page_indices)` gives one sequence's scales, uint8 `[seq_len, 4]`."""
+    """Read one sequence's scales, with the method `execute`, `triton`, `slow` or `torch_fast`.
+
+    ```text
+    Args:
+        pool: an object that gives the page size and `head_dim`.
+        buf: the cache, uint8 `[pages, page_size * (head_dim + 4)]`.
+        seq_len: how many tokens to read.
+        page_indices: int32 or int64 `[pages]`, the sequence's pages in order. They must cover `seq_len` tokens.
+
+    Returns:
+        The bytes of the float32 scales, uint8 `[seq_len, 4]`.
+    ```
+    """
 
     execute = triton = staticmethod(partial(_get_s, "auto"))
     slow = torch_fast = staticmethod(partial(_get_s, "torch"))
 
 
 class GetKAndS:
-    """Keys and scales together, as `GetK` and `GetS` give them.
+    """Read the keys and scales of one sequence or of a batch, with the method `execute` or `triton`.
 
-    One sequence: `(pool, buf, seq_len, page_indices)`.
-    A batch: `(pool, buf, page_indices, seq_len_tensor, seq_len_sum, max_seq_len)`.
+    The number of arguments chooses the form:
+
+    - One sequence: `(pool, buf, seq_len, page_indices)`.
+    - A batch: `(pool, buf, page_indices, seq_len_tensor, seq_len_sum, max_seq_len)`. This form first sums the lengths
+        in PyTorch. `gather` with `cu_seqlens` saves those launches and their temporary tensors.
+
+    ```text
+    Args:
+        pool: an object that gives the page size and `head_dim`.
+        buf: the cache, uint8 `[pages, page_size * (head_dim + 4)]`.
+        seq_len: for one sequence, how many tokens to read. `page_indices` must cover them.
+        page_indices: int32 or int64 `[pages]` for one sequence, or `[requests, pages]` for a batch.
+        seq_len_tensor: for a batch, int32 or int64 `[requests]`, each request's length.
+        seq_len_sum: for a batch, the sum of the lengths.
+        max_seq_len: for a batch, the longest length. It does not change the result.
+        *args: the arguments of either form, by position.
+        **kwargs: the arguments of either form, by name.
+
+    Returns:
+        The keys, uint8 `[tokens, head_dim]`, and scales, uint8 `[tokens, 4]`, of `seq_len` or `seq_len_sum` tokens.
+    ```
     """
 
     execute = triton = staticmethod(_get_k_and_s)
 
 
 class SetK:
-    """`(pool, buf, loc, index_k)` writes keys."""
+    """Write keys to their slots, with the method `execute`, `slow` or `torch_fast`.
+
+    ```text
+    Args:
+        pool: an object that gives the page size and `head_dim`.
+        buf: the cache, uint8 `[pages, page_size * (head_dim + 4)]`.
+        loc: int32 or int64 `[tokens]`, the slots to write.
+        index_k: `float8_e4m3fn` or `float8_e4m3fnuz` `[tokens, head_dim]`, or a uint8 view of that.
+    ```
+    """
 
     execute = staticmethod(partial(_set_k, "auto"))
     slow = torch_fast = staticmethod(partial(_set_k, "torch"))
 
 
 class SetS:
-    """`(pool, buf, loc, index_k_scale)` writes scales."""
+    """Write scales to their slots, with the method `execute`, `slow` or `torch_fast`.
+
+    ```text
+    Args:
+        pool: an object that gives the page size and `head_dim`.
+        buf: the cache, uint8 `[pages, page_size * (head_dim + 4)]`.
+        loc: int32 or int64 `[tokens]`, the slots to write.
+        index_k_scale: float32 `[tokens]` or `[tokens, 1]`, or its bytes as uint8 `[tokens, 4]`. Bytes are first copied
+            to a temporary tensor, which takes another launch.
+    ```
+    """
 
     execute = staticmethod(partial(_set_s, "auto"))
     slow = torch_fast = staticmethod(partial(_set_s, "torch"))
 
 
 class SetKAndS:
-    """`(pool, buf, loc, index_k, index_k_scale)` writes keys and scales."""
+    """Write keys and scales to their slots, with the method `execute`, `triton` or `vanilla`.
+
+    ```text
+    Args:
+        pool: an object that gives the page size and `head_dim`.
+        buf: the cache, uint8 `[pages, page_size * (head_dim + 4)]`.
+        loc: int32 or int64 `[tokens]`, the slots to write.
+        index_k: `float8_e4m3fn` or `float8_e4m3fnuz` `[tokens, head_dim]`, or a uint8 view of that.
+        index_k_scale: float32 `[tokens]` or `[tokens, 1]`, or uint8 `[tokens, 4]`, which is copied as in `SetS`.
+    ```
+    """
 
     execute = triton = staticmethod(partial(_set_k_and_s, "auto"))
     vanilla = staticmethod(partial(_set_k_and_s, "torch"))

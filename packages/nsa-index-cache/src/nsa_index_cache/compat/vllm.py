@@ -1,4 +1,9 @@
-"""vLLM's names for `quantize_store`, `gather`, `packed_scores` and `scores`, on the `auto` back end."""
+"""Drop-in replacements for vLLM's functions that write, read and score index keys.
+
+The originals are in `vllm._custom_ops` and `vllm.utils.deep_gemm`. The two functions for logits work as those of
+`compat.deep_gemm` do, and their results also have rows a multiple of 1,024 bytes apart. They take only fp8 queries and
+keys, with one float32 scale for each key. They refuse fp4, MX scales and logits other than float32.
+"""
 
 import torch
 
@@ -27,9 +32,18 @@ def indexer_k_quant_and_cache(
     quant_block_size: int,
     kv_cache_dtype: str | None,
 ) -> None:
-    """Quantise keys into their slots. `kv_cache_dtype` is the scales' format: `"ue8m0"`, or else plain float32.
+    """Quantise keys and write them with their scales to their slots, with `quantize_store`.
 
-    `"mxfp8"`, which has four one-byte scales for a key, is refused.
+    The keys are stored as `float8_e4m3fn`, or as `float8_e4m3fnuz` on AMD's gfx94x.
+
+    Args:
+        k: float16, bfloat16 or float32 `[tokens, head_dim]`, with exactly one row for each slot.
+        kv_cache: uint8 `[blocks, block_size, head_dim + 4]`, or the same bytes in another shape that `store` takes.
+        slot_mapping: int32 or int64 `[tokens]`. A slot that is negative or past the end is skipped.
+        quant_block_size: how many values share a scale. It must equal `head_dim`.
+        kv_cache_dtype: the scales' format. `"ue8m0"` rounds each float32 scale up to a power of two. `"mxfp8"`, which
+            vLLM uses on Blackwell and which has four one-byte scales for each key, is refused. Any other string, or
+            None, leaves the scales unrounded.
     """
     if type(quant_block_size) is not int:
         check_int("quant_block_size", quant_block_size)
@@ -52,9 +66,18 @@ def cp_gather_indexer_k_quant_cache(
     block_table: torch.Tensor,
     cu_seq_lens: torch.Tensor,
 ) -> None:
-    """Gather a batch's keys into `dst_k`, and its scales into `dst_scale`: uint8 `[tokens, 4]`, or float32.
+    """Read a batch's keys and scales from their pages into two packed buffers, with `gather`.
 
-    Rows that are in no request stay as they are.
+    Rows that belong to no request stay as they are. Unlike in vLLM, a request that ends past the buffers is skipped
+    entirely. The call takes temporary tensors and several more launches under torch.compile, or if a uint8 `dst_scale`
+    has rows that are not contiguous and 4-byte aligned.
+
+    Args:
+        kv_cache: uint8 `[blocks, block_size, head_dim + 4]`, or the same bytes in another shape that `store` takes.
+        dst_k: uint8, `float8_e4m3fn` or `float8_e4m3fnuz` `[tokens, head_dim]`, to hold the keys.
+        dst_scale: uint8 `[tokens, 4]`, or float32 `[tokens]` or `[tokens, 1]`, to hold the scales.
+        block_table: int32 or int64 `[requests, blocks]`. A block that is negative or past the end gives zeros.
+        cu_seq_lens: int32 or int64 `[requests + 1]`. Request r fills the rows `cu_seq_lens[r]:cu_seq_lens[r + 1]`.
     """
     check_tensor("kv_cache", kv_cache)
     check_tensor("dst_k", dst_k, ["tokens", "head_dim"], dtypes=[*KEY_DTYPES, torch.uint8], device=kv_cache.device)
@@ -100,9 +123,21 @@ def fp8_fp4_mqa_logits(
     max_seqlen_k: int,
     logits_dtype: torch.dtype = torch.float32,
 ) -> torch.Tensor:
-    """Return `[queries, max_seqlen_k]`: each query's scores of unpaged keys from its start, then unspecified values.
+    """Score each query against a range of unpaged fp8 keys, with `packed_scores`.
 
-    It takes fp8 with float32 key scales. The result's rows are a multiple of 1,024 bytes apart.
+    Args:
+        q: a pair: the queries, `float8_e4m3fn` or `float8_e4m3fnuz` `[queries, heads, head_dim]`, and None.
+        kv: a pair: the keys, `[tokens, head_dim]` in the queries' dtype, and their scales, float32 `[tokens]` or
+            `[tokens, 1]`.
+        weights: float32 `[queries, heads]`, each head's weight in the sum.
+        cu_seqlen_ks: int32 or int64 `[queries]`, the index of each query's first key.
+        cu_seqlen_ke: int32 or int64 `[queries]`, the index after each query's last key.
+        max_seqlen_k: how many columns the result has. They begin at each query's first key, and those beyond its last
+            key are unspecified.
+        logits_dtype: it must be float32.
+
+    Returns:
+        The scores, float32 `[queries, max_seqlen_k]`.
     """
     check_int("max_seqlen_k", max_seqlen_k, 0)
     return packed_logits(_fp8_values(q, logits_dtype), kv, weights, cu_seqlen_ks, cu_seqlen_ke, max_seqlen_k, False)
@@ -120,7 +155,24 @@ def fp8_fp4_paged_mqa_logits(
     logits_dtype: torch.dtype = torch.float32,
     indices: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """`deep_gemm.fp8_paged_mqa_logits` without `clean_logits`. It takes fp8 with float32 key scales."""
+    """Score each request's `next_n` queries against its paged fp8 keys.
+
+    This is `compat.deep_gemm.fp8_paged_mqa_logits` with `clean_logits=False`, and may copy its inputs in the same case.
+
+    Args:
+        q: a pair: the queries, `float8_e4m3fn` or `float8_e4m3fnuz` `[batch, next_n, heads, head_dim]`, and None.
+        kv_cache: uint8 `[blocks, block_size, 1, head_dim + 4]`, or the same bytes in another shape that `store` takes.
+        weights: float32 `[batch * next_n, heads]`, each head's weight in the sum.
+        context_lens: int32 or int64 `[batch, next_n]`, how many positions each query may see.
+        block_tables: int32 or int64 `[batch, blocks]`, the page table.
+        schedule_metadata: ignored. It may be None, or a tensor of any shape.
+        max_model_len: how many positions the result has. Those from a query's length onwards are unspecified.
+        logits_dtype: it must be float32.
+        indices: int32 or int64 `[batch]`. It is a hint for DeepGEMM's schedule, and does not change the result.
+
+    Returns:
+        The scores, float32 `[batch * next_n, max_model_len]`.
+    """
     values = _fp8_values(q, logits_dtype)
     return paged_logits(values, kv_cache, weights, context_lens, block_tables, max_model_len, False, indices)
 
@@ -129,5 +181,17 @@ def fp8_fp4_paged_mqa_logits(
 def get_paged_mqa_logits_metadata(
     context_lens: torch.Tensor, block_size: int, num_sms: int, indices: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """Return int32 zeros `[num_sms + 1, 2]`, for `fp8_fp4_paged_mqa_logits` here. DeepGEMM cannot use them."""
+    """Return a placeholder for DeepGEMM's schedule, which `fp8_fp4_paged_mqa_logits` here does not need.
+
+    **Never pass the result to DeepGEMM's own kernel.** This function compiles no kernel, so `precompile` refuses it.
+
+    Args:
+        context_lens: int32 or int64 `[batch, next_n]` or `[batch]`. The result is on its device.
+        block_size: the page size. It does not change the result.
+        num_sms: how many multiprocessors the GPU has.
+        indices: int32 or int64 `[batch]`. It does not change the result.
+
+    Returns:
+        Zeros in the shape of DeepGEMM's schedule, int32 `[num_sms + 1, 2]`.
+    """
     return empty_schedule(context_lens, block_size, num_sms, indices)
