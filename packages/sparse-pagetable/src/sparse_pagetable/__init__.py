@@ -1,4 +1,4 @@
-"""Pick the token positions that sparse attention reads, and map them to cache slots."""
+"""Choose the top k token positions for sparse attention, and map them to the slots of a paged KV cache."""
 
 from . import compat, reference
 from ._compact import compact

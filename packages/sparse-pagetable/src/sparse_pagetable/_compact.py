@@ -1,4 +1,4 @@
-"""Valid slots to the front."""
+"""Moving each row's valid slots to its front."""
 
 import torch
 
@@ -24,12 +24,19 @@ def compact(
     out: tuple[torch.Tensor | None, torch.Tensor | None] | None = None,
     backend: Backend = "auto",
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return each row's valid slots in order, followed by -1, and int32 `[queries]` counts of them.
+    """Move each row's valid slots to the front, keeping their order, and count them.
+
+    One GPU thread block handles a whole row, so this suits rows about as wide as a top k.
 
     Args:
-        slots: int32 or int64 `[queries, k]`. A negative slot is padding. The result has this shape and dtype.
-        out: where to put the two results. One that is None is not written, and comes back as None.
+        slots: `[queries, k]`, int32 or int64, with k at most 2^30. Every slot that is not negative is valid.
+        out: a pair of tensors, `[queries, k]` and `[queries]`, to hold the results. If either is None, that result is
+            not written, and is returned as None.
         backend: `"auto"`, `"triton"` or `"torch"`.
+
+    Returns:
+        The valid slots followed by -1, `[queries, k]` in the dtype of `slots`.
+        The number of valid slots in each row, `[queries]` in int32.
     """
     return compact_op(slots, out, backend)
 

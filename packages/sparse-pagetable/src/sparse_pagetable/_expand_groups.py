@@ -1,4 +1,4 @@
-"""Chosen groups of tokens to their positions."""
+"""Expanding chosen groups of tokens into token positions."""
 
 import torch
 
@@ -30,16 +30,24 @@ def expand_groups(
     out: torch.Tensor | None = None,
     backend: Backend = "auto",
 ) -> torch.Tensor:
-    """Return int32 `[queries, (k + 1) * group_size - 1]`: the positions that each query attends to, then -1.
+    """Expand each query's chosen groups of tokens into the token positions that it attends to.
 
-    First come those of its chosen groups, in the order given, and then those of the incomplete group that ends its
-    length. Group g holds the `group_size` positions from `g * group_size` on.
+    This is for models that score pooled groups of tokens, such as Qwen 4 and GLM-5.3. Group g holds the `group_size`
+    positions that start at `g * group_size`. Choose the groups with `topk(scores, k, lengths=lengths // group_size)`.
+
+    Each row of the result lists the positions of the chosen groups, in the order given. Then come the positions of the
+    incomplete group at the end of the query's context, if there is one, and then -1. One GPU thread block handles a
+    whole row, so this suits rows about as wide as a top k. A row may have at most 2^30 positions.
 
     Args:
-        groups: int32 or int64 `[queries, k]`. One that is negative, or not wholly within the length, is left out.
-        lengths: int32 or int64 `[queries]`, how many positions each query may see. They count tokens, not groups.
-        group_size: tokens in a group.
-        out: where to put the result.
+        groups: `[queries, k]`, int32 or int64. A group that is negative, or does not lie wholly within the query's
+            length, is left out, and leaves no gap.
+        lengths: `[queries]`, int32 or int64. How many tokens, not groups, each query may see.
+        group_size: the number of tokens in a group.
+        out: `[queries, (k + 1) * group_size - 1]`, int32, to hold the result.
         backend: `"auto"`, `"triton"` or `"torch"`.
+
+    Returns:
+        The positions, `[queries, (k + 1) * group_size - 1]` in int32.
     """
     return expand_groups_op(groups, lengths, group_size, out, backend)

@@ -1,4 +1,4 @@
-"""Positions to slots."""
+"""Mapping token positions to cache slots."""
 
 import torch
 
@@ -40,21 +40,30 @@ def lookup(
     out: torch.Tensor | None = None,
     backend: Backend = "auto",
 ) -> torch.Tensor:
-    """Map each position p to the int32 slot `page_table[row, p // page_size] * page_stride + p % page_size`.
+    """Map token positions to cache slots through a page table.
 
-    The result is -1 for a position that is negative, past the table or past `lengths`, for a negative page, for
-    a query that belongs to no row, and for a slot past int32. All index tensors are int32 or int64.
+    Position p becomes the slot `page_table[row, p // page_size] * page_stride + p % page_size`, where `row` is the
+    query's row of the table. If neither `cu_seqlens` nor `rows` is given, query i uses row i. The slot is -1 if:
+
+    - the position is negative, past the end of the table's row, or not less than the query's length
+    - the table lists a negative page for it
+    - the query has no row in the table
+    - the slot does not fit in int32
 
     Args:
-        page_table: `[requests, pages]`; row r lists request r's pages in order.
-        indices: `[queries, k]` positions.
-        page_size: tokens in a page.
-        page_stride: slots from one page to the next, at least `page_size`, which is the default.
-        cu_seqlens: `[requests + 1]`; queries `cu_seqlens[r]:cu_seqlens[r + 1]` use row r.
-        rows: `[queries]`, each query's row, instead of `cu_seqlens`. With neither, query i uses row i.
-        lengths: `[queries]`, how many positions each query may see.
-        out: where to put the result. It may be `indices` itself.
+        page_table: `[requests, pages]`, int32 or int64. Row r lists request r's pages in order.
+        indices: `[queries, k]`, int32 or int64. The positions to map.
+        page_size: the number of tokens in a page. It need not be a power of two, but must fit in int32.
+        page_stride: the number of slots from the start of one page to the start of the next. It must fit in int32 and
+            be at least `page_size`, which is the default.
+        cu_seqlens: `[requests + 1]`, int32 or int64. The queries `cu_seqlens[r]:cu_seqlens[r + 1]` use row r.
+        rows: `[queries]`, int32 or int64. Each query's row. Give either this or `cu_seqlens`.
+        lengths: `[queries]`, int32 or int64. How many positions each query may see.
+        out: `[queries, k]`, int32, to hold the result. It may be `indices` itself.
         backend: `"auto"`, `"triton"` or `"torch"`.
+
+    Returns:
+        The slots, `[queries, k]` in int32.
     """
     return lookup_op(page_table, indices, page_size, page_stride, cu_seqlens, rows, lengths, out, backend)
 

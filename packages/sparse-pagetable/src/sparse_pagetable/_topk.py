@@ -1,4 +1,4 @@
-"""The best positions of each row of scores, or their slots."""
+"""Choosing the top k positions of each row of scores, or their slots."""
 
 from typing import Annotated
 
@@ -35,19 +35,33 @@ def topk(
     out: torch.Tensor | None = None,
     backend: Backend = "auto",
 ) -> torch.Tensor:
-    """Return int32 `[queries, k]`: the positions of each row's k largest scores, in order of position, then -1.
+    """Find the positions of the k largest scores in each row.
 
-    The choice is exact and repeatable. Ties go to the lower position, and -0.0 equals 0.0. NaN and -inf are never
-    chosen.
+    The choice is exact, and the same in every run. Ties go to the lower position, and -0.0 equals 0.0. NaN and -inf are
+    never chosen.
+
+    Short rows take less time, and less again if `scores` is no wider than they need, because its width decides the
+    launches. Two cases take more than one launch:
+
+    - **More than 32,768 columns.** An extra launch keeps the k best of each chunk of 32,768 scores, or of 16,384 if
+      there are few rows. This repeats until at most 32,768 are left. With k = 2,048, a call makes two launches for up
+      to 262,144 columns, and at most three for up to 2 million. It allocates 8 bytes of scratch for each score kept.
+      With that k and many rows, this is an eighth to a quarter of the size of float32 scores.
+    - **Many rows, with `starts` or `lengths`.** If there are more than 8,192 columns, and more than twice as many rows
+      as the GPU has multiprocessors, an extra launch takes the rows of up to 8,192 scores with a smaller, faster tile.
 
     Args:
-        scores: `[queries, positions]` in float32, float16 or bfloat16.
-        k: at most 8,192. It may exceed the row.
-        starts: int32 or int64 `[queries]`, the column of each row's position 0. One that is negative or past the
-            last column leaves the row empty.
-        lengths: int32 or int64 `[queries]`, how many positions each query may see. The others may hold anything.
-        out: where to put the result.
+        scores: `[queries, positions]` in float32, float16 or bfloat16, with at most 2^30 columns.
+        k: how many positions to choose, at most 8,192. It need not be a power of two, and may exceed a row's length.
+        starts: `[queries]`, int32 or int64. Row i then ranks `scores[i, starts[i]:starts[i] + lengths[i]]`, and its
+            positions count from `starts[i]`. A start that is negative or past the last column leaves the row empty.
+        lengths: `[queries]`, int32 or int64. How many positions each query may see; by default, all to the end of the
+            row. The other scores are ignored, and may hold anything.
+        out: `[queries, k]`, int32, to hold the result.
         backend: `"auto"`, `"triton"` or `"torch"`.
+
+    Returns:
+        The chosen positions in ascending order, `[queries, k]` in int32. A row with fewer than k is padded with -1.
     """
     return topk_op(scores, k, starts, lengths, out, backend)
 
@@ -85,5 +99,24 @@ def topk_slots(
     out: torch.Tensor | None = None,
     backend: Backend = "auto",
 ) -> torch.Tensor:
-    """Return `lookup(page_table, topk(scores, k))` with no more launches than `topk`. The arguments are theirs."""
+    """Find the cache slots of the k largest scores in each row.
+
+    This fuses `topk` and `lookup`. It makes the same number of launches, and needs the same scratch, as `topk` alone.
+
+    Args:
+        scores: `[queries, positions]`, as in `topk`.
+        k: as in `topk`.
+        page_table: `[requests, pages]`, as in `lookup`.
+        page_size: as in `lookup`.
+        page_stride: as in `lookup`.
+        cu_seqlens: `[requests + 1]`, as in `lookup`.
+        rows: `[queries]`, as in `lookup`.
+        starts: `[queries]`, as in `topk`.
+        lengths: `[queries]`, as in `topk`.
+        out: `[queries, k]`, int32, to hold the result.
+        backend: `"auto"`, `"triton"` or `"torch"`.
+
+    Returns:
+        The slots in order of position, `[queries, k]` in int32, with -1 wherever `topk` or `lookup` would give it.
+    """
     return topk_slots_op(scores, k, page_table, page_size, page_stride, cu_seqlens, rows, starts, lengths, out, backend)

@@ -1,4 +1,4 @@
-"""Each operation in plain PyTorch. This is the `torch` back end."""
+"""The package's functions in plain PyTorch, which `backend="torch"` runs."""
 
 from typing import Any
 

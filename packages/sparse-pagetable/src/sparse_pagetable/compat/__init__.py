@@ -1,6 +1,7 @@
-"""SGLang's and vLLM's names for these operations, with their parameter names.
+"""Drop-in replacements for the top-k and index-conversion kernels of vLLM and SGLang.
 
-Each project has a module. The names beside them were released before the modules were.
+Import them from `compat.vllm` or `compat.sglang`. The index conversions can also be imported from `compat` itself, as
+in version 0.1.0.
 """
 
 from . import sglang as sglang

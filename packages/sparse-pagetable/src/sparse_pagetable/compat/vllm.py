@@ -1,4 +1,15 @@
-"""vLLM's names for the top k, `lookup` and `compact`, on the `auto` back end."""
+"""Drop-in replacements for vLLM 0.35's top-k kernels and its conversion of token positions to cache slots.
+
+They have vLLM's names and parameters, and use the `"auto"` back end. Index inputs are int32 or int64.
+
+The top-k functions make the same launches, and need the same scratch, as `sparse_pagetable.topk`. They take any k up
+to 8,192, and float32, float16 or bfloat16 logits with any strides, which they never write to.
+
+- They rank as vLLM does, not as `topk` does: NaN is highest, and -inf can be chosen. So a row always gives
+  `min(length, k)` positions, followed by -1.
+- Positions are in ascending order, and ties go to the lower position.
+- An output must have exactly k columns, and may have any strides.
+"""
 
 from functools import partial
 from typing import Any
@@ -61,7 +72,18 @@ def top_k_per_row_prefill(
     stride1: int,
     topk_tokens: int,
 ) -> None:
-    """Write the best positions of each `logits[r, cu_seqlen_ks[r]:cu_seqlen_ke[r]]`, counted from its start."""
+    """Write the top k positions of each `logits[r, cu_seqlen_ks[r]:cu_seqlen_ke[r]]`, counted from its start.
+
+    Args:
+        logits: `[rows, positions]`, the scores to rank.
+        cu_seqlen_ks: `[rows]`, each row's first column. One that is negative or past the end leaves the row empty.
+        cu_seqlen_ke: `[rows]`, the column after each row's last.
+        raw_topk_indices: `[rows, topk_tokens]`, int32, to hold the positions.
+        num_rows: how many rows to rank. Later rows are neither read nor written.
+        stride0: must equal `logits.stride(0)`.
+        stride1: must equal `logits.stride(1)`.
+        topk_tokens: k.
+    """
     check_given(cu_seqlen_ks=cu_seqlen_ks, raw_topk_indices=raw_topk_indices)
     logits, out = _rows_to_rank(logits, num_rows, stride0, stride1), _first_rows(raw_topk_indices, num_rows)
     starts, ends = _first_rows(cu_seqlen_ks, num_rows), _first_rows(cu_seqlen_ke, num_rows)
@@ -79,9 +101,18 @@ def top_k_per_row_decode(
     stride1: int,
     topk_tokens: int,
 ) -> None:
-    """Write each row's best positions. A request has `next_n` rows.
+    """Write the top k positions of each row, where each request has `next_n` consecutive rows.
 
-    2-D `seq_lens` has each row's length. 1-D has that of each request's last row, and each row before it sees one less.
+    Args:
+        logits: `[requests * next_n, positions]`, the scores to rank.
+        next_n: the number of queries of each request.
+        seq_lens: `[requests, next_n]`, each row's length. Or `[requests]`, the length of each request's last row; each
+            earlier row is then one shorter than the next.
+        raw_topk_indices: `[requests * next_n, topk_tokens]`, int32, to hold the positions.
+        num_rows: how many rows to rank. Later rows are neither read nor written.
+        stride0: must equal `logits.stride(0)`.
+        stride1: must equal `logits.stride(1)`.
+        topk_tokens: k.
     """
     check_given(raw_topk_indices=raw_topk_indices)
     check_int("next_n", next_n, 1)
@@ -95,7 +126,16 @@ def top_k_per_row_decode(
 def cooperative_topk(
     logits: torch.Tensor, lengths: torch.Tensor, output: torch.Tensor, workspace: torch.Tensor, k: int, max_seq_len: int
 ) -> None:
-    """Write each row's best positions. `workspace` is not used, nor is `max_seq_len`, which vLLM does not read."""
+    """Write the top k positions of each row.
+
+    Args:
+        logits: `[rows, positions]`, the scores to rank.
+        lengths: `[rows]`, or `[requests, next_n]` with one entry for each row. How many positions each row has.
+        output: `[rows, k]`, int32, to hold the positions.
+        workspace: a tensor of any shape and dtype. It is ignored.
+        k: how many positions to choose.
+        max_seq_len: ignored, as it is by vLLM's kernel.
+    """
     check_given(output=output)
     engine_topk(logits, k, _flattened(lengths, logits), out=output)
 
@@ -103,7 +143,16 @@ def cooperative_topk(
 def persistent_topk(
     logits: torch.Tensor, lengths: torch.Tensor, output: torch.Tensor, workspace: torch.Tensor, k: int, max_seq_len: int
 ) -> None:
-    """Write each row's best positions, among at most `max_seq_len`. `workspace` is not used."""
+    """Write the top k positions of each row, among its first `max_seq_len` at most.
+
+    Args:
+        logits: `[rows, positions]`, the scores to rank.
+        lengths: `[rows]`, or `[requests, next_n]` with one entry for each row. How many positions each row has.
+        output: `[rows, k]`, int32, to hold the positions.
+        workspace: a tensor of any shape and dtype. It is ignored.
+        k: how many positions to choose.
+        max_seq_len: longer lengths are cut to this.
+    """
     check_int("max_seq_len", max_seq_len, 0)
     if isinstance(logits, torch.Tensor) and logits.ndim == 2 and logits.shape[1] > max_seq_len:
         logits = logits[:, :max_seq_len]
@@ -158,13 +207,37 @@ def triton_convert_req_index_to_global_index(
     valid_counts_out: torch.Tensor | None = None,
     idx_mapping: torch.Tensor | None = None,
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
-    """Each token's positions to slots, through row `req_id[token]` of the table, or `idx_mapping` of that.
+    """Map token positions to cache slots, as `sparse_pagetable.lookup` does.
 
-    With `HAS_PREFILL_WORKSPACE`, a token whose entry r of `prefill_workspace_request_ids` is not negative gets its
-    positions plus `prefill_workspace_starts[r]` instead.
+    Any k and any page size work. A position, request or page that is out of range gives -1. Context parallelism is not
+    supported.
 
-    With `return_valid_counts`, each row's slots are also moved to the front and counted. Any width works, so
-    `NUM_TOPK_TOKENS` and `BLOCK_N`, which size vLLM's grid, have no effect.
+    Args:
+        req_id: `[queries]`, each query's row of `block_table`.
+        block_table: `[requests, pages]`, the page table.
+        token_indices: `[queries, k]`, the positions to map.
+        BLOCK_SIZE: `lookup`'s `page_size`.
+        BLOCK_STRIDE_ROWS: `lookup`'s `page_stride`.
+        NUM_TOPK_TOKENS: ignored.
+        BLOCK_N: ignored.
+        HAS_PREFILL_WORKSPACE: whether some requests' keys are in a contiguous workspace instead of the cache. If True,
+            the next two tensors are required.
+        prefill_workspace_request_ids: `[queries]` or longer. A query whose entry r is not negative maps position p to
+            `prefill_workspace_starts[r] + p`. It reads no page, but p must still lie within the table's width.
+        prefill_workspace_starts: `[workspace_requests]`, where each request's keys start in the workspace.
+        prefill_workspace_rank_stride: has no effect, since there is only one rank.
+        dcp_size: must be 1.
+        dcp_rank: must be 0.
+        cp_kv_cache_interleave_size: has no effect, since there is only one rank.
+        return_valid_counts: whether to move each row's valid slots to the front and count them, as
+            `sparse_pagetable.compact` does. This takes no extra launch.
+        out: `[queries, k]`, int32, to hold the slots. Without `return_valid_counts`, it may be `token_indices` itself.
+        valid_counts_out: `[queries]`, int32, to hold the counts. It is ignored without `return_valid_counts`.
+        idx_mapping: `[batch]`. Query i then uses row `idx_mapping[req_id[i]]`, which takes an extra launch and an int32
+            of scratch for each query. A negative entry gives a row of -1, whereas vLLM reads the table's first row.
+
+    Returns:
+        The slots, `[queries, k]` in int32. With `return_valid_counts`, also the counts, `[queries]` in int32.
     """
     ranks = dcp_size, dcp_rank, cp_kv_cache_interleave_size, prefill_workspace_rank_stride
     if ranks != (1, 0, 1, None):
