@@ -1,7 +1,7 @@
-"""The engines' two calls, in their own terms. The drop-ins stand on these, which run `causal_conv1d`'s kernel.
+"""The prefill and decode operations behind the drop-ins, which run `causal_conv1d`'s kernel.
 
-Without indices, sequence i has slot i. Where the native call reads a state's last `width - 1` columns, vLLM and SGLang
-read and write only its first.
+Without indices, sequence i has slot i. `causal_conv1d` reads a state's last `width - 1` columns, whereas vLLM and
+SGLang read and write only its first `width - 1`.
 """
 
 from typing import Annotated

@@ -75,18 +75,26 @@ def last_states(
     out: torch.Tensor | None = None,
     backend: Backend = "auto",
 ) -> torch.Tensor:
-    """Return each sequence's last `state_len` tokens as `[sequences, dim, state_len]`, oldest first, bit for bit.
+    """Return the last `state_len` tokens of each sequence, oldest first, copied bit for bit.
 
-    A new result has `dim` as its contiguous axis. It has gradients for `x` and `initial_states`.
+    It has gradients for `x` and `initial_states`. To train a long sequence in chunks, pass one chunk's result as the
+    next chunk's `initial_states`, both here and to `varlen_conv1d`. The backward pass zeroes the gradients and then
+    makes one launch. It has the same limits on derivatives as that of `varlen_conv1d`.
 
     Args:
-        x: `[tokens, dim]`, the sequences packed one after another.
-        cu_seqlens: int32 or int64 `[sequences + 1]`; sequence s is `x[cu_seqlens[s]:cu_seqlens[s + 1]]`. Unless
-            `0 <= start <= end <= tokens`, its state is zeros.
-        state_len: tokens to keep.
-        initial_states: the states before `x`, which fill a shorter sequence on the left. Zeros by default.
-        out: where to put the result. It must not overlap `initial_states`, and records no gradient.
+        x: `[tokens, dim]`, the packed sequences, in any dtype of up to 8 bytes.
+        cu_seqlens: `[sequences + 1]`, int32 or int64. Sequence s is `x[cu_seqlens[s]:cu_seqlens[s + 1]]`. Its state is
+            zeros unless `0 <= start <= end <= tokens`.
+        state_len: how many tokens to keep.
+        initial_states: `[sequences, dim, state_len]` in the dtype of `x`, the states before `x`. A sequence of fewer
+            than `state_len` tokens is filled on the left from the end of its initial state, or by default with zeros.
+        out: `[sequences, dim, state_len]`, to hold the result, which then has no gradient. It must not overlap `x` or
+            `initial_states`.
         backend: `"auto"`, `"triton"` or `"torch"`.
+
+    Returns:
+        The states, `[sequences, dim, state_len]` in the dtype of `x`. In a new result, `dim` is the contiguous axis, as
+            it is in causal-conv1d's.
     """
     if out is None and wants_gradient(x, initial_states) and not is_being_exported():  # then `backward` raises
         states: torch.Tensor = apply(_LastStates, x, cu_seqlens, state_len, initial_states, backend)

@@ -48,21 +48,24 @@ def update_states(
     skip_slot: int | None = None,
     backend: Backend = "auto",
 ) -> None:
-    """Shift each sequence's tokens into `pool[slots]`. The write records no gradient.
+    """Shift each sequence's new tokens into its state in a pool, in place.
 
-    Vectors of `[sequences]` may be longer, and their other entries are ignored.
+    Each state becomes the last `state_len` tokens of the earlier state followed by the new tokens. An empty sequence
+    leaves its slot as it is. Any `[sequences]` argument may be longer than that; its extra entries are ignored.
 
     Args:
-        pool: `[slots, dim, state_len]`, oldest first, with either of the last two dimensions contiguous, or neither.
-        slots: int32 or int64 `[sequences]`. A sequence whose slot is negative or past the end is skipped.
-        x: `[tokens, dim]`, the sequences packed one after another. In the pool's dtype it is copied bit for bit.
-            Among float16, bfloat16 and float32, the two dtypes may differ.
-        cu_seqlens: int32 or int64 `[sequences + 1]`; sequence s is `x[cu_seqlens[s]:cu_seqlens[s + 1]]`. It is
-            skipped unless `0 <= start < end <= tokens`.
-        has_initial_state: a bool, or bool `[sequences]`. Where False, zeros stand for the earlier state.
-        source_slots: int32 or int64 `[sequences]`, where to read the earlier state instead of `slots`. Sequences may
-            share a source that no other sequence writes to. One that is negative or past the end gives zeros.
-        skip_slot: one more slot that counts as past the end.
+        pool: `[slots, dim, state_len]`, oldest token first, in the dtype of `x`. Tokens are then copied bit for bit. If
+            `x` is float16, bfloat16 or float32, the pool may have any of those three dtypes.
+        slots: `[sequences]`, int32 or int64. Each sequence's slot in the pool. A sequence is skipped if its slot is
+            negative or past the end. If two sequences have the same slot, its contents are unspecified.
+        x: `[tokens, dim]`, the packed sequences, in any dtype of up to 8 bytes.
+        cu_seqlens: `[sequences + 1]`, int32 or int64. Sequence s is `x[cu_seqlens[s]:cu_seqlens[s + 1]]`.
+        has_initial_state: a bool, or a bool tensor `[sequences]`. Where it is False, the earlier state counts as zeros,
+            whatever the pool holds, NaN included.
+        source_slots: `[sequences]`, int32 or int64. The slots to read the earlier states from, if not `slots`; for
+            example, that of a shared prefix. Sequences may share a source, provided that no other sequence in the call
+            writes to it. A source that is negative or past the end reads as zeros.
+        skip_slot: a slot to treat as padding, in both `slots` and `source_slots`.
         backend: `"auto"`, `"triton"` or `"torch"`.
     """
     update_states_op(pool, slots, x, cu_seqlens, has_initial_state, source_slots, skip_slot, backend)
@@ -111,32 +114,47 @@ def causal_conv1d(
     out: torch.Tensor | None = None,
     backend: Backend = "auto",
 ) -> torch.Tensor:
-    """Return the depthwise causal convolution `[tokens, dim]` of each sequence, and `update_states`, in one launch.
+    """Convolve each sequence, continuing from its state in a pool, and update that state as `update_states` does.
 
-    `out[t] = activation(bias + sum over k of weight[:, k] * x[t - (width - 1 - k) * dilation])`, in float32, with `x`
-    rounded to the pool's dtype. The state's last `history = (width - 1) * dilation` columns precede the sequence.
-    Any chunking gives the same bits. Skipped sequences, and tokens in no sequence, give zeros. It has no gradient:
-    `backward` through a new result raises.
+    `out[t] = activation(bias + sum over k of weight[:, k] * x[t - (width - 1 - k) * dilation])`, computed in float32.
+    The filter reaches `history = (width - 1) * dilation` tokens back. Before a sequence's first token, it reads the
+    last `history` columns of the state. It reads `x` rounded to the pool's dtype, so the results have the same bits
+    however a sequence is split into calls.
+
+    Prefill and decode sequences can share one call. Skipped sequences, and tokens that are in no sequence, give zeros.
+    If two sequences have the same slot, their results are unspecified. There is no gradient: `backward` through a new
+    result raises. Train with `varlen_conv1d`.
+
+    **Speculative decoding.** With `accepted`, the rejected draft tokens of the previous call are rolled back. The
+    results have the same bits as if those tokens had never been passed. The pool then has vLLM's layout:
+
+    - For up to n tokens of each sequence in one call, the pool needs a `state_len` of `history - 1 + n`.
+    - A call reads `history` columns, starting at column `accepted - 1`. It writes the last `history - 1` of them and
+      then all the new tokens, starting at column 0.
+    - Prefill into `pool[..., :history]`, without `accepted`. In the first call with drafts, `accepted` is then 1.
+    - The call is refused if `tokens > n * sequences`, where padding counts as tokens.
+    - The host cannot see each sequence's values, so two other mistakes raise no error. A sequence is skipped if it has
+      more than n tokens, or if it has an earlier state and its `accepted` is not between 1 and n.
 
     Args:
-        pool: as for `update_states`, in float16, bfloat16 or float32, with `state_len >= history`.
-        slots: as for `update_states`.
-        x: as for `update_states`.
-        cu_seqlens: as for `update_states`.
-        weight: `[dim, width]` in any of those dtypes, for a width of 1 to 64.
-        bias: `[dim]` in any of those dtypes.
-        has_initial_state: as for `update_states`.
-        source_slots: as for `update_states`.
-        accepted: int32 or int64 `[sequences]`, how many tokens of each sequence's last call were accepted. The
-            history is then read from column `accepted - 1` on. Its last `history - 1` columns and all the new tokens
-            are written from column 0 on, so a sequence may have `state_len - history + 1` tokens. A longer one is
-            skipped, and so is one with an earlier state whose `accepted` is not from 1 to that number. The call is
-            refused if `tokens` is more than that number times `sequences`.
+        pool: `[slots, dim, state_len]` in float16, bfloat16 or float32, with `state_len >= history`.
+        slots: `[sequences]`, as in `update_states`.
+        x: `[tokens, dim]`, the packed sequences, in float16, bfloat16 or float32.
+        cu_seqlens: `[sequences + 1]`, as in `update_states`. If every sequence has one token, it is `0, 1, 2, ...`.
+        weight: `[dim, width]` in float16, bfloat16 or float32, with a width of 1 to 64.
+        bias: `[dim]` in float16, bfloat16 or float32.
+        has_initial_state: a bool or `[sequences]`, as in `update_states`.
+        source_slots: `[sequences]`, as in `update_states`.
+        accepted: `[sequences]` or longer, int32 or int64. How many tokens of each sequence's previous call were
+            accepted, which is at least 1.
         activation: None, or `"silu"`, which is also called `"swish"`.
         dilation: the distance between the tokens that the filter reads, from 1 to 4,096.
-        skip_slot: as for `update_states`.
-        out: where to put the result. It must not be `x`.
+        skip_slot: as in `update_states`.
+        out: `[tokens, dim]`, to hold the result. It must not overlap `x`.
         backend: `"auto"`, `"triton"` or `"torch"`.
+
+    Returns:
+        The convolution, `[tokens, dim]` in the dtype of `x`.
     """
     return causal_conv1d_op(
         pool, slots, x, cu_seqlens, weight, bias, has_initial_state, source_slots, accepted, activation, dilation,

@@ -122,22 +122,31 @@ def varlen_conv1d(
     dilation: int = 1,
     backend: Backend = "auto",
 ) -> torch.Tensor:
-    """Return the depthwise causal convolution `[tokens, dim]` of each sequence, with the bits of `causal_conv1d`.
+    """Convolve each sequence of a packed batch, with gradients and without a pool.
 
-    It has gradients for `x`, `weight`, `bias` and `initial_states`, whose bits are the same in every run. The result's
-    tokens are contiguous if those of `x` are, and its channels otherwise.
+    The result has the same bits as that of `causal_conv1d` with a pool in the dtype of `x`. Skipped sequences, and
+    tokens that are in no sequence, give zeros.
+
+    It has gradients for `x`, `weight`, `bias` and `initial_states`. They have the same bits in every run, and no
+    gradient crosses from one sequence into another. Only the inputs are saved for the backward pass, which makes two
+    launches and allocates float32 scratch for partial sums of the gradients of `weight` and `bias`. Second derivatives,
+    forward-mode derivatives, and gradients under `torch.func` or `torch.export` raise an error.
+    `reference.varlen_conv1d` is plain PyTorch, which autograd can follow in those cases.
 
     Args:
-        x: `[tokens, dim]` in float16, bfloat16 or float32, the sequences packed one after another.
-        cu_seqlens: int32 or int64 `[sequences + 1]`; sequence s is `x[cu_seqlens[s]:cu_seqlens[s + 1]]`. It is
-            skipped unless `0 <= start <= end <= tokens`. Tokens in no sequence give zeros.
-        weight: `[dim, width]` in any of those dtypes, for a width of 1 to 16.
-        bias: `[dim]` in any of those dtypes.
-        initial_states: `[sequences, dim, (width - 1) * dilation]` in the dtype of `x`, the tokens before each
-            sequence, oldest first. Zeros by default.
+        x: `[tokens, dim]`, the packed sequences, in float16, bfloat16 or float32.
+        cu_seqlens: `[sequences + 1]`, int32 or int64. Sequence s is `x[cu_seqlens[s]:cu_seqlens[s + 1]]`.
+        weight: `[dim, width]` in float16, bfloat16 or float32, with a width of 1 to 16.
+        bias: `[dim]` in float16, bfloat16 or float32.
+        initial_states: `[sequences, dim, (width - 1) * dilation]` in the dtype of `x`. The tokens before each sequence,
+            oldest first, as `last_states` returns them. Zeros by default.
         activation: None, or `"silu"`, which is also called `"swish"`.
         dilation: the distance between the tokens that the filter reads, from 1 to 4,096.
         backend: `"auto"`, `"triton"` or `"torch"`.
+
+    Returns:
+        The convolution, `[tokens, dim]` in the dtype of `x`. Its tokens are contiguous if those of `x` are, and its
+            channels otherwise.
     """
     call = x, cu_seqlens, weight, bias, initial_states, activation, dilation, backend
     if wants_gradient(x, weight, bias, initial_states):

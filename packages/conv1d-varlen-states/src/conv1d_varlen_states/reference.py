@@ -1,4 +1,8 @@
-"""Each operation in plain PyTorch. This is the `torch` back end."""
+"""The package's functions in plain PyTorch, which `backend="torch"` runs.
+
+Autograd follows this module's `varlen_conv1d` and `last_states` as it does any PyTorch code. Use them for second
+derivatives, forward-mode derivatives and `torch.func`.
+"""
 
 import torch
 

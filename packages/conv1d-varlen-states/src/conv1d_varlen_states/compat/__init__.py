@@ -1,6 +1,7 @@
-"""causal-conv1d's, vLLM's and SGLang's names for these operations, with their parameter names.
+"""Drop-in replacements for the causal conv1d functions of causal-conv1d, vLLM and SGLang.
 
-Each project has a module. The names beside them were released before the modules were.
+Import them from `compat.causal_conv1d`, `compat.vllm` or `compat.sglang`. `causal_conv1d_varlen_states` and its `_ref`
+can also be imported from `compat` itself, as in version 0.1.0.
 """
 
 from . import causal_conv1d as causal_conv1d

@@ -1,4 +1,8 @@
-"""causal-conv1d's functions, with its parameter names."""
+"""Drop-in replacements for the functions of the causal-conv1d package, with its names and parameters.
+
+Unlike the originals, they take tensors with any strides, and wider filters. In a convolution, the tokens, states,
+weights and biases are float16, bfloat16 or float32. Indices are int32 or int64.
+"""
 
 import torch
 
@@ -22,18 +26,27 @@ def causal_conv1d_fn(
     final_states_out: torch.Tensor | None = None,
     activation: str | None = None,
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
-    """`varlen_conv1d` of `x` `[batch, dim, seqlen]`, with its gradients.
+    """Convolve each row of a batch, with the gradients of `conv1d_varlen_states.varlen_conv1d`.
+
+    Returning the final states takes a few more small launches and temporary tensors.
 
     Args:
-        x: with any strides. The result's tokens are contiguous if those of `x` are, and its channels otherwise.
-        weight: `[dim, width]`, for a width of 1 to 16.
+        x: `[batch, dim, seqlen]`, the tokens.
+        weight: `[dim, width]`, with a width of 1 to 16.
         bias: `[dim]`.
-        seq_idx: integers `[batch, seqlen]`. A token reads only those of its own id, and a negative id gives zeros.
-        initial_states: `[batch, dim, width - 1]`, which have the id of their row's first token.
-        return_final_states: also return the last `width - 1` tokens of each row. It excludes `seq_idx`.
-        final_states_out: where to put them, with `return_final_states`. It may be `initial_states`. That write
-            records no gradient, so if one is wanted, a copy that has it is returned.
+        seq_idx: `[batch, seqlen]`, each token's sequence id. A token reads only tokens with the same id, and a token
+            with a negative id gives zeros.
+        initial_states: `[batch, dim, width - 1]` in the dtype of `x`, the tokens before each row. They count as having
+            the id of the row's first token.
+        return_final_states: whether to return the last `width - 1` tokens of each row too. `seq_idx` must then be None.
+        final_states_out: `[batch, dim, width - 1]` in the dtype of `x`, to hold the final states. It is refused without
+            `return_final_states`, and may be `initial_states` itself. Autograd does not record this write, so if the
+            states need a gradient, the function returns a copy that has one.
         activation: None, `"silu"` or `"swish"`.
+
+    Returns:
+        The convolution, with the shape and dtype of `x`. Its tokens are contiguous if those of `x` are, and its
+            channels otherwise. With `return_final_states`, also the final states, `[batch, dim, width - 1]`.
     """
     check_bool("return_final_states", return_final_states)
     if return_final_states and seq_idx is not None:
@@ -69,10 +82,23 @@ def causal_conv1d_update(
     cache_seqlens: torch.Tensor | None = None,
     conv_state_indices: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """`causal_conv1d` of `x` `[batch, dim]` or `[batch, dim, seqlen]`, as a new tensor. The whole state shifts.
+    """Convolve each sequence's new tokens, and shift them into its state in place.
 
-    With `cache_seqlens` `[batch]` the state is a ring: token t goes to column `(cache_seqlens + t) % state_len`.
-    A row whose entry of `conv_state_indices` is negative or past the end gives zeros.
+    The whole state shifts, even if it is longer than `width - 1`. There is no gradient: `backward` raises.
+
+    Args:
+        x: `[batch, dim]` or `[batch, dim, seqlen]`, the new tokens.
+        conv_state: `[slots, dim, state_len]`, with `state_len >= width - 1`.
+        weight: `[dim, width]`, with a width of 1 to 64.
+        bias: `[dim]`.
+        activation: None, `"silu"` or `"swish"`.
+        cache_seqlens: `[batch]`. The state is then a ring buffer, and does not shift: token t is written to column
+            `(cache_seqlens + t) % state_len`.
+        conv_state_indices: `[batch]`, each sequence's slot. By default, sequence i has slot i. A sequence whose slot is
+            negative or past the end is skipped, and gives zeros.
+
+    Returns:
+        The convolution, as a new tensor with the shape and dtype of `x`.
     """
     result: torch.Tensor = decode_op(
         x, conv_state, weight, bias, activation, conv_state_indices, None, cache_seqlens, None, None, 0, None, None,
@@ -82,10 +108,28 @@ def causal_conv1d_update(
 
 
 def causal_conv1d_varlen_states(x: torch.Tensor, cu_seqlens: torch.Tensor, state_len: int) -> torch.Tensor:
-    """`last_states` on the `auto` back end."""
+    """Return the last tokens of each sequence, as `conv1d_varlen_states.last_states` does, with its gradient.
+
+    Args:
+        x: `[tokens, dim]`, the packed sequences, in any dtype of up to 8 bytes.
+        cu_seqlens: `[sequences + 1]`, running totals of their lengths.
+        state_len: how many tokens to keep. A shorter sequence is padded with zeros on the left.
+
+    Returns:
+        The states, `[sequences, dim, state_len]` in the dtype of `x`.
+    """
     return last_states(x, cu_seqlens, state_len)
 
 
 def causal_conv1d_varlen_states_ref(x: torch.Tensor, cu_seqlens: torch.Tensor, state_len: int) -> torch.Tensor:
-    """`last_states` in PyTorch."""
+    """Compute `causal_conv1d_varlen_states` in plain PyTorch.
+
+    Args:
+        x: `[tokens, dim]`, the packed sequences, in any dtype of up to 8 bytes.
+        cu_seqlens: `[sequences + 1]`, running totals of their lengths.
+        state_len: how many tokens to keep. A shorter sequence is padded with zeros on the left.
+
+    Returns:
+        The states, `[sequences, dim, state_len]` in the dtype of `x`.
+    """
     return last_states(x, cu_seqlens, state_len, backend="torch")

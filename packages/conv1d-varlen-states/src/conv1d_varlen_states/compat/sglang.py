@@ -1,8 +1,14 @@
-"""SGLang's `kernels.ops.mamba.causal_conv1d_triton`, with its parameter names.
+"""Drop-in replacements for SGLang's causal conv1d kernels, in `sglang.kernels.ops.mamba.causal_conv1d_triton`.
 
-Results are new tensors. Without drafts, only a state's first `width - 1` columns are used. A sequence whose slot is
-`pad_slot_id`, negative or past the end gives zeros.
-Arguments are always checked, whatever `validate_data` says.
+They have the names and argument order of those Triton kernels. They can also replace SGLang's CUDA wrapper, if the
+caller passes the arguments after `bias` by name, uses the returned tensor, and keeps states of `width - 1` columns.
+Tokens, states, weights and biases are float16, bfloat16 or float32, and indices are int32 or int64.
+
+- Results are new tensors; `x` is never overwritten. A call that updates states has no gradient.
+- Only the first `width - 1` columns of a state are used, unless `num_accept_tokens` or `cache_seqlens` is given.
+- A sequence is skipped, and gives zeros, if its slot is `pad_slot_id`, negative or past the end. If no slots are given,
+  sequence i has slot i, and `pad_slot_id` does not apply.
+- SGLang rounds each product to the dtype of `x`. These functions compute in float32, so the last bits can differ.
 """
 
 from typing import Any
@@ -33,10 +39,30 @@ def causal_conv1d_fn(
     output_split_size: int = 0,
     metadata: Any = None,
 ) -> Any:
-    """`causal_conv1d` of `x` `[dim, tokens]` with `query_start_loc`, or of `[batch, dim, seqlen]` without.
+    """Convolve a prefill batch, and update each sequence's state in place.
 
-    With an `output_split_size` of s, the result is `[dim // s, tokens, s]`. `seq_lens_cpu`, `block_table` and
-    `metadata` only lay out SGLang's grid, and are not needed.
+    Args:
+        x: `[dim, tokens]` with `query_start_loc`, or `[batch, dim, seqlen]` without.
+        weight: `[dim, width]`, with a width of 1 to 64, or of 1 to 16 without `conv_states`.
+        bias: `[dim]`.
+        conv_states: `[slots, dim, state_len]`, with `state_len >= width - 1`. If it is None, no states are kept, and
+            the result has the gradients of `conv1d_varlen_states.varlen_conv1d`. `cache_indices`, `has_initial_state`
+            and `output_split_size` are then refused.
+        query_start_loc: `[sequences + 1]`, running totals of the sequences' lengths.
+        seq_lens_cpu: ignored.
+        cache_indices: `[sequences]`, each sequence's slot.
+        has_initial_state: `[sequences]`, bool. Whether each sequence continues from its state. By default none does.
+        activation: `"silu"`, `"swish"` or True for SiLU; None or False for no activation.
+        pad_slot_id: a slot to treat as padding, or None.
+        validate_data: ignored. The arguments are always checked.
+        block_table: a tensor of any shape and dtype. It is ignored.
+        output_split_size: if not 0, the result's channels are split into groups of this size. It must divide `dim`, and
+            `x` must be `[dim, tokens]`.
+        metadata: ignored.
+
+    Returns:
+        The convolution, with the shape and dtype of `x`. With an `output_split_size` of s, its shape is
+            `[dim // s, tokens, s]`.
     """
     activation = activation_name(activation)
     is_batch = query_start_loc is None and getattr(x, "ndim", None) == 3
@@ -73,27 +99,36 @@ def causal_conv1d_update(
     metadata: Any = None,
     validate_data: bool = False,
 ) -> torch.Tensor:
-    """`causal_conv1d` of `x` `[batch, dim]` or `[batch, dim, seqlen]`.
+    """Convolve a decode batch, or a chain or tree of draft tokens, and update each sequence's state in place.
+
+    For a tree, pass all three `retrieve_*` tensors; a call with only some of them is refused. The filter then reads
+    each token's ancestors instead of the tokens before it. A tree has at most 256 tokens. Only links to later tokens
+    count, and a token that nothing links to is a child of token 0.
 
     Args:
-        x: the tokens.
-        conv_state: `[slots, dim, state_len]`.
-        weight: `[dim, width]`.
+        x: `[batch, dim]` or `[batch, dim, seqlen]`, the new tokens.
+        conv_state: `[slots, dim, state_len]`, with `state_len >= width - 1`.
+        weight: `[dim, width]`, with a width of 1 to 64.
         bias: `[dim]`.
-        activation: None or False; or True, `"silu"` or `"swish"`.
-        cache_seqlens: makes the state a ring, as in `compat.causal_conv1d`. It excludes the accepted tokens and a tree.
-        conv_state_indices: `[batch]` slots.
-        num_accept_tokens: `causal_conv1d`'s `accepted`.
-        intermediate_conv_window: `[rows, steps, dim, width - 1]`, which gets the state after each token.
-        intermediate_state_indices: `[batch]`, each sequence's row there. One that does not exist is not written.
-        retrieve_next_token: `[batch, seqlen]`, each token's first child, for a seqlen of at most 256. The filter then
-            reads a token's ancestors. Only links to later tokens count, and a token with no link to it is a child of
-            token 0.
+        activation: `"silu"`, `"swish"` or True for SiLU; None or False for no activation.
+        cache_seqlens: `[batch]`. It makes the state a ring buffer, as in `compat.causal_conv1d.causal_conv1d_update`.
+            It cannot be combined with `num_accept_tokens` or a tree.
+        conv_state_indices: `[batch]`, each sequence's slot.
+        num_accept_tokens: `[batch]`, like `accepted` in `conv1d_varlen_states.causal_conv1d`. `state_len` must then be
+            at least `width - 2 + seqlen`.
+        intermediate_conv_window: `[rows, steps, dim, width - 1]` with `steps >= seqlen`, to hold the state after each
+            token.
+        intermediate_state_indices: `[batch]`, each sequence's row of `intermediate_conv_window`. By default, sequence i
+            has row i. A row that is negative or past the end is not written.
+        retrieve_next_token: `[batch, seqlen]`, each token's first child.
         retrieve_next_sibling: `[batch, seqlen]`, each token's next sibling.
-        retrieve_parent_token: `[batch, seqlen]`, which gets each token's parent. A tree needs all three.
-        pad_slot_id: one more slot whose sequence is skipped.
-        metadata: not needed.
-        validate_data: not needed.
+        retrieve_parent_token: `[batch, seqlen]`, to hold each token's parent.
+        pad_slot_id: a slot to treat as padding, or None.
+        metadata: ignored.
+        validate_data: ignored. The arguments are always checked.
+
+    Returns:
+        The convolution, with the shape and dtype of `x`.
     """
     result: torch.Tensor = decode_op(
         x, conv_state, weight, bias, activation_name(activation), conv_state_indices,

@@ -1,7 +1,12 @@
-"""vLLM's `model_executor.layers.mamba.ops.causal_conv1d`, with its parameter names.
+"""Drop-in replacements for vLLM's causal conv1d kernels, in `vllm.model_executor.layers.mamba.ops.causal_conv1d`.
 
-Without drafts, only a state's first `width - 1` columns are used. A sequence is skipped if its slot is `null_block_id`,
-negative or past the end. Arguments are always checked, whatever `validate_data` says.
+They have vLLM's names and parameters. Tokens, states, weights and biases are float16, bfloat16 or float32, and indices
+are int32 or int64. There is no gradient.
+
+- Without draft tokens, only the first `width - 1` columns of a state are read and written, as in vLLM.
+- A sequence is skipped if its slot is `null_block_id`, negative or past the end. If no slots are given, sequence i has
+  slot i, and `null_block_id` does not apply.
+- vLLM rounds each product to the dtype of `x`. These functions compute in float32, so the last bits can differ.
 """
 
 from typing import Any
@@ -41,7 +46,28 @@ def causal_conv1d_fn(
     metadata: Any = None,
     validate_data: bool = False,
 ) -> torch.Tensor:
-    """`causal_conv1d` of `x` `[dim, tokens]`. Skipped sequences give zeros. `metadata` is not needed."""
+    """Convolve a packed prefill batch, and update each sequence's state in place.
+
+    Skipped sequences give zeros, whereas vLLM leaves their results unwritten.
+
+    Args:
+        x: `[dim, tokens]`, the packed sequences.
+        weight: `[dim, width]`, with a width of 2 to 7.
+        bias: `[dim]`, or None.
+        conv_states: `[slots, dim, state_len]`, with `state_len >= width - 1`.
+        query_start_loc: `[sequences + 1]`, running totals of the sequences' lengths.
+        cache_indices: `[sequences]`, each sequence's slot. Or a block table `[sequences, blocks]`, whose first column
+            holds the slots.
+        has_initial_state: `[sequences]`, bool. Whether each sequence continues from its state. By default none does.
+        activation: `"silu"`, `"swish"` or True for SiLU; None or False for no activation.
+        pad_slot_id: must be negative or equal to `null_block_id`.
+        null_block_id: a slot to treat as padding, or None.
+        metadata: ignored.
+        validate_data: ignored. The arguments are always checked.
+
+    Returns:
+        The convolution, `[dim, tokens]` in the dtype of `x`.
+    """
     _check_width(weight)
     skip_slot = slot_to_skip("null_block_id", null_block_id, cache_indices)
     if (padding := slot_to_skip("pad_slot_id", pad_slot_id, cache_indices)) is not None and 0 <= padding != skip_slot:
@@ -66,12 +92,32 @@ def causal_conv1d_update(
     validate_data: bool = False,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """`causal_conv1d` of `x` `[batch, dim]`, `[batch, dim, seqlen]`, or `[tokens, dim]` with `query_start_loc`.
+    """Convolve a decode batch, and update each sequence's state in place. By default, the result overwrites `x`.
 
-    Without `out` it overwrites `x`, and a skipped sequence's result is left as it is. If the state has another dtype
-    than `x`, the result is a new tensor instead, and a skipped sequence's is zeros.
-    `num_accepted_tokens` is `accepted`, for which the state must have `width - 2 + max_query_len` columns. A
-    sequence is also skipped if its tokens, or its number of accepted ones, do not fit the state.
+    | dtypes of `x` and `conv_state` | without `out`, the result is | a skipped sequence's result is |
+    | --- | --- | --- |
+    | the same | written to `x`, which must not require grad | not written |
+    | different | a new tensor | zeros |
+
+    Args:
+        x: `[batch, dim]` or `[batch, dim, seqlen]`; or with `query_start_loc`, `[tokens, dim]`.
+        conv_state: `[slots, dim, state_len]`, with `state_len >= width - 1`.
+        weight: `[dim, width]`, with a width of 2 to 7.
+        bias: `[dim]`.
+        activation: `"silu"`, `"swish"` or True for SiLU; None or False for no activation.
+        conv_state_indices: `[batch]`, each sequence's slot. Or a block table `[batch, blocks]`, whose first column
+            holds the slots. If it has fewer sequences than `query_start_loc`, the others are skipped.
+        num_accepted_tokens: `[batch]`, like `accepted` in `conv1d_varlen_states.causal_conv1d`. `state_len` must then
+            be at least `width - 2 + seqlen`, where the `seqlen` of a packed `x` is `max_query_len`. A sequence is
+            skipped if its tokens, or its number of accepted tokens, do not fit the state.
+        query_start_loc: `[batch + 1]`, running totals of the lengths of packed sequences.
+        max_query_len: the length of the longest sequence. It is required with `query_start_loc`, and ignored without.
+        null_block_id: a slot to treat as padding, or None.
+        validate_data: ignored. The arguments are always checked.
+        out: `[*x.shape]` in the dtype of `x`, to hold the result. It may be `x` itself.
+
+    Returns:
+        The convolution, with the shape and dtype of `x`.
     """
     _check_width(weight)
     if out is None and getattr(x, "dtype", None) == getattr(conv_state, "dtype", None):
