@@ -52,6 +52,7 @@ nav:
   - Reference:
       - docs/rules.md
       - docs/layouts.md
+      - docs/attention.md
       - docs/glossary.md
       - docs/benchmarks.md
       - docs/support.md
