@@ -1,4 +1,9 @@
-"""Attention that you can see into: with its probabilities, as three stages, or over a paged or sparse cache."""
+"""Attention in Triton whose probabilities you can read and edit, and attention over paged and sparse KV caches.
+
+Dense attention takes tensors of shape `[batch, seq, heads, dim]`, as flash-attn does. The functions that read a cache
+take packed queries, `[queries, heads, dim]`. The manual's page on attention (docs/attention.md) covers what several
+functions share: accuracy, gradients, cache formats and the conditions for the fastest kernels.
+"""
 
 from . import compat, reference
 from ._attention import attention, attention_with_probs

@@ -81,29 +81,46 @@ def attention(
     out: torch.Tensor | None = None,
     backend: Backend = "auto",
 ) -> torch.Tensor:
-    """Return `softmax(logits) @ v` as `[batch, q_len, heads, v_dim]`, in memory linear in length.
+    """Compute `softmax(logits) @ v` without storing the probabilities, in memory that is linear in length.
 
-    For key j and `i = query + k_len - q_len`, the logit is
-    `softcap * tanh(scale * q . k / softcap) - alibi[h] * |i - j| + mask`. A row with nothing to attend gives zeros.
-    Gradients flow to q, k, v, `sinks` and an additive mask.
+    Query n has the position `i = n + k_len - q_len`, so the queries line up with the last keys. In head h, its logit
+    for key j is `softcap * tanh(scale * q . k / softcap) - alibi[h] * |i - j| + mask`.
+
+    If there are more than 512 keys and too few queries to fill the GPU, the keys are divided among programs (split-K).
+    That takes a second launch and up to some tens of MB of scratch memory, and the last bits of a result can then
+    depend on the batch size.
+
+    Gradients flow to q, k, v, `sinks` and an additive mask. The backward pass is fused and stores no probabilities. It
+    keeps the inputs, a copy of the output, and two floats for each query and head, and its gradients are the same bit
+    for bit in every run. A mask that requires grad gets the slower backward pass of `attention_with_probs` instead.
 
     Args:
-        q: `[batch, q_len, heads, dim]` in float16, bfloat16 or float32.
-        k: `[batch, k_len, kv_heads, dim]` in q's dtype. Head h reads key head `h // (heads / kv_heads)`.
-        v: `[batch, k_len, kv_heads, v_dim]` in q's dtype.
-        mask: broadcasts to `[batch, heads, q_len, k_len]`; boolean (True attends) or additive. NaN in what it hides
-            never shows if it is a padding mask, which broadcasts over heads and queries.
-        causal: keep only `j <= i`, so the last query sees every key.
-        scale: `dim ** -0.5` by default.
-        window: with `causal`, keep only `i - window < j <= i`.
-        alibi: `[heads]`, a slope per head.
-        softcap: a positive bound on the scaled product, or None for none.
-        sinks: `[heads]`, a logit for each head that is neither scaled nor capped, and joins the denominator.
-        dropout: the chance that a probability becomes zero. The others are divided by `1 - dropout`. It draws from
-            torch's generator, and applies whether or not a module is training.
-        batch_invariant: make a query's bits independent of the rest of the batch. Small batches then take longer.
-        out: where to put the result, if no gradient is needed.
+        q: `[batch, q_len, heads, dim]`, in float16, bfloat16 or float32.
+        k: `[batch, k_len, kv_heads, dim]`, in q's dtype. Query head h reads key head `h // (heads / kv_heads)`.
+        v: `[batch, k_len, kv_heads, v_dim]`, in q's dtype.
+        mask: a tensor that broadcasts to `[batch, heads, q_len, k_len]`. In a boolean mask, True means "attend". A
+            float mask is added to the logits. A padding mask is one that broadcasts over heads and queries, such as
+            `[batch, 1, 1, k_len]`. If it hides a key with False or -inf, a NaN or infinity in that key or its value
+            reaches neither the results nor the gradients.
+        causal: whether to keep only the keys with `j <= i`. The last query then sees every key.
+        scale: the factor on `q . k`. The default is `dim ** -0.5`.
+        window: the length of a sliding window, which keeps only the keys with `i - window < j <= i`. It needs `causal`.
+        alibi: `[heads]` floats, the ALiBi slope of each head. With grad enabled, it must not require grad.
+        softcap: a positive soft cap on the scaled scores, or None for no cap. A cap over 2^100 counts as 2^100.
+        sinks: `[heads]` floats. Each is a logit that joins its head's softmax denominator, and is neither scaled nor
+            capped. A sink over 1e38 counts as 1e38.
+        dropout: the chance that a probability is set to zero. The others are divided by `1 - dropout`. It always
+            applies, so pass 0 when not training. One more launch draws an int64 seed for each query and head from
+            torch's generator. So dropout follows `torch.manual_seed`, works under checkpointing, and differs in each
+            replay of a CUDA graph. It does not drop the same probabilities as PyTorch's dropout would.
+        batch_invariant: whether to give a query the same bits whatever the other queries and the batch are, provided
+            that its keys keep their indices. This turns off split-K and the Hopper kernels, so calls can take longer.
+        out: `[batch, q_len, heads, v_dim]` in q's dtype, to hold the result. With grad enabled, it is refused if any
+            input requires grad.
         backend: `"auto"`, `"triton"` or `"torch"`.
+
+    Returns:
+        The output, `[batch, q_len, heads, v_dim]` in q's dtype. A query with nothing to attend to gives zeros.
     """
     inputs = q, k, v, mask, causal, scale, window, alibi, softcap, sinks, batch_invariant
     if not wants_gradient(q, k, v, mask, alibi, sinks, out):
@@ -132,11 +149,36 @@ def attention_with_probs(
     batch_invariant: bool = False,
     backend: Backend = "auto",
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return `attention`'s output, and the probabilities `[batch, heads, q_len, k_len]` in q's dtype.
+    """Compute `attention`, and return its probabilities too.
 
-    They are written once, and nothing else of their size is. There is no column for a sink, so with one a row sums to
-    less than 1. With `dropout` they are the probabilities after it. Gradients flow through both results, and those of
-    the output pass through `probs`.
+    The probabilities are written once, and no other tensor of their size is allocated. A call that uses split-K, as
+    described in `attention`, makes three launches and needs scratch memory.
+
+    Gradients flow through both results to q, k, v, `sinks` and an additive mask. The output's gradient passes through
+    `probs`, so `probs.retain_grad()` and hooks see what they would in eager PyTorch. The backward pass keeps `probs`,
+    allocates a gradient of the same size, and works on one chunk of queries at a time. A chunk needs three float32
+    matrices `[batch, heads, chunk, k_len]`, or four with dropout or a gradient for `sinks`. Each takes up to 512 MiB,
+    or more if a chunk would otherwise have fewer than 256 queries.
+
+    Args:
+        q: `[batch, q_len, heads, dim]`, in float16, bfloat16 or float32.
+        k: `[batch, k_len, kv_heads, dim]`, in q's dtype.
+        v: `[batch, k_len, kv_heads, v_dim]`, in q's dtype.
+        mask: a boolean or float tensor that broadcasts to `[batch, heads, q_len, k_len]`, as in `attention`.
+        causal: whether to hide the keys after each query, as in `attention`.
+        scale: the factor on `q . k`. The default is `dim ** -0.5`.
+        window: the length of a sliding window, as in `attention`.
+        alibi: `[heads]` float slopes, as in `attention`.
+        softcap: a soft cap on the scores, as in `attention`.
+        sinks: `[heads]` float logits, as in `attention`.
+        dropout: the chance that a probability is set to zero, as in `attention`.
+        batch_invariant: whether to make a query's bits independent of the batch, as in `attention`.
+        backend: `"auto"`, `"triton"` or `"torch"`.
+
+    Returns:
+        out: `[batch, q_len, heads, v_dim]` in q's dtype. It can differ from `attention`'s in the last bit or two.
+        probs: `[batch, heads, q_len, k_len]` in q's dtype, after any dropout. A sink has no column, so with `sinks`
+            each row sums to less than 1.
     """
     inputs = q, k, v, mask, causal, scale, window, alibi, softcap, sinks, batch_invariant
     if not wants_gradient(q, k, v, mask, alibi, sinks):

@@ -23,16 +23,19 @@ def merge_op(outs: Shards, lses: Shards) -> tuple[Result, Result]:
 def merge(
     outs: torch.Tensor, lses: torch.Tensor, *, out: torch.Tensor | None = None, backend: Backend = "auto"
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the output and the log-sum-exp of attention over a whole context, from those over its shards.
+    """Combine the results of attention over several shards of a context into the result for the whole context.
 
-    A query that is empty on every shard gives zeros and -inf. It has no gradient: `backward` through a new result
-    raises.
+    If the model has sinks, pass them to the attention of one shard only.
 
     Args:
-        outs: `[shards, queries, heads, v_dim]` in float16, bfloat16 or float32.
-        lses: float32 `[shards, queries, heads]`, natural logarithms. -inf marks an empty shard, and so does
-            FlashMLA's +inf. That shard's output is ignored.
-        out: where to put the output.
+        outs: `[shards, queries, heads, v_dim]`, each shard's output, in float16, bfloat16 or float32.
+        lses: float32 `[shards, queries, heads]`, each shard's natural log-sum-exp. Either -inf or FlashMLA's +inf marks
+            a shard that is empty for that query, and its output is then ignored.
+        out: `[queries, heads, v_dim]` in the dtype of `outs`, to hold the output.
         backend: `"auto"`, `"triton"` or `"torch"`.
+
+    Returns:
+        out: `[queries, heads, v_dim]` in the dtype of `outs`. It is zero for a query whose shards are all empty.
+        lse: float32 `[queries, heads]`. It is -inf for such a query.
     """
     return merge_op(outs, lses, out, backend)

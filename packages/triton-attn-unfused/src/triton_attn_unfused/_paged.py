@@ -107,35 +107,51 @@ def paged_attention(
     out: torch.Tensor | None = None,
     backend: Backend = "auto",
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the output `[queries, heads, v_dim]`, and each softmax's natural log-sum-exp, float32 `[queries, heads]`.
+    """Attend from each request's new tokens to its whole context in a paged KV cache.
 
-    Decode, drafts and prefill mix in one call. A query with nothing to attend gives zeros, and an lse of its sink or
-    -inf. It has no gradient: `backward` through a new result raises.
+    One call can mix decode, draft tokens and prefill. The logits are those of `attention`. A request's queries are the
+    last positions of its context, so write their keys and values to the cache first. A NaN never reaches the result
+    from an unused slot, or from one that lies before the window of every query in the request.
+
+    The GPU itself divides up the work, so one CUDA graph serves contexts that grow or differ in length. A call makes
+    three launches and needs up to about 100 MB of scratch memory. `cu_seqlens` can add a fourth launch, so leave it out
+    when every request has one query.
 
     Args:
-        q: `[queries, heads, dim]` in float16, bfloat16 or float32.
-        k_cache: `[pages, page_size, kv_heads, dim]` in q's dtype or in fp8. Head h reads key head
-            `h // (heads / kv_heads)`. One key head needs no axis. Or the bytes of a row `format`.
-        v_cache: likewise, `v_dim` wide. If it is `k_cache[..., :512]`, as in MLA, each row is read once.
-            With a row format, pass the same cache again.
-        page_table: int32 or int64 `[requests, pages]`. A page that is negative or past the end is padding.
-        context_lens: int32 or int64 `[requests]`. A request's queries are the last positions of its context, so
-            their keys must be in the cache already. Positions past the table are padding.
-        cu_seqlens: int32 or int64 `[requests + 1]`, the running total of queries. Without it, each request has one.
-        causal: hide the keys after a query.
-        scale: `dim ** -0.5` by default.
-        window: as in `attention`.
-        alibi: as in `attention`.
-        softcap: as in `attention`.
-        sinks: as in `attention`.
-        format: as in `sparse_attention`.
-        k_scale: as in `sparse_attention`.
-        v_scale: as in `sparse_attention`.
-        cache_dtype: as in `sparse_attention`.
-        batch_invariant: make a query's bits independent of the rest of the batch, and of how a prefill is chunked.
-            Decoding then takes longer. A value that is not finite still reaches the earlier queries of its chunk.
-        out: where to put the output.
+        q: `[queries, heads, dim]`, in float16, bfloat16 or float32.
+        k_cache: `[pages, page_size, kv_heads, dim]`, in q's dtype or in fp8, with any page size. With a `format`, the
+            last axis holds a row's bytes instead. If there is one key head, its axis may be left out. Query head h
+            reads key head `h // (heads / kv_heads)`.
+        v_cache: `[pages, page_size, kv_heads, v_dim]`, likewise. If it is the view `k_cache[..., :v_dim]`, as in MLA,
+            each row is read only once. With a `format`, pass `k_cache` again.
+        page_table: `[requests, pages]`, int32 or int64. Each row lists a request's pages in order. A page that is
+            negative or past the end of the cache is padding.
+        context_lens: `[requests]`, int32 or int64, the length of each context including its queries. Positions past the
+            end of the table are padding. If a request has more queries than this, then under `causal` its first queries
+            have nothing to attend to.
+        cu_seqlens: `[requests + 1]`, int32 or int64. Request r has the queries `cu_seqlens[r]:cu_seqlens[r + 1]`. A
+            query in no request has nothing to attend to, so a CUDA graph can pad its batch. By default each request has
+            one query.
+        causal: whether to hide the keys after each query. Unlike in `attention`, it is on by default.
+        scale: the factor on `q . k`. The default is `dim ** -0.5`.
+        window: the length of a sliding window, as in `attention`.
+        alibi: `[heads]` float slopes, as in `attention`.
+        softcap: a soft cap on the scores, as in `attention`.
+        sinks: `[heads]` float logits, as in `attention`.
+        format: the row format of a quantised MLA cache, as in `sparse_attention`.
+        k_scale: the scale of an fp8 `k_cache`, a float or a tensor `[1]` or `[kv_heads]`, as in `sparse_attention`.
+        v_scale: the scale of an fp8 `v_cache`, a float or a tensor `[1]` or `[kv_heads]`, as in `sparse_attention`.
+        cache_dtype: the fp8 dtype that a uint8 cache's bytes stand for.
+        batch_invariant: whether to give a query the same bits in any batch, however its prompt was chunked, and in
+            decode as in prefill. Contexts are then never split among programs, so a small batch of long contexts takes
+            much longer. A value that is NaN or infinite can still reach the earlier queries of its own chunk.
+        out: `[queries, heads, v_dim]` in q's dtype, to hold the output.
         backend: `"auto"`, `"triton"` or `"torch"`.
+
+    Returns:
+        out: `[queries, heads, v_dim]` in q's dtype. A query with nothing to attend to gives zeros.
+        lse: float32 `[queries, heads]`, the natural log-sum-exp of the logits and the sink. A query with nothing to
+            attend to gets its sink, or -inf if there is none.
     """
     return paged_attention_op(
         q, k_cache, v_cache, page_table, context_lens, cu_seqlens, causal, scale, window, alibi, softcap, sinks, format,
@@ -174,10 +190,31 @@ def paged_key_mass(
     cache_dtype: torch.dtype | None = None,
     backend: Backend = "auto",
 ) -> torch.Tensor:
-    """Return each cached token's probability, summed over its request's queries, in linear memory.
+    """Sum each cached token's attention probability over its request's queries, without storing the probabilities.
 
-    The result is float32 `[requests, heads, page_table.shape[1] * page_size]`, with zeros for padding and past each
-    context. The arguments are those of `paged_attention`. It has no gradient.
+    This is `key_mass` for a paged cache. It makes one launch more than `paged_attention`, and its scratch memory is
+    linear in length.
+
+    Args:
+        q: `[queries, heads, dim]`, in float16, bfloat16 or float32.
+        k_cache: `[pages, page_size, kv_heads, dim]`, in q's dtype or quantised, as in `paged_attention`.
+        page_table: `[requests, pages]`, int32 or int64, as in `paged_attention`.
+        context_lens: `[requests]`, int32 or int64, as in `paged_attention`.
+        cu_seqlens: `[requests + 1]`, int32 or int64, as in `paged_attention`.
+        causal: whether to hide the keys after each query.
+        scale: the factor on `q . k`. The default is `dim ** -0.5`.
+        window: the length of a sliding window, as in `attention`.
+        alibi: `[heads]` float slopes, as in `attention`.
+        softcap: a soft cap on the scores, as in `attention`.
+        sinks: `[heads]` float logits, as in `attention`.
+        format: the row format of a quantised MLA cache, as in `sparse_attention`.
+        k_scale: the scale of an fp8 `k_cache`, a float or a tensor `[1]` or `[kv_heads]`, as in `sparse_attention`.
+        cache_dtype: the fp8 dtype that a uint8 cache's bytes stand for.
+        backend: `"auto"`, `"triton"` or `"torch"`.
+
+    Returns:
+        The sum for each position, float32 `[requests, heads, page_table.shape[1] * page_size]`. It is zero for padding,
+            and past the end of each context.
     """
     return paged_key_mass_op(
         q, k_cache, page_table, context_lens, cu_seqlens, causal, scale, window, alibi, softcap, sinks, format, k_scale,

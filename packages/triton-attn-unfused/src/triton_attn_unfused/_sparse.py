@@ -71,36 +71,60 @@ def sparse_attention(
     out: torch.Tensor | None = None,
     backend: Backend = "auto",
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the output `[queries, heads, v_dim]`, and each softmax's natural log-sum-exp, float32 `[queries, heads]`.
+    """Attend from each query to the slots of a KV cache that were chosen for it.
 
-    The rows are read where they lie. A query with nothing to attend gives zeros, and an lse of its sink or -inf.
-    Gradients flow through both results to q, `sinks` and each cache in q's dtype.
+    The kernel reads the chosen rows straight from the cache, with no copy. A NaN in any other slot never reaches the
+    result. If there are too few queries to fill the GPU, each query's slots are divided among programs (split-K). That
+    takes a second launch and scratch memory, and the last bits of a result can then depend on the batch.
+
+    Gradients flow through both results to q, `sinks` and each cache that is in q's dtype. The backward pass keeps a
+    copy of the results and needs a float32 buffer for each gradient, but copies no rows. It adds to the caches'
+    gradients atomically, so their last bits can differ from run to run. It starts from the float32 `lse`, so with
+    logits near 1e6 the gradients are about 1% off, and with larger logits further.
+
+    In these cases there is no gradient, so the call works but `backward` through a new result raises an error:
+
+    - `out` is given, or the call is made under `torch.func`
+    - a cache was made in inference mode
+    - a quantised cache or its scale requires grad
+    - under `torch.compile`, any cache does not require grad
 
     Args:
-        q: `[queries, heads, dim]` in float16, bfloat16 or float32.
-        k_cache: `[slots, kv_heads, dim]` in q's dtype or in fp8. Head h reads key head `h // (heads / kv_heads)`.
-            One key head needs no axis. Or the bytes of a row `format`.
-        v_cache: likewise, `v_dim` wide. If it is `k_cache[..., :512]`, as in MLA, each row is read once.
-            With a row format, pass the same cache again.
-        slots: int32 or int64 `[queries, k]` or `[queries, kv_heads, k]`. One that is negative or past the end is
-            padding. A repeat counts twice.
-        scale: `dim ** -0.5` by default.
-        sinks: `[heads]`, a logit for each head that is not scaled and joins the denominator.
-        paged: whether every cache has `[pages, page_size]` in place of `[slots]`.
-        format: the name of the format that `kv_copy.scatter_mla_fp8` wrote; for 656-byte rows, `"v32"` by default.
-            q is then bfloat16 with a dim of 512, or in `"v32"` 576 to read the rope too. v_dim is 512.
-        k_scale: what an fp8 `k_cache` is multiplied by: a float, or a tensor with one value or one per key head.
-        v_scale: likewise, for `v_cache`.
+        q: `[queries, heads, dim]`, in float16, bfloat16 or float32.
+        k_cache: `[slots, kv_heads, dim]`, in q's dtype or in fp8. With a `format`, the last axis holds a row's bytes
+            instead. If there is one key head, its axis may be left out. Query head h reads key head
+            `h // (heads / kv_heads)`.
+        v_cache: `[slots, kv_heads, v_dim]`, likewise. If it is the view `k_cache[..., :v_dim]`, as in MLA, each row is
+            read only once. With a `format`, pass `k_cache` again.
+        slots: `[queries, k]`, or `[queries, kv_heads, k]` to choose for each key head; int32 or int64. A slot that is
+            negative or past the end is padding. A slot that is listed twice counts twice.
+        scale: the factor on `q . k`. The default is `dim ** -0.5`.
+        sinks: `[heads]` float logits, as in `attention`.
+        paged: whether every cache starts with the axes `[pages, page_size]` instead of `[slots]`.
+        format: the row format of a quantised MLA cache, as `kv_copy.scatter_mla_fp8` writes it. It is `"v32"` (the
+            default for 656-byte rows), `"v32_no_rope"`, `"v4"`, `"v41"`, `"v41_split"`, `"v41_fp4"` or
+            `"v41_fp4_split"`. q must then be bfloat16 with a dim of 512, or 576 to read the rope values of `"v32"` too.
+            `v_dim` is 512.
+        k_scale: what to multiply an fp8 `k_cache` by, which such a cache requires. A positive float, or a float tensor
+            `[1]` or `[kv_heads]`.
+        v_scale: the same for an fp8 `v_cache`. A positive float, or a float tensor `[1]` or `[kv_heads]`.
         cache_dtype: the fp8 dtype that the bytes of a uint8 `k_cache` and `v_cache` stand for.
-        counts: int32 or int64 `[queries]`, how many of each query's first slots count.
-        extra_cache: more keys for the same softmax, in q's dtype or a row format. Their first `v_dim` elements are
-            their values.
-        extra_slots: like `slots`, for `extra_cache`.
-        extra_counts: like `counts`, for `extra_slots`.
-        extra_format: like `format`, for `extra_cache`.
-        batch_invariant: make a query's bits independent of the rest of the batch. Small batches then take longer.
-        out: where to put the output. It records no gradient.
+        counts: `[queries]`, int32 or int64. Query n uses only its first `counts[n]` slots, and the rest are padding.
+        extra_cache: `[extra_cache_slots, kv_heads, dim]`, a second cache whose chosen keys join the same softmax, as
+            DeepSeek-V4's compressed keys join its sliding window. It is in q's dtype or in `extra_format`. The first
+            `v_dim` elements of each key are its value.
+        extra_slots: `[queries, extra_k]` or `[queries, kv_heads, extra_k]`, like `slots` but for `extra_cache`.
+        extra_counts: `[queries]`, like `counts` but for `extra_slots`.
+        extra_format: like `format`, but for `extra_cache`.
+        batch_invariant: whether to give a query the same bits whatever else is in the batch. This turns off split-K, so
+            a small batch takes several times as long.
+        out: `[queries, heads, v_dim]` in q's dtype, to hold the output.
         backend: `"auto"`, `"triton"` or `"torch"`.
+
+    Returns:
+        out: `[queries, heads, v_dim]` in q's dtype. A query with nothing to attend to gives zeros.
+        lse: float32 `[queries, heads]`, the natural log-sum-exp of the logits and the sink. A query with nothing to
+            attend to gets its sink, or -inf if there is none. FlashMLA's `lse` leaves the sink out.
     """
     inputs = (
         q, k_cache, v_cache, slots, scale, sinks, paged, format, k_scale, v_scale, cache_dtype, counts,
@@ -133,10 +157,34 @@ def sparse_attention_with_probs(
     batch_invariant: bool = False,
     backend: Backend = "auto",
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return `sparse_attention`'s output, and the probabilities `[queries, heads, k]` in q's dtype.
+    """Compute `sparse_attention`, and return the probabilities of the chosen slots in place of the log-sum-exp.
 
-    The columns for `extra_slots` come last. Padding has probability zero. There is no column for the sink, so with
-    one a row sums to less than 1. It has no gradient: `backward` through a result raises.
+    A call makes two launches and needs scratch memory. Unlike `sparse_attention`, it has no gradient.
+
+    Args:
+        q: `[queries, heads, dim]`, in float16, bfloat16 or float32.
+        k_cache: `[slots, kv_heads, dim]`, in q's dtype or quantised, as in `sparse_attention`.
+        v_cache: `[slots, kv_heads, v_dim]`, likewise.
+        slots: `[queries, k]` or `[queries, kv_heads, k]`, int32 or int64, as in `sparse_attention`.
+        scale: the factor on `q . k`. The default is `dim ** -0.5`.
+        sinks: `[heads]` float logits, as in `attention`.
+        paged: whether every cache starts with the axes `[pages, page_size]` instead of `[slots]`.
+        format: the row format of a quantised MLA cache, as in `sparse_attention`.
+        k_scale: the scale of an fp8 `k_cache`, a float or a tensor `[1]` or `[kv_heads]`, as in `sparse_attention`.
+        v_scale: the scale of an fp8 `v_cache`, a float or a tensor `[1]` or `[kv_heads]`, as in `sparse_attention`.
+        cache_dtype: the fp8 dtype that a uint8 cache's bytes stand for.
+        counts: `[queries]`, int32 or int64, as in `sparse_attention`.
+        extra_cache: `[extra_cache_slots, kv_heads, dim]`, a second cache, as in `sparse_attention`.
+        extra_slots: `[queries, extra_k]` or `[queries, kv_heads, extra_k]`, like `slots` but for `extra_cache`.
+        extra_counts: `[queries]`, like `counts` but for `extra_slots`.
+        extra_format: like `format`, but for `extra_cache`.
+        batch_invariant: whether to make a query's bits independent of the batch, as in `sparse_attention`.
+        backend: `"auto"`, `"triton"` or `"torch"`.
+
+    Returns:
+        out: `[queries, heads, v_dim]` in q's dtype. A query with nothing to attend to gives zeros.
+        probs: `[queries, heads, k + extra_k]` in q's dtype, with the columns of `extra_slots` last. Padding has
+            probability zero. A sink has no column, so with `sinks` each row sums to less than 1.
     """
     return sparse_attention_with_probs_op(
         q, k_cache, v_cache, slots, scale, sinks, paged, format, k_scale, v_scale, cache_dtype, counts,

@@ -185,14 +185,19 @@ def scores(
     dtype: torch.dtype = torch.float32,
     backend: Backend = "auto",
 ) -> torch.Tensor:
-    """Return `scale * q . k` as `[batch, heads, q_len, k_len]`, summed in float32.
+    """Compute `scale * q . k` for every query and key. This is the first stage of attention.
+
+    The products are summed in float32. Gradients flow to q and k.
 
     Args:
-        q: `[batch, q_len, heads, dim]` in float16, bfloat16 or float32.
-        k: `[batch, k_len, kv_heads, dim]` in q's dtype. Head h reads key head `h // (heads / kv_heads)`.
-        scale: `dim ** -0.5` by default.
-        dtype: of the result. Large scores overflow float16.
+        q: `[batch, q_len, heads, dim]`, in float16, bfloat16 or float32.
+        k: `[batch, k_len, kv_heads, dim]`, in q's dtype. Query head h reads key head `h // (heads / kv_heads)`.
+        scale: the factor on `q . k`. The default is `dim ** -0.5`.
+        dtype: the result's dtype, which is float16, bfloat16 or float32. Large scores overflow float16.
         backend: `"auto"`, `"triton"` or `"torch"`.
+
+    Returns:
+        The scores, `[batch, heads, q_len, k_len]`.
     """
     if wants_gradient(q, k):
         return cast(torch.Tensor, apply(_Scores, q, k, scale, dtype, backend))
@@ -211,18 +216,24 @@ def softmax(
     dtype: torch.dtype | None = None,
     backend: Backend = "auto",
 ) -> torch.Tensor:
-    """Return the softmax over keys, computed in float32. A row with nothing to attend gives zeros.
+    """Turn scores into probabilities with a masked softmax over the keys. This is the second stage of attention.
+
+    The softmax is computed in float32. `softcap` applies first, and then `alibi` and `mask`. Gradients flow to
+    `scores`, `sinks` and an additive mask.
 
     Args:
-        scores: `[batch, heads, q_len, k_len]`.
-        mask: broadcasts to the scores; boolean (True attends) or additive.
-        causal: hide later keys. It aligns bottom right, so the last query sees every key.
-        window: with `causal`, keep only a query's own position and the `window - 1` before it.
-        alibi: `[heads]`, a slope for each head, whose product with a key's distance is subtracted.
-        softcap: a positive bound on the scores, applied before `alibi` and `mask`, or None for none.
-        sinks: `[heads]`, a logit for each head that joins the denominator.
-        dtype: of the result; that of `scores` by default.
+        scores: `[batch, heads, q_len, k_len]`, in float16, bfloat16 or float32.
+        mask: a boolean or float tensor that broadcasts to `[batch, heads, q_len, k_len]`, as in `attention`.
+        causal: whether to hide the keys after each query, as in `attention`.
+        window: the length of a sliding window, as in `attention`.
+        alibi: `[heads]` float slopes, as in `attention`.
+        softcap: a soft cap on the scores, as in `attention`.
+        sinks: `[heads]` float logits, as in `attention`.
+        dtype: the result's dtype, which is float16, bfloat16 or float32. The default is that of `scores`.
         backend: `"auto"`, `"triton"` or `"torch"`.
+
+    Returns:
+        The probabilities, `[batch, heads, q_len, k_len]`. A query with nothing to attend to gives a row of zeros.
     """
     if not wants_gradient(scores, mask, alibi, sinks):
         return softmax_op(scores, mask, causal, window, alibi, softcap, sinks, dtype, backend)
@@ -233,13 +244,19 @@ def softmax(
 def weighted_sum(
     probs: torch.Tensor, v: torch.Tensor, *, dtype: torch.dtype | None = None, backend: Backend = "auto"
 ) -> torch.Tensor:
-    """Return `probs @ v` as `[batch, q_len, heads, v_dim]`, summed in float32.
+    """Compute `probs @ v`. This is the third stage of attention.
+
+    The products are summed in float32. Gradients flow to `probs` and v.
 
     Args:
-        probs: `[batch, heads, q_len, k_len]`, in any of the three dtypes.
-        v: `[batch, k_len, kv_heads, v_dim]`.
-        dtype: of the result; v's by default.
+        probs: `[batch, heads, q_len, k_len]`, in float16, bfloat16 or float32. Float32 weights keep 22 bits of
+            precision when they multiply 16-bit values.
+        v: `[batch, k_len, kv_heads, v_dim]`, in any of those dtypes. Head h reads value head `h // (heads / kv_heads)`.
+        dtype: the result's dtype, which is one of the same three. The default is v's.
         backend: `"auto"`, `"triton"` or `"torch"`.
+
+    Returns:
+        The output, `[batch, q_len, heads, v_dim]`.
     """
     if wants_gradient(probs, v):
         return cast(torch.Tensor, apply(WeightedSum, probs, v, dtype, backend, None))

@@ -42,11 +42,30 @@ def key_mass(
     query_weights: torch.Tensor | None = None,
     backend: Backend = "auto",
 ) -> torch.Tensor:
-    """Return each key's probability summed over the queries, float32 `[batch, heads, k_len]`, in linear memory.
+    """Sum each key's attention probability over the queries, without storing the probabilities.
 
-    `query_weights` `[batch, q_len]` multiplies each query's share. It may be a tokenizer's `attention_mask`, since a
-    weight of 0 leaves a query out, even if it holds NaN. The other options are those of `attention`.
-    It has no gradient, so with grad enabled it refuses an input that wants one.
+    Cache eviction methods such as H2O and SnapKV rank keys by this sum. A call makes two launches, and needs two floats
+    of scratch memory for each query and head. With split-K, as described in `attention`, it makes three and needs more.
+
+    There is no gradient. With grad enabled, an input that requires grad is refused.
+
+    Args:
+        q: `[batch, q_len, heads, dim]`, in float16, bfloat16 or float32.
+        k: `[batch, k_len, kv_heads, dim]`, in q's dtype.
+        mask: a boolean or float tensor that broadcasts to `[batch, heads, q_len, k_len]`, as in `attention`.
+        causal: whether to hide the keys after each query, as in `attention`.
+        scale: the factor on `q . k`. The default is `dim ** -0.5`.
+        window: the length of a sliding window, as in `attention`.
+        alibi: `[heads]` float slopes, as in `attention`.
+        softcap: a soft cap on the scores, as in `attention`.
+        sinks: `[heads]` float logits, as in `attention`.
+        query_weights: `[batch, q_len]`, float, int32, int64 or boolean. It multiplies each query's probabilities. A
+            weight of 0 leaves a query out even if it holds NaN, so a tokenizer's `attention_mask` leaves out the
+            padding queries.
+        backend: `"auto"`, `"triton"` or `"torch"`.
+
+    Returns:
+        The sums, float32 `[batch, heads, k_len]`.
     """
     if wants_gradient(q, k, mask, alibi, sinks, query_weights):
         refuse_gradients(q=q, k=k, mask=mask, alibi=alibi, sinks=sinks, query_weights=query_weights)
@@ -76,11 +95,29 @@ def row_stats(
     sinks: torch.Tensor | None = None,
     backend: Backend = "auto",
 ) -> RowStats:
-    """Return each query's log-sum-exp, entropy and largest logit, as float32 `[batch, heads, q_len]`, in linear memory.
+    """Compute each query's log-sum-exp, attention entropy and largest logit, without storing the probabilities.
 
-    The log-sum-exp includes the sink. The entropy is `-sum(p * log(p))` over the keys, in nats. A query with nothing
-    to attend gives its sink or -inf, then 0, then -inf. The options are those of `attention`.
-    It has no gradient, so with grad enabled it refuses an input that wants one.
+    A call that uses split-K, as described in `attention`, makes a second launch and needs scratch memory.
+
+    There is no gradient. With grad enabled, an input that requires grad is refused.
+
+    Args:
+        q: `[batch, q_len, heads, dim]`, in float16, bfloat16 or float32.
+        k: `[batch, k_len, kv_heads, dim]`, in q's dtype.
+        mask: a boolean or float tensor that broadcasts to `[batch, heads, q_len, k_len]`, as in `attention`.
+        causal: whether to hide the keys after each query, as in `attention`.
+        scale: the factor on `q . k`. The default is `dim ** -0.5`.
+        window: the length of a sliding window, as in `attention`.
+        alibi: `[heads]` float slopes, as in `attention`.
+        softcap: a soft cap on the scores, as in `attention`.
+        sinks: `[heads]` float logits, as in `attention`.
+        backend: `"auto"`, `"triton"` or `"torch"`.
+
+    Returns:
+        lse: float32 `[batch, heads, q_len]`, the natural log-sum-exp of the logits and the sink. A query with nothing
+            to attend to gets its sink, or -inf if there is none.
+        entropy: float32 `[batch, heads, q_len]`, `-sum(p * log(p))` over the keys, in nats. With no keys it is 0.
+        max_logit: float32 `[batch, heads, q_len]`, the largest logit of any key. With no keys it is -inf.
     """
     if wants_gradient(q, k, mask, alibi, sinks):
         refuse_gradients(q=q, k=k, mask=mask, alibi=alibi, sinks=sinks)

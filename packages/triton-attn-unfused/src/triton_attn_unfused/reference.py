@@ -1,4 +1,8 @@
-"""Each operation in plain PyTorch, the dense ones differentiable. This is the `torch` back end."""
+"""Every function of the package in plain PyTorch. This is the `torch` back end.
+
+The dense functions here have every derivative that PyTorch offers, at eager PyTorch's cost in time and memory. The
+paged and sparse functions here, and `merge`, have no gradient.
+"""
 
 import math
 from collections.abc import Callable

@@ -1,4 +1,7 @@
-"""`attn_implementation="triton_unfused"` for Hugging Face's transformers. Importing this needs that package."""
+"""Use this package as the attention of a Hugging Face model, and read or edit the model's heads with hooks.
+
+Importing this module needs transformers, at version 5.17 or later.
+"""
 
 import re
 from collections.abc import Iterable
@@ -29,13 +32,17 @@ _names: set[str] = set()
 
 
 def register(name: str = "triton_unfused", *, always_return_probs: bool = False, backend: Backend = "auto") -> None:
-    """Make `attn_implementation=name` available. Registering a name again also changes the models that use it.
+    """Register this attention with transformers, so that a model can be loaded with `attn_implementation=name`.
 
-    A call with `output_attentions=True` gets the probabilities. Without it they are never stored.
+    A model that is called with `output_attentions=True` then returns its attention maps. Registering a name again also
+    changes the models that already use it.
 
     Args:
-        name: what to call this implementation.
-        always_return_probs: compute them in every call, for hooks and for models that do not pass that request on.
+        name: what to call this implementation. It must be a Python identifier that does not contain "eager", "sdpa",
+            "flash" or "flex_attention", since transformers gives those a meaning.
+        always_return_probs: whether to compute the maps in every call, even if they were not asked for. Use it to read
+            them in PyTorch's forward hooks, with a model such as Falcon that does not pass `output_attentions` on, or
+            for GPT-2's maps under gradient checkpointing.
         backend: `"auto"`, `"triton"` or `"torch"`.
     """
     if tuple(map(int, re.findall(r"\d+", transformers.__version__)[:2])) < _OLDEST:
@@ -69,9 +76,14 @@ def intercept(
 
     Args:
         model: a model that uses a registered implementation, or a part of one, such as its encoder.
-        hook: gets a `Call`. It returns None to leave the layer as it is, or probabilities
-            `[batch, heads, q_len, k_len]` to use in place of the layer's own. Gradients flow through them.
-        layers: the values of `call.layer` for which to run it; all by default.
+        hook: a function that takes a `Call`. If it returns None, the layer runs as usual. If it returns float
+            probabilities `[batch, heads, q_len, k_len]`, they weight the values in place of the layer's own, with no
+            further mask, normalisation or dropout. Gradients flow through them, and `output_attentions` shows them.
+        layers: the values of `call.layer` for which to run the hook. The default is every layer. A number that no
+            attention layer has is refused.
+
+    Returns:
+        A context manager. The hook is removed when its block ends.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")

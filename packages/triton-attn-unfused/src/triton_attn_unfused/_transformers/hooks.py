@@ -16,15 +16,17 @@ from .inputs import Inputs, dense_options
 
 
 class Call:
-    """What a hook gets. `attention_with_probs(call.q, call.k, call.v, **call.options)` is the layer's attention.
+    """The inputs of one attention layer, which `intercept` passes to a hook.
+
+    `attention_with_probs(call.q, call.k, call.v, **call.options)` computes the layer's attention.
 
     Attributes:
-        layer: the layer's index. An encoder and a decoder each count from 0.
-        name: the attention module's name in the model, which tells self-attention from cross-attention.
-        module: that module.
+        layer: the module's `layer_idx`, or if it has none, its place in its stack of layers.
+        name: the attention module's name in the model that was given to `intercept`.
+        module: the attention module.
         q: `[batch, q_len, heads, dim]`, after any rotary embedding.
-        k: `[batch, k_len, kv_heads, dim]`, with the cached keys.
-        v: `[batch, k_len, kv_heads, v_dim]`.
+        k: `[batch, k_len, kv_heads, dim]`, after any rotary embedding, and including the cached keys.
+        v: `[batch, k_len, kv_heads, v_dim]`, including the cached values.
     """
 
     def __init__(self, layer: int, name: str, module: torch.nn.Module, inputs: Inputs) -> None:
@@ -33,7 +35,7 @@ class Call:
 
     @property
     def options(self) -> dict[str, Any]:
-        """A new dict of keywords for `attention`. It holds `dropout` only if there is some."""
+        """The layer's keyword arguments for `attention`, as a new dict. It has `dropout` only if the layer uses it."""
         return dense_options(self._inputs)
 
 

@@ -1,4 +1,4 @@
-"""Other projects' names for these operations, with their parameter names, in a module for each project."""
+"""Drop-in replacements for other projects' attention functions, in one module for each project."""
 
 from . import colossalai as colossalai
 from . import flash_attn as flash_attn

@@ -13,7 +13,7 @@ from ._shapes import check_shape, refuse_given
 
 
 class FlashMLASchedMeta:
-    """Stands for FlashMLA's schedule. These kernels need none, so one serves any calls."""
+    """A placeholder for FlashMLA's schedule. These kernels ignore it, so one instance serves every call."""
 
     have_initialized = False
     config = tile_scheduler_metadata = num_splits = None

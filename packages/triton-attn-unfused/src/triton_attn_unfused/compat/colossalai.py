@@ -1,4 +1,8 @@
-"""ColossalAI's names for these operations, with its parameter names, on the `auto` back end."""
+"""Drop-in replacements for ColossalAI's two Triton self-attention functions.
+
+They use the `auto` back end, and have gradients as `attention` does. A boolean mask is refused, because True means
+"hidden" in ColossalAI's models and "attend" in this package. A query whose keys are all masked gives zeros.
+"""
 
 from collections.abc import Sequence
 
@@ -37,7 +41,20 @@ def _chain_stages(
 def self_attention_forward_without_fusion(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, input_mask: torch.Tensor | None, scale: float | None
 ) -> torch.Tensor:
-    """The three stages on `[batch, seq, heads, dim]`, giving `[batch, seq, heads * dim]`. The mask is additive."""
+    """Compute attention with `scores`, `softmax` and `weighted_sum`, and flatten the heads.
+
+    A call makes three launches, and allocates the float32 scores and the probabilities.
+
+    Args:
+        q: `[batch, q_len, heads, dim]`, in float16, bfloat16 or float32.
+        k: `[batch, k_len, kv_heads, dim]`, in q's dtype.
+        v: `[batch, k_len, kv_heads, v_dim]`, in q's dtype.
+        input_mask: an additive float mask that broadcasts to `[batch, heads, q_len, k_len]`, or None.
+        scale: the factor on `q . k`, or None for `dim ** -0.5`.
+
+    Returns:
+        The output, `[batch, q_len, heads * v_dim]` in q's dtype.
+    """
     _check_additive(input_mask)
     return _chain_stages(q, k, v, mask=input_mask, scale=scale).flatten(2)
 
@@ -53,10 +70,24 @@ def self_attention_compute_using_triton(
     triangular: bool = False,
     use_flash: bool = False,
 ) -> torch.Tensor:
-    """Self-attention from `[batch, seq, 3 * d_model]` (Q, then K, then V) to `[batch, seq, d_model]`.
+    """Compute self-attention from a fused QKV projection.
 
-    `layer_past` is the earlier `(k, v)` as `[batch, past, heads, head_size]`, `alibi` a slope per head, and
-    `triangular` makes it causal. `use_flash` picks `attention` over the three stages.
+    ColossalAI's original ignores `layer_past` and `triangular`. Here they take effect.
+
+    Args:
+        qkv: `[batch, seq, 3 * d_model]`, in float16, bfloat16 or float32. The last axis holds Q, then K, then V.
+        input_mask: an additive float mask that broadcasts to `[batch, heads, seq, past + seq]`, or None.
+        layer_past: the earlier tokens' `(k, v)`, each `[batch, past, heads, head_size]` in qkv's dtype, or None. They
+            are concatenated with the new keys and values, which copies them.
+        alibi: `[heads]` floats, the ALiBi slope of each head, or None.
+        scale: the factor on `q . k`, or None for `head_size ** -0.5`.
+        head_size: the dim of one head. Under `torch.compile(fullgraph=True)` it must be a Python int.
+        triangular: whether the attention is causal.
+        use_flash: whether to call `attention`. Otherwise it runs the three stages, as
+            `self_attention_forward_without_fusion` does.
+
+    Returns:
+        The output, `[batch, seq, d_model]` in qkv's dtype.
     """
     check_tensor("qkv", qkv, ["batch", "seq", "3 * d_model"], dtypes=FLOAT_DTYPES)
     check_int("head_size", head_size, 1)

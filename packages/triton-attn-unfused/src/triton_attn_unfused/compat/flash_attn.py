@@ -1,8 +1,11 @@
-"""flash-attn 2.8's calls for inference, on the `auto` back end.
+"""Drop-in replacements for two functions of flash-attn 2.8, for inference only.
 
-As there, `causal` and `window_size` align the last query with the last key, and a query with nothing to attend gives
-zeros and a log-sum-exp of +inf. Any page size works. `backward` through a result raises. With `causal` and ALiBi,
-flash-attn shifts each log-sum-exp by `slope * position`, and these do not.
+They use the `auto` back end and the kernels of `paged_attention`, with its launches and scratch memory. The caches must
+be in q's dtype, and any page size works. There is no gradient, so `backward` through a result raises an error.
+
+As in flash-attn, `causal` and `window_size` line the last query up with the last key, and a query with nothing to
+attend to gives zeros and a log-sum-exp of +inf. With both `causal` and ALiBi, flash-attn shifts each log-sum-exp by
+`slope * position`. These functions do not.
 """
 
 import operator
@@ -57,10 +60,30 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: torch.Tensor | None = None,
 ) -> Any:
-    """Attend within packed sequences. `k` and `v` are `[keys, kv_heads, dim]`, or pages with a `block_table`.
+    """Compute attention within each sequence of a packed batch.
 
-    With `return_attn_probs` it returns the output, the log-sum-exp `[heads, queries]` and an empty tensor, as
-    flash-attn does without dropout. The longest lengths are not needed, and results always repeat.
+    Args:
+        q: `[queries, heads, dim]`, in float16, bfloat16 or float32.
+        k: `[keys, kv_heads, dim]` in q's dtype, or `[pages, page_size, kv_heads, dim]` with a `block_table`.
+        v: `[keys, kv_heads, v_dim]` in q's dtype, or `[pages, page_size, kv_heads, v_dim]` with a `block_table`.
+        cu_seqlens_q: `[batch + 1]`, int32 or int64, the running total of the sequences' queries.
+        cu_seqlens_k: `[batch + 1]`, int32 or int64, the running total of their keys.
+        max_seqlen_q: ignored.
+        max_seqlen_k: ignored.
+        dropout_p: must be 0.
+        softmax_scale: the factor on `q . k`. The default is `dim ** -0.5`.
+        causal: whether to hide the keys after each query.
+        window_size: `(left, right)`, how many keys a query sees before and after its own position. -1 means no limit.
+        softcap: a soft cap on the scaled scores, or 0 for no cap.
+        alibi_slopes: `[heads]` or `[batch, heads]` floats.
+        deterministic: ignored. The results are the same in every run.
+        return_attn_probs: whether to return the log-sum-exp too.
+        block_table: `[batch, pages]`, int32 or int64, each sequence's pages in order. With it, one more launch finds
+            the lengths from `cu_seqlens_k`.
+
+    Returns:
+        The output, `[queries, heads, v_dim]` in q's dtype. With `return_attn_probs`, a tuple of the output, the float32
+            log-sum-exp `[heads, queries]` and an empty tensor, as flash-attn returns without dropout.
     """
     if dropout_p != 0:
         raise ValueError(f"dropout_p must be 0, since this is for inference, got {dropout_p}")
@@ -104,10 +127,39 @@ def flash_attn_with_kvcache(
     num_splits: int = 0,
     return_softmax_lse: bool = False,
 ) -> Any:
-    """Write any `k` and `v` at `cache_seqlens`, then attend with `q` `[batch, seq, heads, dim]`.
+    """Append any new keys and values to a KV cache, and then attend to the cache.
 
-    The caches are `[batch, length, kv_heads, dim]`, or pages with a `block_table`. A write past their end is skipped.
-    `num_splits=1` makes the result batch-invariant; with any other value the kernels choose.
+    The append takes one more launch, and skips any token that would lie past the end of its sequence's cache.
+
+    Args:
+        q: `[batch, seq, heads, dim]`, in float16, bfloat16 or float32. It is copied if its first two axes cannot be
+            flattened into a view.
+        k_cache: `[cache_batch, length, kv_heads, dim]` in q's dtype, or `[pages, page_size, kv_heads, dim]` with a
+            `block_table`.
+        v_cache: `[cache_batch, length, kv_heads, v_dim]` or `[pages, page_size, kv_heads, v_dim]`, likewise.
+        k: `[batch, new, kv_heads, dim]` in q's dtype, the keys to write from position `cache_seqlens` on. It needs `v`
+            and `cache_seqlens`.
+        v: `[batch, new, kv_heads, v_dim]` in q's dtype, their values.
+        rotary_cos: must be None. Apply the rotary embedding to q and k before the call.
+        rotary_sin: must be None.
+        cache_seqlens: `[batch]`, int32 or int64, where each sequence ends in the cache before the append. It is not
+            updated. An int applies to every sequence, and None means the whole cache. Both take one more launch.
+        cache_batch_idx: `[batch]`, int32 or int64, the row of the cache that each sequence uses. By default sequence b
+            uses row b. It is refused together with `block_table`.
+        cache_leftpad: `[batch]`, int32 or int64, where each sequence starts in the cache. The default is 0.
+        block_table: `[batch, pages]`, int32 or int64, each sequence's pages in order.
+        softmax_scale: the factor on `q . k`. The default is `dim ** -0.5`.
+        causal: whether to hide the keys after each query.
+        window_size: `(left, right)`, how many keys a query sees before and after its own position. -1 means no limit.
+        softcap: a soft cap on the scaled scores, or 0 for no cap.
+        rotary_interleaved: ignored.
+        alibi_slopes: `[heads]` or `[batch, heads]` floats.
+        num_splits: 1 acts as `batch_invariant=True` does in `paged_attention`. Any other number is ignored.
+        return_softmax_lse: whether to return the log-sum-exp too.
+
+    Returns:
+        The output, `[batch, seq, heads, v_dim]` in q's dtype. With `return_softmax_lse`, a tuple of the output and the
+            float32 log-sum-exp `[batch, heads, seq]`.
     """
     if rotary_cos is not None or rotary_sin is not None:
         refuse_given("since q and k must be rotated before the call", rotary_cos=rotary_cos, rotary_sin=rotary_sin)
