@@ -68,11 +68,11 @@ class Arena:
         self.device = device
         self.placed = []
 
-    def place(self, tensor, layout="contiguous", *, packed=False):
-        """With `packed`, the rows of bytes stay contiguous and 4-byte aligned, whatever the layout."""
+    def place(self, tensor, layout="contiguous", *, contiguous_rows=False):
+        """With `contiguous_rows`, rows of bytes stay contiguous and 4-byte aligned, whatever the layout."""
         layout = LAYOUTS[layout] if isinstance(layout, str) else layout
         strides, shift = layout.strides(tensor.shape), layout.shift
-        if packed:
+        if contiguous_rows:
             strides, shift = Layout().strides(tensor.shape), 4 * shift
             strides[0] = strides[0] * layout.step + 4 * layout.gap
         guard = GUARD_BYTES // tensor.element_size()

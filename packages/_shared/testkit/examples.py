@@ -19,7 +19,7 @@ class Example:
     writes: tuple[str, ...] = ()
     takes_out: bool = False
     out_is_first: bool = False  # of two results
-    packed: tuple[str, ...] = ()  # caches whose rows must stay contiguous
+    contiguous_rows: tuple[str, ...] = ()  # the caches that need them
     any_dtype: tuple[str, ...] = ()
     any_shape: tuple[str, ...] = ()
     tolerance: float = 0.0

@@ -71,8 +71,10 @@ def _with_hostile(name, indices, dtype, share):
 def _check_call(example, arguments, layouts, broadcast, device):
     def place(name, tensor):
         if name != broadcast:
-            return arena.place(tensor, layouts[name], packed=name in example.packed)
-        return arena.place(tensor[:1], layouts[name], packed=name in example.packed).expand(tensor.shape)
+            return arena.place(tensor, layouts[name], contiguous_rows=name in example.contiguous_rows)
+        return arena.place(tensor[:1], layouts[name], contiguous_rows=name in example.contiguous_rows).expand(
+            tensor.shape
+        )
 
     arena = Arena(device)
     placed = map_tensors(arguments, place)

@@ -20,7 +20,9 @@ from testkit.examples import (
 
 
 def _placed(example, arguments, place, layout):
-    return map_tensors(arguments, lambda name, tensor: place(tensor, layout, packed=name in example.packed))
+    return map_tensors(
+        arguments, lambda name, tensor: place(tensor, layout, contiguous_rows=name in example.contiguous_rows)
+    )
 
 
 class ResultRules:
@@ -58,7 +60,7 @@ class ResultRules:
         arguments = example.make(SIZE)
         expected, arguments = example.expected(arguments), example.with_out(arguments)
         for name, tensor in tensors_of(arguments).items():
-            for axis in range(1 if name in example.packed else tensor.ndim):
+            for axis in range(1 if name in example.contiguous_rows else tensor.ndim):
                 if tensor.shape[axis] >= 3:
                     spread = replace(to_device(arguments, device), name, spread_past_int32(tensor, axis, device))
                     example.assert_matches(example.outcome(spread, backend="triton"), expected)

@@ -113,7 +113,7 @@ def scatter_mla_fp8(draw):
         cache = random_bits((*first, *head, row.row_bytes), torch.uint8)
         return {"cache": cache, "latent": latent, "rope": rope, "format": format, **options}
 
-    return draw(write_example(kv_copy.scatter_mla_fp8, fill, page_sizes=st.just(page_size), packed=("cache",)))
+    return draw(write_example(kv_copy.scatter_mla_fp8, fill, page_sizes=st.just(page_size), contiguous_rows=("cache",)))
 
 
 @st.composite
@@ -142,7 +142,7 @@ def gather_mla_fp8(draw):
         kv_copy.reference.scatter_mla_fp8(slots=torch.arange(num_slots), latent=rows, rope=None, **options)
         return {"slots": slots_to_read((*batch, size // 2), num_slots), **options}
 
-    return Example("gather_mla_fp8", kv_copy.gather_mla_fp8, make, takes_out=True, packed=("cache",))
+    return Example("gather_mla_fp8", kv_copy.gather_mla_fp8, make, takes_out=True, contiguous_rows=("cache",))
 
 
 @st.composite
@@ -168,7 +168,7 @@ def move(draw):
         }
 
     caches = tuple(f"caches[{i}]" for i in range(len(kinds)))
-    return Example("move", kv_copy.move, make, writes=caches, packed=caches if format else ())
+    return Example("move", kv_copy.move, make, writes=caches, contiguous_rows=caches if format else ())
 
 
 def refusal_of(**arguments):

@@ -68,7 +68,10 @@ def test_rows_against_a_loop(format, source, ue8m0, latent_dim, backend, place):
     row = FORMATS[format]
     quantized, rope = awkward_rows(row.quantized, source), torch.randn(14, row.rope).to(source)
     parts = map(place, torch.cat([quantized, rope], 1)[:, None].tensor_split([latent_dim], 2))
-    cache, slots = place(random_bits((7, 2, 1, row.row_bytes), FP8), "sliced", packed=True), place(torch.arange(14))
+    cache, slots = (
+        place(random_bits((7, 2, 1, row.row_bytes), FP8), "sliced", contiguous_rows=True),
+        place(torch.arange(14)),
+    )
     kv_copy.scatter_mla_fp8(cache, slots, *parts, paged=True, format=format, ue8m0=ue8m0, backend=backend)
 
     groups = quantized.view(-1, row.group)
@@ -120,7 +123,7 @@ def test_a_moved_row_keeps_its_scales(format, disjoint, backend, place):
     layers = torch.zeros(2, 2, 3, row.row_bytes, dtype=torch.uint8)
     for cache in layers:
         kv_copy.reference.scatter_mla_fp8(cache, slots, torch.randn(6, row.dim) * 4 ** slots[:, None], None, **options)
-    caches = [place(cache, "sliced", packed=True) for cache in layers]
+    caches = [place(cache, "sliced", contiguous_rows=True) for cache in layers]
     src, dst, sources = ([0, 4], [5, 1], [0, 4, 2, 3, 4, 0]) if disjoint else ([0, 4], [4, 0], [4, 1, 2, 3, 0, 5])
     kv_copy.move(caches, *place(torch.tensor([src, dst])), disjoint=disjoint, backend=backend, **options)
     for cache, before in zip(caches, layers, strict=True):

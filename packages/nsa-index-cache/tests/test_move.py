@@ -26,7 +26,11 @@ def moved_one_by_one(cache, pairs, page_size, head_dim):
 )
 def test_keys_move_with_their_scales(pairs, disjoint, page_size, head_dim, backend, place):
     layers = random_bits((3, 6, page_size * (head_dim + 4)), torch.uint8)
-    caches = [place(layers[0]), place(layers[1], "sliced", packed=True), place(layers[2].view(6, page_size, 1, -1))]
+    caches = [
+        place(layers[0]),
+        place(layers[1], "sliced", contiguous_rows=True),
+        place(layers[2].view(6, page_size, 1, -1)),
+    ]
     nsa_index_cache.move(caches, *place(torch.tensor(pairs)).T, head_dim=head_dim, disjoint=disjoint, backend=backend)
     for cache, before in zip(caches, layers, strict=True):
         assert_same_bits(cache.flatten(1), moved_one_by_one(before, pairs, page_size, head_dim))

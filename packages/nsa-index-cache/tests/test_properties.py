@@ -11,7 +11,7 @@ from testkit.properties import FLOATS, SKIP_SLOTS, PropertyRules, optional, tabl
 
 KEY_DTYPES = st.sampled_from([torch.float8_e4m3fn, torch.float8_e4m3fnuz])
 UNQUANTIZED = st.sampled_from([torch.float16, torch.bfloat16])
-WRITES = {"writes": ("cache",), "packed": ("cache",)}
+WRITES = {"writes": ("cache",), "contiguous_rows": ("cache",)}
 
 
 @st.composite
@@ -63,7 +63,7 @@ def move(draw):
             "disjoint": disjoint,
         }
 
-    return Example("move", nsa_index_cache.move, make, writes=caches, packed=caches)
+    return Example("move", nsa_index_cache.move, make, writes=caches, contiguous_rows=caches)
 
 
 @st.composite
@@ -104,7 +104,7 @@ def gather(draw):
         batch = {"num_tokens": tokens + spare_rows, "cu_seqlens": random_cu_seqlens(requests, tokens)}
         return arguments | {"page_table": page_table, **batch}
 
-    return Example("gather", nsa_index_cache.gather, make, takes_out=True, packed=("cache",))
+    return Example("gather", nsa_index_cache.gather, make, takes_out=True, contiguous_rows=("cache",))
 
 
 @st.composite
@@ -134,7 +134,7 @@ def scores(draw, shapes=None, dtypes=KEY_DTYPES | UNQUANTIZED):
         }
 
     return Example(
-        "scores", nsa_index_cache.scores, make, takes_out=True, packed=("cache",) * quantized, tolerance=1e-4
+        "scores", nsa_index_cache.scores, make, takes_out=True, contiguous_rows=("cache",) * quantized, tolerance=1e-4
     )
 
 

@@ -105,19 +105,21 @@ def move(size):
     return {"caches": caches, "src_slots": src_slots, "dst_slots": random_slots(size, 4 * pages), "head_dim": 32}
 
 
-MOVED = {"writes": ("caches[0]", "caches[1]"), "packed": ("caches[0]", "caches[1]")}
-SCORES = {"takes_out": True, "packed": ("cache",), "tolerance": 1e-4}
+MOVED = {"writes": ("caches[0]", "caches[1]"), "contiguous_rows": ("caches[0]", "caches[1]")}
+SCORES = {"takes_out": True, "contiguous_rows": ("cache",), "tolerance": 1e-4}
 EXAMPLES = [
     Example("scores_decode", nsa_index_cache.scores, scores_decode, **SCORES),
     Example("scores_prefill", nsa_index_cache.scores, scores_prefill, **SCORES),
     Example("scores_unquantized", nsa_index_cache.scores, scores_unquantized, takes_out=True, tolerance=1e-4),
     Example("packed_scores", nsa_index_cache.packed_scores, packed_scores, takes_out=True, tolerance=1e-4),
     Example("quantize", nsa_index_cache.quantize, quantize, takes_out=True, any_shape=("x",)),
-    Example("quantize_store", nsa_index_cache.quantize_store, quantize_store, writes=("cache",), packed=("cache",)),
-    Example("store", nsa_index_cache.store, store, writes=("cache",), packed=("cache",)),
+    Example(
+        "quantize_store", nsa_index_cache.quantize_store, quantize_store, writes=("cache",), contiguous_rows=("cache",)
+    ),
+    Example("store", nsa_index_cache.store, store, writes=("cache",), contiguous_rows=("cache",)),
     Example("move", nsa_index_cache.move, move, **MOVED, launches=2, scratch=1, largest=130),
-    Example("gather_sequence", nsa_index_cache.gather, gather_sequence, takes_out=True, packed=("cache",)),
-    Example("gather_batch", nsa_index_cache.gather, gather_batch, takes_out=True, packed=("cache",)),
+    Example("gather_sequence", nsa_index_cache.gather, gather_sequence, takes_out=True, contiguous_rows=("cache",)),
+    Example("gather_batch", nsa_index_cache.gather, gather_batch, takes_out=True, contiguous_rows=("cache",)),
 ]
 
 

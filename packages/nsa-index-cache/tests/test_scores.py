@@ -38,7 +38,7 @@ def paged(place):
             slots = pages[position // page_size] * page_size + position % page_size
             nsa_index_cache.store(cache, slots, *stored, head_dim=head_dim, backend="torch")
         q, weights = torch.randn(queries, heads, head_dim).to(dtype), torch.randn(queries, heads)
-        given = place(cache, packed=True), place(table), place(q), place(weights)
+        given = place(cache, contiguous_rows=True), place(table), place(q), place(weights)
         return SimpleNamespace(given=given, keys=keys, scales=scales, q=q, weights=weights)
 
     return make

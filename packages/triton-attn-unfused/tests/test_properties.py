@@ -203,7 +203,7 @@ def sparse_example(draw, function, kinds=("apart", "shared", "scaled", "formatte
         dim, v_dim, dtype = draw(st.sampled_from([576, 512])), 512, draw(st.sampled_from([torch.bfloat16, torch.half]))
     if kind == "formatted":
         kv_heads, dim, v_dim, dtype = 1, draw(st.sampled_from([512, 576])), None, torch.bfloat16
-        settings["packed"] = ("k_cache", "extra_cache")
+        settings["contiguous_rows"] = ("k_cache", "extra_cache")
     page_size, is_apart = draw(optional(st.sampled_from([2, 16]))), kind in ("apart", "scaled")
     options = {"scale": scale, "paged": bool(page_size), "batch_invariant": draw(st.booleans())}
     makers = {}
@@ -275,7 +275,12 @@ def paged_example(draw, function, **settings):
         }
 
     return Example(
-        function.__name__, attend, make, tolerance=error, packed=("k_cache",) * (kind == "formatted"), **settings
+        function.__name__,
+        attend,
+        make,
+        tolerance=error,
+        contiguous_rows=("k_cache",) * (kind == "formatted"),
+        **settings,
     )
 
 

@@ -129,7 +129,15 @@ CACHE_EXAMPLES = [
     Example(
         "sparse_probs", triton_attn_unfused.sparse_attention_with_probs, sparse_grouped, tolerance=2e-3, **TWO_LAUNCHES
     ),
-    Example("sparse_fp8", attend_to_one_cache, sparse_fp8, packed=("k_cache",), tolerance=2e-2, **LSE, **TWO_LAUNCHES),
+    Example(
+        "sparse_fp8",
+        attend_to_one_cache,
+        sparse_fp8,
+        contiguous_rows=("k_cache",),
+        tolerance=2e-2,
+        **LSE,
+        **TWO_LAUNCHES,
+    ),
 ]
 if not interpreting():  # where it would take minutes, and show nothing new
     CACHE_EXAMPLES.append(
