@@ -8,7 +8,7 @@ import torch
 
 from testkit.readme import run_examples, run_python
 from testkit.runtime import forget_plans
-from testkit.signatures import public_functions, signature_line, undocumented_parameters
+from testkit.signatures import keeps_signature, public_functions, signature_line, undocumented_parameters
 
 
 @pytest.mark.core
@@ -42,11 +42,13 @@ class PackageRules:
             )
             assert [parameter for parameter in public if parameter[0] != "backend"] == reference
 
-    def test_signatures_are_the_released_ones(self, request):
-        """A function may gain a keyword-only option with a default. Any other change breaks programs."""
-        released = request.path.with_name("signatures.txt").read_text().splitlines()
-        current = [signature_line(*each) for each in public_functions(self.package).items()]
-        assert [line for line in current if line in released or request.config.getoption("--releasing")] == released
+    def test_signatures_keep_those_of_every_release(self, request):
+        """`signatures.txt` only grows: each release adds its new and changed lines."""
+        lines = request.path.with_name("signatures.txt").read_text().splitlines()
+        released, functions = [line for line in lines if "(" in line], public_functions(self.package)
+        assert [line for line in released if not keeps_signature(functions[line.partition("(")[0]], line)] == []
+        if request.config.getoption("--releasing"):
+            assert [line for each in functions.items() if (line := signature_line(*each)) not in released] == []
 
     def test_docstrings_give_every_argument_and_shape(self):
         missing = {}

@@ -19,9 +19,20 @@ def public_functions(owner, prefix=""):
     return functions
 
 
-def signature_line(name, function):
-    parameters = [each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values()]
-    return f"{name}{inspect.Signature(parameters)}"
+def signature_line(name, function, without=()):
+    parameters = (each for each in inspect.signature(function).parameters.values() if each.name not in without)
+    return f"{name}{inspect.Signature([each.replace(annotation=each.empty) for each in parameters])}"
+
+
+def keeps_signature(function, released):
+    """Whether it differs from a released line only by new keyword-only options that have defaults."""
+    name, _, parameters = released.partition("(")
+    options = {
+        each.name
+        for each in inspect.signature(function).parameters.values()
+        if each.kind is each.KEYWORD_ONLY and each.default is not each.empty
+    }
+    return signature_line(name, function, without=options - set(re.findall(r"(\w+)=", parameters))) == released
 
 
 def undocumented_parameters(function, docstring):
