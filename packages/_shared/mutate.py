@@ -1,7 +1,7 @@
 """Break a copy of a package's kernels in one place at a time, and fail if the tests on a CPU do not notice.
 
 Each mutant lacks one bounds mask, one 64-bit cast or one stride. Those that no such test can notice are listed, with
-the reason, in the package's `tests/unnoticed_mutants.txt`.
+the reason, in the package's `tests/unnoticed_mutants.txt`. A line there fails too, if its mutant is caught or is gone.
 """
 
 import argparse
@@ -18,7 +18,8 @@ from copy import copy
 from pathlib import Path
 from typing import NamedTuple
 
-PACKAGES_FOLDER = Path(__file__).resolve().parent.parent
+from release import PACKAGES_FOLDER
+
 SECONDS_PER_RUN = 900  # a mutant may loop forever
 
 
@@ -59,6 +60,13 @@ def mutants_of(path):
                 seen[name] += 1
                 name += f" ({seen[name]})" * (seen[name] > 1)
                 yield Mutant(name, kind, path, function.name, f"{before}({ast.unparse(replacement)}){after}")
+
+
+def mutants_in(source_folder):
+    """Gluon kernels are left out, since they need a GPU."""
+    for path in sorted([*source_folder.glob("*/_kernels/**/*.py"), *source_folder.glob("*/_runtime/device_*.py")]):
+        if "experimental import gluon" not in path.read_text():
+            yield from mutants_of(path)
 
 
 class _Observer:
@@ -106,16 +114,15 @@ def _run_tests(package, scratch, order=None):
     return status, [json.loads(line) for line in output.read_text().splitlines()]
 
 
-def unnoticed_mutants(package, text, scratch):
+def try_mutants(package, text, scratch):
+    """Whether each was caught, by name."""
     shutil.copytree(PACKAGES_FOLDER / package / "src", scratch / "src", ignore=shutil.ignore_patterns("__pycache__"))
     sys.path.insert(0, str(scratch / "src"))
     status, tests = _run_tests(package, scratch)
     if status:
         sys.exit(f"The tests fail with no mutant:\n{(scratch / 'log').read_text()}")
-    paths = sorted([*scratch.glob("src/*/_kernels/**/*.py"), *scratch.glob("src/*/_runtime/device_*.py")])
-    paths = [path for path in paths if "experimental import gluon" not in path.read_text()]  # which needs a GPU
     catches, tried = Counter(), {}
-    for mutant in (mutant for path in paths for mutant in mutants_of(path) if text in mutant.name):
+    for mutant in [each for each in mutants_in(scratch / "src") if text in each.name]:
         near = [test for test in tests if f"{mutant.path.stem}.{mutant.function}" in test["functions"]]
         if not near and mutant.path.parent.name == "_runtime":  # another package's to test
             continue
@@ -132,12 +139,20 @@ def unnoticed_mutants(package, text, scratch):
         tried[mutant.name] = bool(status)
         print("caught   " if status else "UNNOTICED", mutant.name, flush=True)
     print(f"{package}: the tests caught {sum(tried.values())} of {len(tried)} mutants")
-    return {name for name, caught in tried.items() if not caught}
+    return tried
 
 
 def excused_mutants(package):
     lines = (PACKAGES_FOLDER / package / "tests" / "unnoticed_mutants.txt").read_text().splitlines()
     return {line for line in lines if line and not line.startswith("#")}
+
+
+def complaints(caught, excused):
+    unnoticed = {name for name in caught if not caught[name]}
+    return [
+        *(f"no test notices: {name}" for name in sorted(unnoticed - excused)),
+        *(f"stale excuse: {name}" for name in sorted(excused - unnoticed)),
+    ]
 
 
 def main():
@@ -150,9 +165,9 @@ def main():
 
     sys.dont_write_bytecode = True  # which could outlive a mutant of the same size
     with tempfile.TemporaryDirectory() as scratch:
-        unnoticed = unnoticed_mutants(options.package, options.k, Path(scratch))
-    if unexcused := unnoticed - excused_mutants(options.package):
-        sys.exit("No test notices:\n" + "\n".join(sorted(unexcused)))
+        caught = try_mutants(options.package, options.k, Path(scratch))
+    if found := complaints(caught, {name for name in excused_mutants(options.package) if options.k in name}):
+        sys.exit("\n".join(found))
 
 
 if __name__ == "__main__":

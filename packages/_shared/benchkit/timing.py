@@ -20,7 +20,7 @@ def sets_needed(moved_bytes):
     return min(max(4 * torch.cuda.get_device_properties().L2_cache_size // moved_bytes + 1, 2), MAX_SETS)
 
 
-def capture(calls, at_least=8):
+def capture(calls, at_least):
     """A CUDA graph that makes each call in turn, and the results, which give each call memory of its own."""
     calls[0]()  # compiles
     if not at_least:
@@ -60,7 +60,7 @@ def _copy_kernel(source_ptr, target_ptr, count, BLOCK: tl.constexpr):
     tl.store(target_ptr + index, tl.load(source_ptr + index, mask=index < count), mask=index < count)
 
 
-def copy_calls(moved_bytes, inputs_in_l2=False):
+def copy_calls(moved_bytes, inputs_in_l2):
     """Calls of a torch and of a Triton elementwise kernel that read and write this many bytes in all."""
     count = moved_bytes // 128 * 16
     pairs = [torch.rand(2, count, device="cuda").unbind() for _ in range(sets_needed(moved_bytes))]

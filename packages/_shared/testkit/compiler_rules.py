@@ -3,6 +3,7 @@
 import gc
 import re
 import weakref
+from collections import Counter
 from contextlib import suppress
 
 import pytest
@@ -130,11 +131,16 @@ class CompilerRules:
         assert all(reference() is None for reference in references)
 
 
-def assert_wide_copies(driver):
-    """The last kernel moves its data 16 bytes at a time."""
-    ptx = driver.kernels[-1].asm["ptx"].splitlines()
-    for access in ("ld.global", "st.global"):
-        assert any(access in line and (".v4.b32" in line or ".v2.b64" in line) for line in ptx), access
+def assert_wide_copies(driver, word_loads=0, word_stores=0):
+    """Every access of the last kernel moves 16 bytes, but for int64 indices and so many words, such as scales."""
+    ptx, found = driver.kernels[-1].asm["ptx"], Counter()
+    for kind, lanes, bits in re.findall(r"\b(ld|st)\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s", ptx):
+        if (kind, lanes, bits) != ("ld", "", "64"):
+            found[kind, int(lanes or 1) * int(bits) // 8] += 1
+    assert found.pop(("ld", 16), 0)
+    assert found.pop(("st", 16), 0)
+    narrow = found - Counter({("ld", 4): word_loads, ("st", 4): word_stores})
+    assert not narrow, f"accesses of fewer than 16 bytes: {narrow}"
 
 
 def assert_safe_products(driver):

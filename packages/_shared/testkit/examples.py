@@ -9,6 +9,7 @@ import torch
 from testkit.buffers import assert_same_bits
 
 SIZE = 21
+INDEX_TYPES = torch.int32, torch.int64
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,11 @@ class Example:
 
     def __str__(self):
         return self.name
+
+    def indices_among(self, tensors):
+        """The names of the integer inputs. All get hostile values, so give mere data another dtype."""
+        inputs = (name for name in tensors if name not in self.writes and not is_out(name))
+        return [name for name in inputs if tensors[name].dtype in INDEX_TYPES]
 
     def may_repeat(self, name):
         """Whether the result is still specified when every entry of this argument is the same."""

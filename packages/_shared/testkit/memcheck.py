@@ -1,4 +1,4 @@
-"""Make the interpreter fail on any load or store outside the launch's tensors, even one whose value goes unused."""
+"""Make the interpreter fail on any access outside the launch's tensors, even a load whose value goes unused."""
 
 import numpy as np
 from triton.runtime import interpreter
@@ -19,7 +19,7 @@ def _spans(argument):
 def install():
     executor, builder = interpreter.GridExecutor, interpreter.InterpreterBuilder
     run, load, store = executor.__call__, builder.create_masked_load, builder.create_masked_store
-    spans = []
+    atomic, spans = builder.create_atomic_rmw, []
 
     def check(access, pointers, mask):
         addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
@@ -42,5 +42,9 @@ def install():
         check("store", pointers, mask)
         return store(self, pointers, value, mask, *args, **kwargs)
 
-    executor.__call__ = checked_run
+    def checked_atomic(self, operation, pointers, value, mask, *args, **kwargs):
+        check("atomic", pointers, mask)
+        return atomic(self, operation, pointers, value, mask, *args, **kwargs)
+
+    executor.__call__, builder.create_atomic_rmw = checked_run, checked_atomic
     builder.create_masked_load, builder.create_masked_store = checked_load, checked_store

@@ -6,19 +6,19 @@ for other GPUs and not run.
 
 import gc
 import os
+import sys
 from importlib import import_module
+from pkgutil import iter_modules
 
 import pytest
 import torch
 
+import testkit
 from testkit.buffers import CACHING_ALLOCATOR, Arena, poison
 from testkit.runtime import forget_plans, runtime_modules
 
 pytest.register_assert_rewrite(
-    *(
-        f"testkit.{name}"
-        for name in ("rules", "mode_rules", "serving_rules", "compiler_rules", "package_rules", "properties")
-    )
+    *(f"testkit.{each.name}" for each in iter_modules(testkit.__path__) if f"testkit.{each.name}" not in sys.modules)
 )
 
 # That leaves Hopper, and the GPU of each maker that has the least shared memory.

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, Phase, given, note, seed, settings
 from hypothesis import strategies as st
 
 from testkit.buffers import CACHING_ALLOCATOR, Arena, Layout, assert_same_bits
-from testkit.examples import hostile_indices, is_out, map_tensors, random_cu_seqlens, tensors_of
+from testkit.examples import INDEX_TYPES, hostile_indices, is_out, map_tensors, random_cu_seqlens, tensors_of
 
 ON_GPU = torch.cuda.is_available()
 EXAMPLES_PER_SEED = 10 if ON_GPU else 6
@@ -18,13 +18,8 @@ SIZES, REPEATS = 2 if ON_GPU else 1, 8 if ON_GPU and CACHING_ALLOCATOR else 2
 
 SIZE_OF_A_CALL = st.sampled_from([*range(1, 161), *[0, 1, 2] * 3])  # `st.integers` would favour its bounds too much
 
-INDEX_NAMES = [
-    *("slots", "src_slots", "dst_slots", "extra_slots", "page_table", "indices", "groups", "rows"),
-    *("lengths", "starts", "ends", "counts", "extra_counts", "cu_seqlens", "source_slots", "accepted"),
-    *("context_lens", "seq_idx", "cache_seqlens", "window_rows", "next_token", "next_sibling"),
-]
 FLOATS = st.sampled_from([torch.float16, torch.bfloat16, torch.float32])
-INDEX_DTYPES = st.sampled_from([torch.int32, torch.int64])
+INDEX_DTYPES = st.sampled_from(INDEX_TYPES)
 SKIP_SLOTS = st.none() | st.integers(-1, 5)
 _ODD_LAYOUTS = st.builds(
     Layout,
@@ -95,7 +90,7 @@ def _check_example(example, draw, device):
     usual = st.just(Layout())
     layout = draw(st.sampled_from([usual, usual | _ODD_LAYOUTS, _ODD_LAYOUTS]))  # fast paths need all to be usual
     layouts = {name: draw(layout, name) for name in tensors}
-    indices = [name for name in tensors if name in INDEX_NAMES]
+    indices = example.indices_among(tensors)
     index_dtypes = {name: draw(INDEX_DTYPES, name) for name in indices}
     repeatable = [name for name, tensor in tensors.items() if tensor.ndim and example.may_repeat(name)]
     broadcast = draw(st.sampled_from([None] * 3 * max(len(repeatable), 1) + repeatable), "broadcast")

@@ -7,6 +7,7 @@ import torch
 
 from testkit.buffers import LAYOUTS, assert_same_bits, spread_past_int32
 from testkit.examples import (
+    INDEX_TYPES,
     SIZE,
     as_tuple,
     core_cases,
@@ -71,13 +72,11 @@ class ResultRules:
 class IndexRules:
     """For packages whose operations take indices."""
 
-    @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+    @pytest.mark.parametrize("dtype", INDEX_TYPES, ids=str)
     def test_hostile_indices_stay_inside_the_tensors(self, example, dtype, backend, place):
         valid = example.make(SIZE)
-        for name, tensor in tensors_of(valid).items():
-            if tensor.dtype != torch.int32:
-                continue
-            values = torch.tensor(hostile_indices(10**6, dtype), dtype=dtype)
+        for name in example.indices_among(tensors_of(valid)):
+            tensor, values = valid[name], torch.tensor(hostile_indices(10**6, dtype), dtype=dtype)
             hostile = values[torch.randint(len(values), tensor.shape)]
             arguments = {**valid, name: torch.where(torch.rand(tensor.shape) < 0.5, hostile, tensor)}
             outcome = example.outcome(_placed(example, arguments, place, "contiguous"), backend=backend)

@@ -6,10 +6,14 @@ import triton
 import triton.language as tl
 
 from benchkit.report import table
+from mutate import complaints, excused_mutants, mutants_in
 from races import errors_in, specialized_kernels
+from release import PACKAGES, PACKAGES_FOLDER
 from sync import sync
 from testkit.buffers import Arena
+from testkit.examples import Example
 from testkit.sass import operands_carried_into_loops, reads_of_unset_registers
+from testkit.signatures import keeps_signature, undocumented_parameters
 
 
 def test_sync_copies_what_a_package_imports_and_removes_the_rest(tmp_path):
@@ -42,15 +46,61 @@ def test_guard_bands_notice_a_write_between_rows():
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="checks the interpreter")
-def test_the_interpreter_notices_an_unused_read_past_a_tensor():
+@pytest.mark.parametrize("access", ["load", "store", "atomic"])
+def test_the_interpreter_notices_an_access_past_a_tensor(access):
     @triton.jit
-    def read(pointer, index):
-        tl.load(pointer + index)
+    def touch(pointer, index, ACCESS: tl.constexpr):
+        if ACCESS == "load":
+            tl.load(pointer + index)
+        elif ACCESS == "store":
+            tl.store(pointer + index, 1.0)
+        else:
+            tl.atomic_add(pointer + index, 1.0)
 
     tensor = torch.zeros(8)[:4]
-    read[(1,)](tensor, 3)
-    with pytest.raises(Exception, match="load outside every tensor"):
-        read[(1,)](tensor, 4)
+    touch[(1,)](tensor, 3, access)
+    with pytest.raises(Exception, match=f"{access} outside every tensor"):
+        touch[(1,)](tensor, 4, access)
+
+
+def test_an_integer_input_of_any_name_counts_as_indices():
+    tensors = {name: torch.arange(2) for name in ("new_option", "parents", "out")} | {"x": torch.ones(2)}
+    assert Example("e", print, dict, writes=("parents",)).indices_among(tensors) == ["new_option"]
+
+
+def test_an_excuse_is_stale_once_its_mutant_is_caught_or_gone():
+    caught = {"a": True, "b": False, "c": False, "d": True}
+    assert complaints(caught, {"a", "b", "gone"}) == ["no test notices: c", "stale excuse: a", "stale excuse: gone"]
+    assert complaints(caught, {"b", "c"}) == []
+
+
+@pytest.mark.parametrize("package", PACKAGES)
+def test_every_excuse_names_a_mutant(package):
+    assert excused_mutants(package) <= {mutant.name for mutant in mutants_in(PACKAGES_FOLDER / package / "src")}
+
+
+@pytest.mark.parametrize(
+    ("function", "keeps"),
+    [
+        (lambda x, n=1, *, new=None, fill=True: None, True),
+        (lambda x, n=1, *, new, fill=True: None, False),
+        (lambda x, new=None, n=1, *, fill=True: None, False),
+        (lambda x, n=2, *, fill=True: None, False),
+        (lambda y, n=1, *, fill=True: None, False),
+        (lambda x, n=1: None, False),
+    ],
+)
+def test_only_a_new_keyword_option_keeps_a_signature(function, keeps):
+    assert keeps_signature(function, "f(x, n=1, *, fill=True)") == keeps
+
+
+def test_a_missing_argument_or_shape_is_noticed_in_a_docstring():
+    def function(x: torch.Tensor, y: torch.Tensor, n: int, m: int): ...
+
+    docstring = (
+        "Add.\n\nArgs:\n    x: float32,\n        `[n]`.\n    y: floats.\n    n: a size.\n\nReturns:\n    m: `[n]`."
+    )
+    assert undocumented_parameters(function, docstring) == ["y", "m"]
 
 
 def test_a_missed_target_is_published_as_missed():

@@ -22,9 +22,17 @@ def test_fp8_rows_move_16_bytes_at_a_time(offline):
     kv_copy.scatter(torch.zeros(4, 576).to(torch.float8_e4m3fn), slots, rows, scale=0.5)
     assert_wide_copies(driver)
     kv_copy.scatter_mla(rows.clone(), slots, *rows.split(512, 1))
-    assert "st.global.b" not in driver.kernels[-1].asm["ptx"]  # no narrow store, for the rope either
-    kv_copy.scatter_mla_fp8(torch.zeros(4, 656, dtype=torch.uint8), slots, *rows.split(512, 1))
     assert_wide_copies(driver)
+    kv_copy.scatter_mla_fp8(torch.zeros(4, 656, dtype=torch.uint8), slots, *rows.split(512, 1))
+    assert_wide_copies(driver, word_loads=1, word_stores=2)  # a scale, and a thread's share of the rope
+
+
+def test_a_narrow_copy_is_noticed_beside_a_wide_one(offline):
+    driver, cache = offline(), torch.zeros(4, 8, 128, dtype=torch.bfloat16)
+    misaligned = torch.zeros(3, 8, 129, dtype=torch.bfloat16)[..., 1:]
+    kv_copy.scatter_kv(cache, cache.clone(), torch.arange(3), cache[:3].clone(), misaligned)
+    with pytest.raises(AssertionError, match="fewer than 16 bytes"):
+        assert_wide_copies(driver)
 
 
 def test_float_scales_share_one_kernel(offline):

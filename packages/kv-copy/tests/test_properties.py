@@ -11,7 +11,7 @@ from testkit.examples import Example, random_slots
 from testkit.properties import FLOATS, ON_GPU, SKIP_SLOTS, PropertyRules, optional, wide_ranging, widths
 
 FP8 = st.sampled_from([torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz])
-ANY_DTYPE = FLOATS | FP8 | st.sampled_from([torch.int8, torch.bool, torch.int32, torch.float64, torch.complex128])
+ANY_DTYPE = FLOATS | FP8 | st.sampled_from([torch.int8, torch.bool, torch.uint32, torch.float64, torch.complex128])
 PAGED = st.sampled_from([16, 1, 3, 64])
 PAGE_SIZES = optional(PAGED)
 DIMS = widths(128, 64, 80, 576, most=150)

@@ -10,9 +10,9 @@ pytestmark = pytest.mark.compiler
 def test_keys_move_16_bytes_at_a_time(offline):
     driver, cache = offline(), nsa_index_cache.allocate(4)
     keys, scales = nsa_index_cache.gather(cache, torch.arange(2)[None], 70, cu_seqlens=torch.tensor([0, 70]))
-    assert_wide_copies(driver)
+    assert_wide_copies(driver, word_loads=1, word_stores=1)
     nsa_index_cache.store(cache, torch.arange(70), keys, scales)
-    assert_wide_copies(driver)
+    assert_wide_copies(driver, word_loads=1, word_stores=1)
 
 
 def test_20_million_tokens_fit_the_grid(offline):
@@ -27,7 +27,7 @@ def test_20_million_tokens_fit_the_grid(offline):
 def test_quantising_uses_fp8_units_only_where_there_are_some(target, in_hardware, offline):
     driver, keys = offline(target), torch.zeros(70, 128, dtype=torch.bfloat16)
     nsa_index_cache.quantize_store(nsa_index_cache.allocate(4), torch.arange(70), keys)
-    assert_wide_copies(driver)
+    assert_wide_copies(driver, word_stores=1)
     assert ("e4m3x2" in driver.kernels[-1].asm["ptx"]) == in_hardware
     assert "e4m3x2.f16" not in driver.kernels[-1].asm["ptx"]  # which would round twice
 
