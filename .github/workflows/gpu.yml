@@ -16,13 +16,15 @@ jobs:
     runs-on: ${{ inputs.runner }}
     timeout-minutes: 180
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+        with:
+          fetch-depth: 0  # a test reads the first release
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
       - run: python .ci/bootstrap.py -s gpu sanitizer
       - run: python .ci/bootstrap.py -s bench -- --output dist/results
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: benchmark-results
           path: dist/results

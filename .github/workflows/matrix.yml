@@ -11,7 +11,7 @@ permissions:
 jobs:
   nox:
     name: ${{ matrix.sessions }}
-    runs-on: ubuntu-latest
+    runs-on: ubuntu-24.04
     timeout-minutes: 180
     strategy:
       fail-fast: false
@@ -26,8 +26,8 @@ jobs:
           - -t 2.16.0
           - -s mutants
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
       - run: python .ci/bootstrap.py ${{ matrix.sessions }}

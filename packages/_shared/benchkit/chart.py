@@ -1,22 +1,22 @@
-"""One dot for each workload: its speed against its fastest peer."""
+"""The README's chart: a bar for each headline workload."""
 
 from matplotlib.figure import Figure
 
+FASTER, SLOWER = "#2a7ab0", "#d1763a"
+
 
 def draw_chart(speedups, machine, path):
-    """`speedups[suite][operation]` lists those of the operation's workloads."""
-    names = [operation.replace("`", "") for operations in speedups.values() for operation in operations]
-    figure = Figure(figsize=(8, 1.3 + 0.17 * len(names)), layout="constrained")
-    axes, first = figure.subplots(), 0
-    for suite, operations in speedups.items():
-        dots = [(speedup, row) for row, each in enumerate(operations.values(), first) for speedup in each]
-        axes.scatter(*zip(*dots, strict=True), s=22, alpha=0.8, label=suite, zorder=2)
-        first += len(operations)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g} x")
-    axes.set_yticks(range(len(names)), names, fontsize=8)
-    axes.set(xlabel=f"speed against the fastest peer, a dot for each workload\n{machine}", ylim=(len(names), -1))
-    axes.grid(alpha=0.25)
-    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    """`speedups` maps a workload's label and its peer to our speed as a multiple of that peer's."""
+    figure = Figure(figsize=(8, 0.9 + 0.42 * len(speedups)), layout="constrained")
+    axes, values = figure.subplots(), list(speedups.values())
+    colours = [FASTER if value >= 1 else SLOWER for value in values]
+    axes.barh([f"{label}\nagainst {peer}" for label, peer in speedups], values, 0.6, color=colours)
+    for row, value in enumerate(values):
+        axes.text(0.03, row, f"{value:.2f} x", va="center", color="white", weight="bold")
+    axes.axvline(1, color="black", linewidth=1, linestyle="--")
+    axes.set_xticks([1], ["the peer's speed"])
+    axes.set_title(f"Our speed against CUDA kernels (longer is faster)\n{machine}", fontsize=10)
+    axes.tick_params(length=0, labelsize=9)
+    axes.spines[:].set_visible(False)
+    axes.invert_yaxis()
     figure.savefig(path, dpi=110)

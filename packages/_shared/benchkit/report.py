@@ -4,9 +4,9 @@ import json
 import re
 import sys
 from collections import defaultdict
-from itertools import chain
 from pathlib import Path
 
+from benchkit.headlines import HEADLINES
 from release import PACKAGES
 
 ROOT = Path(__file__).resolve().parents[3]
@@ -15,6 +15,7 @@ RESULTS = ROOT / "docs" / "results"
 SUITES = {package: ROOT / "packages" / package for package in PACKAGES} | {"pipeline": ROOT / "tests-integration"}
 NEW_SIZE_LIMIT = 2.0  # as a multiple of a repeat
 LONGEST_CALL = 5000  # microseconds, after `precompile`
+LEVEL = 0.97  # of a peer's speed; runs differ by about this much
 
 
 def _time(microseconds):
@@ -85,37 +86,52 @@ def table(results):
     return text
 
 
-def _speedups(results):
-    """For each operation, its workloads' speeds against their fastest peers."""
-    by_operation = defaultdict(list)
-    for row in (row for row in results["rows"] if row["peers"]):
-        by_operation[row["operation"]].append(min(row["peers"].values()) / row["ours"])
-    return by_operation
+def _fastest_peer(row, among=""):
+    return min((name for name in row["peers"] if name.startswith(among)), key=row["peers"].get)
 
 
-def _range(speedups):
-    return " to ".join(dict.fromkeys(f"{bound(speedups):.2f}" for bound in (min, max))) + " x"
+def _speedup(row):
+    return row["peers"][_fastest_peer(row)] / row["ours"]
 
 
-def _targets_met(results):
-    verdicts = [verdict for row in results["rows"] + results["host_rows"] for verdict in _verdicts(row)]
-    return f"{sum('missed' not in verdict for verdict in verdicts)} of {len(verdicts)}"
+def _range(rows):
+    return " to ".join(dict.fromkeys(f"{bound(map(_speedup, rows)):.2f}" for bound in (min, max))) + " x"
+
+
+def _largest_loss(operation, rows):
+    row = min(rows, key=_speedup)
+    workload = row["name"].replace(operation.partition(",")[0], "").strip(", ")
+    return f"to {_fastest_peer(row)}: {' '.join(workload.split())}" if _speedup(row) < LEVEL else ""
 
 
 def _package_summary(results):
-    speedups = _speedups(results)
-    columns = {"operation": list(speedups), "speed against the fastest peer": list(map(_range, speedups.values()))}
-    return f"Device time over all workloads, on {_machine(results)}:\n\n{_markdown(columns)}"
+    rows = defaultdict(list)
+    for row in (row for row in results["rows"] if row["peers"]):
+        rows[row["operation"]].append(row)
+    columns = {
+        "operation": list(rows),
+        "speed against the fastest peer": list(map(_range, rows.values())),
+        "fastest peers": ["; ".join(sorted({_fastest_peer(row) for row in each})) for each in rows.values()],
+        "largest loss": [_largest_loss(*pair) for pair in rows.items()],
+    }
+    return f"On {_machine(results)}, over all workloads. Above 1 x, ours is faster.\n\n{_markdown(columns)}"
+
+
+def _headline_times(all_results):
+    """Ours and the peer's, for each headline."""
+    for headline in HEADLINES:
+        (row,) = (row for row in all_results[headline.suite]["rows"] if row["name"] == headline.workload)
+        yield headline, row["ours"], row["peers"][_fastest_peer(row, headline.among)]
 
 
 def _summary(all_results):
+    headlines, ours, theirs = zip(*_headline_times(all_results), strict=True)
     return _markdown(
         {
-            "workloads": [f"[{suite}](docs/benchmarks.md#{suite})" for suite in all_results],
-            "speed against the fastest peer": [
-                _range([*chain(*_speedups(results).values())]) for results in all_results.values()
-            ],
-            "targets met": list(map(_targets_met, all_results.values())),
+            "workload": [f"{each.label}: {each.sizes}" for each in headlines],
+            "ours, µs": list(map(_time, ours)),
+            "peer, µs": list(map(_time, theirs)),
+            "peer": [each.peer for each in headlines],
         }
     )
 
@@ -144,7 +160,7 @@ def main():
         from benchkit.chart import draw_chart  # which needs matplotlib
 
         machines = "; ".join(sorted({_machine(results) for results in all_results.values()}))
-        speedups = {suite: _speedups(results) for suite, results in all_results.items()}
+        speedups = {(each.label, each.peer): theirs / ours for each, ours, theirs in _headline_times(all_results)}
         draw_chart(speedups, machines, ROOT / "docs" / "speed.png")
 
 
