@@ -37,8 +37,10 @@ def dense_options(inputs: Inputs) -> dict[str, Any]:
 
 def _slots(inputs: Inputs) -> torch.Tensor | None:
     """The chosen keys as slots among all the keys of the batch, if they should replace the mask."""
-    _, k, _, options, _, indices = inputs
-    if indices is None or is_tracing() or options.keys() & {"causal", "dropout"} or options["softcap"] is not None:
+    _, k, _, options, packing, indices = inputs
+    if indices is None or packing is not None or is_tracing():
+        return None
+    if options.keys() & {"causal", "dropout"} or options["softcap"] is not None:
         return None
     (batch, q_len, top_k), (_, k_len, kv_heads, dim), mask = indices.shape, k.shape, options["mask"]
     # Dense attention shares each key among a tile of queries. Give that up only if the mask outweighs slots and keys.
