@@ -13,7 +13,8 @@ from .parameters import Declaration, is_differentiable, map_new_results, tensors
 
 
 def _message(declaration: Declaration) -> str:
-    return f"{NAMESPACE}.{declaration.name} cannot give this gradient: detach its inputs, or {declaration.for_gradient}"
+    """It names no function, since a drop-in or a reference may have made the call."""
+    return f"a call to {NAMESPACE} cannot give this gradient: detach its inputs, or {declaration.for_gradient}"
 
 
 def followed_inputs(declaration: Declaration, inputs: Sequence[Any], out: Any) -> list[torch.Tensor]:

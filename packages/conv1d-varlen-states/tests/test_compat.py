@@ -132,7 +132,7 @@ def test_vllm_loses_no_gradient_in_place(floats, weight):
         vllm.causal_conv1d_update(x.clone().requires_grad_() * 1, pool, weight)
     out = vllm.causal_conv1d_update(x, pool, weight.requires_grad_())
     assert out.item() == 123
-    with pytest.raises(RuntimeError, match=REFUSAL):
+    with pytest.raises(RuntimeError, match=f"^a call to conv1d_varlen_states {REFUSAL}"):
         out.backward()
 
 

@@ -7,6 +7,7 @@ import triton_attn_unfused as attn
 from testkit.buffers import assert_same_bits, spread_past_int32
 from testkit.examples import map_tensors
 from testkit.paged_attention import exact, exact_attention, paged_batch
+from triton_attn_unfused._flash_attn import flash_attn_op
 from triton_attn_unfused._runtime import operation
 from triton_attn_unfused.compat import flash_mla, sglang
 from triton_attn_unfused.compat.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
@@ -163,8 +164,15 @@ def test_varlen_is_for_inference(device):
     q, totals = torch.ones(2, 1, 16, device=device, requires_grad=True), torch.tensor([0, 2], device=device)
     with pytest.raises(ValueError, match="dropout_p must be 0"):
         flash_attn_varlen_func(q, q, q, totals, totals, 2, 2, 0.1)
-    with pytest.raises(RuntimeError, match="train with triton_attn_unfused"):
+    with pytest.raises(RuntimeError, match=r"^a call to triton_attn_unfused cannot.*train with triton_attn_unfused"):
         flash_attn_varlen_func(q, q, q, totals, totals, 2, 2).sum().backward()
+
+
+def test_a_wrong_number_of_queries_is_refused(device):
+    cache, ends = torch.ones(3, 4, 1, 16, device=device), torch.ones(3, dtype=torch.int32, device=device)
+    options = None, False, None, 0, None, None, False
+    with pytest.raises(ValueError, match=r"q must have 6 queries, 2 for each of the 3 requests, got 4$"):
+        flash_attn_op(cache[0], cache, cache, None, ends, None, 2, True, None, *options, None, "auto")
 
 
 def test_they_compile_whole(place, trace):

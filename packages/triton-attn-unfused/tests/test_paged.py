@@ -209,6 +209,12 @@ def test_refusals(change, message, batch, backend, device):
         attn.paged_attention(**batch([(2, 9), (3, 3)]) | change, backend=backend)
 
 
+def test_a_cache_of_bytes_is_told_how_to_be_read_as_fp8(batch, backend):
+    arguments = batch([(1, 3)])
+    with pytest.raises(ValueError, match="or cache_dtype and k_scale must describe its fp8 values"):
+        attn.paged_attention(**arguments | {"k_cache": arguments["k_cache"].byte()}, backend=backend)
+
+
 @pytest.mark.gpu
 @pytest.mark.allocator
 @pytest.mark.parametrize("is_packed", [False, True])

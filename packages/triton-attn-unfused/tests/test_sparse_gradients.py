@@ -143,6 +143,13 @@ def test_where_there_is_no_gradient_the_call_works_and_backward_raises(case, bac
         lse.sum().backward()
 
 
+def test_the_reference_has_no_gradient_and_names_the_function_that_has(device):
+    q, slots = torch.ones(1, 2, 8, device=device, requires_grad=True), torch.zeros(1, 3, device=device).int()
+    out, _ = attn.reference.sparse_attention(q, q[0], q[0], slots)
+    with pytest.raises(RuntimeError, match=r"^a call to .* call triton_attn_unfused.sparse_attention, not its ref"):
+        out.sum().backward()
+
+
 @pytest.mark.core
 def test_torch_compile(trace, place):
     def call(x, slots):

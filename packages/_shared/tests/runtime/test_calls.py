@@ -198,7 +198,7 @@ def test_a_remembered_call_still_raises_in_backward_or_for_a_tangent(dtype, devi
         kv_copy.gather(cache, slots)
     for gather in (kv_copy.gather, kv_copy.gather, kv_copy.reference.gather):
         residual = gather(cache, slots).add_(cache[:1])
-        with pytest.raises(RuntimeError, match=r"kv_copy.gather cannot give this gradient.*cache\[slots\]"):
+        with pytest.raises(RuntimeError, match=r"^a call to kv_copy cannot give this gradient.*cache\[slots\]"):
             residual.real.sum().backward()
     kv_copy.gather(cache.detach(), slots)
     with forward_ad.dual_level(), pytest.raises(ValueError, match="no forward-mode tangent"):

@@ -54,8 +54,10 @@ def check_stored(
         if cache.shape[-1:] == (FORMATS["v32"].row_bytes,):
             return _formatted(name, cache, q, paged, FORMATS["v32"])
         if cache.dtype not in FP8_DTYPES or scale_name is None:
+            may_be_fp8 = scale_name is not None and cache.dtype == torch.uint8
+            as_fp8 = f"or cache_dtype and {scale_name} must describe its fp8 values, " if may_be_fp8 else ""
             raise ValueError(
-                f"{name} must have shape [..., 656], or {format_name} must name its rows' format, "
+                f"{name} must have shape [..., 656], or {format_name} must name its rows' format, {as_fp8}"
                 f"got {cache.dtype} of shape {list(cache.shape)}"
             )
 

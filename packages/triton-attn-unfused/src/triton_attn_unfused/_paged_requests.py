@@ -38,14 +38,14 @@ def check_indices(name: str, indices: torch.Tensor, q: torch.Tensor, *shape: int
 
 def check_requests(q: torch.Tensor, keys: Stored, requests: Requests) -> Requests:
     """Its `ends` have been checked."""
-    number, table = requests.number, requests.page_table
+    number, each, table = requests.number, requests.queries_each, requests.page_table
     if requests.cu_seqlens is not None:
         check_indices("cu_seqlens", requests.cu_seqlens, q, "requests + 1")
         if (entries := requests.cu_seqlens.shape[0]) != number + 1:
             raise ValueError(f"cu_seqlens must have one entry more than the {number} context lengths, got {entries}")
-    elif q.shape[0] != number * requests.queries_each:
+    elif q.shape[0] != number * each:
         raise ValueError(
-            f"q must have {requests.queries_each} for each of the {number} requests, got {q.shape[0]} queries"
+            f"q must have {number * each} queries, {each} for each of the {number} requests, got {q.shape[0]}"
         )
     if table is not None:
         check_indices("page_table", table, q, "requests", 1 if requests.in_rows else "pages")

@@ -11,8 +11,9 @@ from ._runtime.scales import Scale
 from ._sparse_sources import Selected, Source, check_sources
 
 FOR_GRADIENT = (
-    "call triton_attn_unfused.sparse_attention outside torch.func, with no out=, no quantised cache or scale that "
-    "requires grad, and no cache from inference mode. Under torch.compile, every cache must require grad"
+    "call triton_attn_unfused.sparse_attention, not its reference, outside torch.func, with no out=, no quantised "
+    "cache or scale that requires grad, and no cache from inference mode. Under torch.compile, every cache must "
+    "require grad"
 )
 
 

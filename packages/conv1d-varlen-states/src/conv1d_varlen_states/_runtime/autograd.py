@@ -9,7 +9,7 @@ from . import private
 from .operators import NAMESPACE
 from .parameters import Declaration
 
-USE_REFERENCE = f"use {NAMESPACE}.reference, which has every derivative"
+USE_REFERENCE = f"use {NAMESPACE}.reference, whose form of this operation has every derivative"
 
 
 def wants_gradient(*inputs: Any) -> bool:
