@@ -154,6 +154,16 @@ def test_gradients_flow_through_last_states(way, place, request):
         assert_close_to_float64(outcome, with_gradients(two_chunks_one_by_one, call, grad, in_float64))
 
 
+@pytest.mark.parametrize("name", [*LEAVES, "cu_seqlens"])
+def test_an_input_from_inference_mode(name, backend, place):
+    call = {key: place(value) if torch.is_tensor(value) else value for key, value in random_call(totals=[0, 5]).items()}
+    leaf = call["weight" if name == "x" else "x"].requires_grad_()
+    with torch.inference_mode():
+        cached = call | {name: call[name].clone()}
+    outs = [varlen_conv1d(**each, activation="silu", backend=backend) for each in (cached, call)]
+    assert_same_bits(*(torch.autograd.grad(out.sum(), leaf)[0] for out in outs))
+
+
 def test_the_gradient_of_last_states(backend, place):
     x, before = place(torch.zeros(5, 1)).requires_grad_(), place(torch.zeros(2, 1, 2)).requires_grad_()
     with torch.inference_mode():

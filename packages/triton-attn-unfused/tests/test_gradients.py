@@ -145,12 +145,43 @@ def test_empty_inputs(function, empty, backend, qkv):
 def test_the_drop_in_names(place):
     qkv, alibi = place(torch.randn(1, 5, 24)).requires_grad_(), place(torch.rand(1))
     with torch.inference_mode():
-        cached = alibi.clone()
-    outs = [
-        self_attention_compute_using_triton(qkv, None, None, slopes, 0.3, 8, True, flash)
-        for slopes, flash in [(cached, False), (alibi, True)]
-    ]
+        alibi = alibi.clone()
+    outs = [self_attention_compute_using_triton(qkv, None, None, alibi, 0.3, 8, True, flash) for flash in (False, True)]
     assert_near(*(gradients([out], [qkv], [0]) for out in outs))
+
+
+@pytest.mark.parametrize(
+    "function", [attn.attention_with_probs, stages, attn.attention], ids=["whole", "stages", "fused"]
+)
+@pytest.mark.parametrize("names", ["alibi sinks", "mask", "k v"])
+def test_inputs_from_inference_mode(names, function, backend, qkv, place):
+    q, k, v = qkv(3, 5, dtype=torch.float32, batch=1)
+    given = {"k": k, "v": v, "mask": place(torch.randn(3, 5)), "alibi": place(torch.rand(2)), "sinks": k[0, 0, :, 0]}
+    with torch.inference_mode():
+        cached = given | {name: given[name].clone() for name in names.split()}
+    q.requires_grad_()
+    assert_near(*(gradients(function(q, **each, backend=backend), [q]) for each in (cached, given)))
+
+
+def test_a_broadcast_mask_from_inference_mode_still_hides_nan(backend, qkv, device):
+    q, k, v = qkv(3, 5, dtype=torch.float32, batch=1)
+    k[:, 4] = v[:, 4] = torch.nan
+    with torch.inference_mode():
+        mask = (torch.arange(5, device=device) < 4).expand(1, 2, 3, 5)
+    out = attn.attention(q.requires_grad_(), k, v, mask=mask, backend=backend)
+    assert_near(gradients([out], [q]), gradients([attn.reference.attention(q, k[:, :4], v[:, :4])], [q]))
+
+
+@pytest.mark.core
+def test_compiled_with_slopes_and_sinks_from_inference_mode(trace, place):
+    def call(x, alibi, sinks):
+        options = {"alibi": alibi, "sinks": sinks}
+        return attn.attention(x, x, x, **options) + attn.attention_with_probs(x, x, x, **options)[0]
+
+    x, per_head = place(torch.randn(1, 5, 2, 8)).clone().requires_grad_(), place(torch.rand(2, 2))
+    with torch.inference_mode():
+        cached = [each.clone() for each in per_head]
+    assert_near(gradients([trace(call)(x, *cached)], [x]), gradients([call(x, *per_head)], [x]))
 
 
 @pytest.mark.core
@@ -194,7 +225,7 @@ def test_a_residual_block_under_vmap_raises_in_backward(backend, device):
 
     found = torch.vmap(block)(xs)
     torch.testing.assert_close(found, torch.stack([block(x) for x in xs]))
-    with pytest.raises(RuntimeError, match=r"use triton_attn_unfused\.reference"):
+    with pytest.raises(RuntimeError, match=r"use triton_attn_unfused\.reference, whose form of this operation"):
         found.sum().backward()
 
 

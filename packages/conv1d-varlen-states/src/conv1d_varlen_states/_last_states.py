@@ -10,7 +10,9 @@ from ._runtime.autograd import (
     apply,
     is_being_exported,
     refuse_second_derivative,
+    restored,
     savable,
+    save,
     wants_gradient,
 )
 from ._runtime.backend import Backend
@@ -52,18 +54,17 @@ class _LastStates(torch.autograd.Function):
         backend: Backend,
     ) -> torch.Tensor:
         states = last_states_op(x, cu_seqlens, state_len, initial_states, None, backend)
-        ctx.save_for_backward(savable(cu_seqlens))
-        ctx.tokens, ctx.has_initial_states, ctx.backend = x.shape[0], initial_states is not None, backend
+        save(ctx, savable(cu_seqlens), x.shape[0], initial_states is not None, backend)
         return states.detach()  # the reference gives a view, which autograd would not let the caller change
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
         refuse_second_derivative()
-        (cu_seqlens,) = ctx.saved_tensors
+        cu_seqlens, tokens, has_initial_states, backend = restored(ctx)
         x_grad, initial_grad = last_states_gradient_op(
-            grad.resolve_conj(), cu_seqlens, ctx.tokens, ctx.has_initial_states, ctx.backend
+            grad.resolve_conj(), cu_seqlens, tokens, has_initial_states, backend
         )
-        return x_grad, None, None, initial_grad if ctx.has_initial_states else None, None
+        return x_grad, None, None, initial_grad if has_initial_states else None, None
 
 
 def last_states(

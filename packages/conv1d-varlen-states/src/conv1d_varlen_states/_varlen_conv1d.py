@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ._checks import Tokens, check_filter, check_sequences, history_len, result_like
-from ._runtime.autograd import USE_REFERENCE, apply, refuse_second_derivative, savable, wants_gradient
+from ._runtime.autograd import USE_REFERENCE, apply, refuse_second_derivative, restored, savable, save, wants_gradient
 from ._runtime.backend import Backend
 from ._runtime.checks import INDEX_DTYPES, check_tensor, is_traced
 from ._runtime.operation import operation
@@ -96,16 +96,15 @@ class Conv1d(torch.autograd.Function):
     ) -> torch.Tensor:
         convolve = batched_conv1d_op if batched else varlen_conv1d_op
         out = convolve(x, boundaries, weight, bias, initial_states, activation, dilation, backend)
-        ctx.save_for_backward(x, savable(boundaries), weight, bias, initial_states)
-        ctx.options = activation, dilation, backend
+        save(ctx, x, savable(boundaries), weight, bias, initial_states, activation, dilation, backend)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
         refuse_second_derivative()
-        x, boundaries, weight, bias, initial_states = ctx.saved_tensors
+        x, boundaries, weight, bias, initial_states, *options = restored(ctx)
         x_grad, weight_grad, bias_grad, initial_grad = conv1d_gradient_op(
-            grad, x, boundaries, weight, bias, initial_states, *ctx.options
+            grad, x, boundaries, weight, bias, initial_states, *options
         )
         bias_grad, initial_grad = None if bias is None else bias_grad, None if initial_states is None else initial_grad
         return x_grad, None, weight_grad, bias_grad, initial_grad, None, None, None, None

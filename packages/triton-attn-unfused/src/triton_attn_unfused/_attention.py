@@ -19,6 +19,7 @@ from ._runtime.autograd import (
     refuse_gradients,
     refuse_second_derivative,
     restored,
+    savable,
     save,
     wanted_gradients,
     wants_gradient,
@@ -27,13 +28,18 @@ from ._runtime.backend import Backend
 from ._stages import WeightedSum
 
 
+def _savable(inputs: tuple[Any, ...]) -> list[Any]:
+    named = zip(attention_op.declaration.inputs, inputs, strict=True)
+    return [savable(given) if each.name in ("alibi", "sinks") else given for each, given in named]
+
+
 class _Fused(torch.autograd.Function):
     """Attention with the fused backward pass, which needs the Triton back end and gives a mask no gradient."""
 
     @staticmethod
     def forward(ctx: Any, backend: Backend, *inputs: Any) -> torch.Tensor:
         out, stats = attention_with_stats_op(*inputs, backend)
-        save(ctx, out.clone(), stats, *inputs, backend)  # a copy, since the caller may change the output in place
+        save(ctx, out.clone(), stats, *_savable(inputs), backend)  # a copy, since the caller may change it in place
         return out
 
     @staticmethod
@@ -52,8 +58,9 @@ class _Chunked(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, backend: Backend, with_probs: bool, *inputs: Any) -> Any:
-        save(ctx, backend, with_probs, *inputs)
-        return attention_with_probs_op(*inputs, backend) if with_probs else attention_op(*inputs, None, backend)
+        results = attention_with_probs_op(*inputs, backend) if with_probs else attention_op(*inputs, None, backend)
+        save(ctx, backend, with_probs, *_savable(inputs))
+        return results
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> Any:

@@ -26,8 +26,8 @@ class _SparseAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backend: Backend, *inputs: Any) -> tuple[torch.Tensor, torch.Tensor]:
         out, lse = sparse_attention_op(*inputs, None, backend)
-        kept = [savable(each) if isinstance(each, torch.Tensor) else each for each in inputs]
-        save(ctx, out.clone(), lse.clone(), *kept, backend)  # copies, since the caller may change them in place
+        # Copies, since the caller may change the results in place.
+        save(ctx, out.clone(), lse.clone(), *[savable(each) for each in inputs], backend)
         return out, lse
 
     @staticmethod

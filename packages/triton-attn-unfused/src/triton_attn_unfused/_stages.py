@@ -5,16 +5,7 @@ from typing import Any, cast
 import torch
 
 from . import _formulas
-from ._checks import (
-    Mask,
-    Scores,
-    Sequences,
-    check_groups,
-    check_products,
-    check_sizes,
-    check_softmax,
-    scale_or_default,
-)
+from ._checks import Mask, Scores, Sequences, check_groups, check_products, check_sizes, check_softmax, scale_or_default
 from ._runtime.autograd import (
     USE_REFERENCE,
     apply,
@@ -91,19 +82,18 @@ class _Scores(torch.autograd.Function):
         ctx: Any, q: torch.Tensor, k: torch.Tensor, scale: float | None, dtype: torch.dtype, backend: Backend
     ) -> torch.Tensor:
         result = scores_op(q, k, scale, dtype, backend)
-        ctx.save_for_backward(q, k)
-        ctx.scale, ctx.backend = scale, backend
+        save(ctx, q, k, scale, backend)
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
         refuse_second_derivative()
-        (q, k), q_grad, k_grad = ctx.saved_tensors, None, None
-        scale = scale_or_default(ctx.scale, q.shape[3])
+        (q, k, scale, backend), q_grad, k_grad = restored(ctx), None, None
+        scale = scale_or_default(scale, q.shape[3])
         if ctx.needs_input_grad[0]:
-            q_grad = (sum_over_keys(grad, k, ctx.backend) * scale).to(q.dtype)
+            q_grad = (sum_over_keys(grad, k, backend) * scale).to(q.dtype)
         if ctx.needs_input_grad[1]:
-            k_grad = (sum_over_queries(grad, q, k.shape[2], ctx.backend) * scale).to(k.dtype)
+            k_grad = (sum_over_queries(grad, q, k.shape[2], backend) * scale).to(k.dtype)
         return q_grad, k_grad, None, None, None
 
 
@@ -113,20 +103,8 @@ class _Softmax(torch.autograd.Function):
         ctx: Any, backend: Backend, dtype: torch.dtype | None, scores: torch.Tensor, *options: Any
     ) -> torch.Tensor:
         probs, (mask, causal, window, alibi, softcap, sinks) = softmax_op(scores, *options, dtype, backend), options
-        needs_scores = softcap is not None or (sinks is not None and sinks.requires_grad)
-        save(
-            ctx,
-            backend,
-            scores.dtype,
-            probs,
-            scores if needs_scores else None,
-            mask,
-            causal,
-            window,
-            savable(alibi),
-            softcap,
-            savable(sinks),
-        )
+        kept = scores if softcap is not None or (sinks is not None and sinks.requires_grad) else None
+        save(ctx, backend, scores.dtype, probs, kept, mask, causal, window, savable(alibi), softcap, savable(sinks))
         return probs
 
     @staticmethod
@@ -161,19 +139,18 @@ class WeightedSum(torch.autograd.Function):
         known: torch.Tensor | None,
     ) -> torch.Tensor:
         result = weighted_sum_op(probs, v, dtype, backend) if known is None else known.clone()
-        ctx.save_for_backward(probs, v)
-        ctx.backend = backend
+        save(ctx, probs, v, backend)
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
         refuse_second_derivative()
-        (probs, v), probs_grad, v_grad = ctx.saved_tensors, None, None
+        (probs, v, backend), probs_grad, v_grad = restored(ctx), None, None
         if ctx.needs_input_grad[0]:
             common = torch.promote_types(grad.dtype, v.dtype)
-            probs_grad = scores_op(grad.to(common), v.to(common), 1.0, probs.dtype, ctx.backend)
+            probs_grad = scores_op(grad.to(common), v.to(common), 1.0, probs.dtype, backend)
         if ctx.needs_input_grad[1]:
-            v_grad = sum_over_queries(probs, grad, v.shape[2], ctx.backend).to(v.dtype)
+            v_grad = sum_over_queries(probs, grad, v.shape[2], backend).to(v.dtype)
         return probs_grad, v_grad, None, None, None
 
 

@@ -55,9 +55,18 @@ def apply(function: Any, *arguments: Any) -> Any:
     return function.apply(*arguments)
 
 
+def _outside_inference_mode(tensor: torch.Tensor) -> torch.Tensor:
+    """Autograd saves no tensor from that mode, so it gets a copy. A broadcast axis stays broadcast."""
+    if torch.compiler.is_dynamo_compiling() or not tensor.is_inference():
+        return tensor
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())].clone().expand(tensor.shape)
+
+
 def save(ctx: Any, *values: Any) -> None:
-    """Keep tensors and options for `restored`."""
-    ctx.save_for_backward(*[each if isinstance(each, torch.Tensor) else None for each in values])
+    """Keep tensors and options for `restored`. In traced code, one from inference mode must be made `savable` first."""
+    ctx.save_for_backward(
+        *[_outside_inference_mode(each) if isinstance(each, torch.Tensor) else None for each in values]
+    )
     ctx.options = [None if isinstance(each, torch.Tensor) else each for each in values]
 
 
@@ -79,7 +88,7 @@ def in_order(ctx: Any, declaration: Declaration, **grads: torch.Tensor | None) -
 
 
 def may_be_from_inference_mode(tensor: torch.Tensor) -> bool:
-    """Autograd saves no such tensor. Traced code cannot ask, and knows only that one which requires grad is not."""
+    """Traced code cannot ask, and knows only that one which requires grad is not."""
     return not tensor.requires_grad if torch.compiler.is_compiling() else tensor.is_inference()
 
 
@@ -92,7 +101,7 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
 _copy.register_fake(torch.empty_like)
 
 
-def savable(small: torch.Tensor | None) -> torch.Tensor | None:
-    if small is None or not may_be_from_inference_mode(small):
-        return small
-    return _copy(small) if torch.compiler.is_compiling() else small.clone()
+def savable(small: Any) -> Any:
+    """In traced code, a copy of a tensor that `may_be_from_inference_mode`. Most are not, so it must be small."""
+    is_copied = torch.compiler.is_compiling() and isinstance(small, torch.Tensor) and may_be_from_inference_mode(small)
+    return _copy(small) if is_copied else small
