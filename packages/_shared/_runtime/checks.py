@@ -200,10 +200,8 @@ def check_same_slots(name: str, cache: torch.Tensor, first_name: str, first: tor
         raise ValueError(f"{name} must have {first_name}'s slots, {wanted}, got {slots}")
 
 
-def check_slots_to_write(
-    slots: torch.Tensor, skip_slot: int | None, device: torch.device | None, count: int | str = "tokens"
-) -> None:
-    check_tensor("slots", slots, [count], dtypes=INDEX_DTYPES, device=device)
+def check_slots_to_write(slots: torch.Tensor, skip_slot: int | None, device: torch.device | None) -> None:
+    check_tensor("slots", slots, ["tokens"], dtypes=INDEX_DTYPES, device=device)
     if skip_slot is not None:
         check_int("skip_slot", skip_slot)
 

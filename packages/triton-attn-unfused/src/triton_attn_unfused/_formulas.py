@@ -84,7 +84,7 @@ def biased(
 
 
 def masked(
-    logits: torch.Tensor, mask: torch.Tensor | None, distance: torch.Tensor | None, window: int | None = None
+    logits: torch.Tensor, mask: torch.Tensor | None, distance: torch.Tensor | None, window: int | None
 ) -> torch.Tensor:
     """Apply the mask, and given the `distances`, hide later keys and those outside the window."""
     if mask is not None:

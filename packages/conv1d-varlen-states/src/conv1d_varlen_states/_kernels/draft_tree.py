@@ -78,7 +78,7 @@ def launch_draft_tree(
     siblings: torch.Tensor,
     parents: torch.Tensor,
 ) -> Launch:
-    channels, warps, _ = tree_tile(conv)
+    channels, warps = tree_tile(conv)
     return Launch(
         draft_tree_kernel,
         sequences.total * ceil_div(conv.DIM, channels),

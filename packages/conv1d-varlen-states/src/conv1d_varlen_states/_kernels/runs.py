@@ -74,11 +74,11 @@ def _vector_ptr(tensor, row, start, channel, VECTOR: tl.constexpr):
 
 
 @triton.jit
-def _unstacked(vectors, HALVINGS: tl.constexpr):
-    """The entries of the last of three axes."""
+def _four_words(vectors):
+    """`[runs, channels, 4]` as four `[runs, channels]` tensors."""
     RUNS: tl.constexpr = vectors.shape[0]
     parts = (vectors.reshape(RUNS, vectors.numel // RUNS),)
-    for _ in tl.static_range(HALVINGS):
+    for _ in tl.static_range(2):
         evens, odds = (), ()
         for i in tl.static_range(len(parts)):
             even, odd = tl.split(parts[i].reshape(RUNS, parts[i].shape[1] // 2, 2))
@@ -89,7 +89,7 @@ def _unstacked(vectors, HALVINGS: tl.constexpr):
 
 @triton.jit
 def _stacked(parts, HALVINGS: tl.constexpr):
-    """The reverse of `_unstacked`."""
+    """Stack `[runs, channels]` tensors along a new last axis."""
     whole = parts
     for _ in tl.static_range(HALVINGS):
         joined = ()
@@ -154,7 +154,7 @@ def load_runs(
         DTYPE: tl.constexpr = tensor.ptr.dtype.element_ty
         values, loaded = (), ()
         for i in tl.static_range(len(vectors)):
-            words = _unstacked(vectors[i], 2)
+            words = _four_words(vectors[i])
             for k in tl.static_range(4):
                 if DTYPE.primitive_bitwidth == 32:
                     values += (words[k],)

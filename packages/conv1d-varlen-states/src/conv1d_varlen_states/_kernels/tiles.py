@@ -71,7 +71,7 @@ BUSY_DECODE = HeadTile(512, 2, 1)  # on an H200, 16-byte loads take 17% off deco
 BUSY_CHANNELS = 2**19  # over all sequences
 DRAFTS_UNROLL = 4
 GAP_TOKENS = 16
-TREE = HeadTile(256, 2, 1)
+TREE_CHANNELS, TREE_WARPS = 256, 2
 MIN_TREE_NODES = 32
 INITIAL_CHANNELS = 128
 
@@ -174,8 +174,9 @@ def serving_tiles(
     return head._replace(channels=_narrowed(conv, head.channels, 32 * head.warps)), runs
 
 
-def tree_tile(conv: Filter) -> HeadTile:
-    return TREE._replace(channels=_narrowed(conv, TREE.channels, 32 * TREE.warps))
+def tree_tile(conv: Filter) -> tuple[int, int]:
+    """Channels and warps."""
+    return _narrowed(conv, TREE_CHANNELS, 32 * TREE_WARPS), TREE_WARPS
 
 
 def blocks_in_row(sequences: Sequences, conv: Filter, tile: RunTile) -> int:

@@ -35,7 +35,7 @@ def store_window(windows, window_rows, sequence, step, first_channel, inputs, wa
         CHANNELS: tl.constexpr = inputs[0].shape[0]
         row = sequence if window_rows is None else entry(window_rows, sequence).to(tl.int64)
         window_ptr, words = windows.ptr + row * windows.row_stride + step * windows.step_stride, ()
-        wanted &= is_real(row, windows.num_rows, -1)
+        wanted &= is_real(row, windows.num_rows)
         channel = first_channel + tl.arange(0, CHANNELS)
         for k in tl.static_range(1, len(inputs)):
             column = rounded_to(inputs[k], windows.ptr.dtype.element_ty)

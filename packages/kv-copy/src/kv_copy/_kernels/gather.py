@@ -25,7 +25,7 @@ def gather_kernel(
     wait_for_earlier_kernels(OVERLAP)
     token, head, chunk = tile_chunks(tl.program_id(0), chunks)
     slot = tl.load(slots_ptr + unravel(token, slots_axes), mask=token < tokens, other=-1)
-    real = is_real(slot, pages.num_slots, -1)
+    real = is_real(slot, pages.num_slots)
     source = word_offsets(slot_offsets(slot, pages), head, chunk, cache_strides, chunks)
     if scaling is None:
         words = tl.load(cache_ptr + source, mask=real[:, None], other=0)

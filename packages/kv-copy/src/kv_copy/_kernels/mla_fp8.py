@@ -127,7 +127,7 @@ def gather_mla_fp8_kernel(
     wait_for_earlier_kernels(OVERLAP)
     token, group, column = _tile(ROW)
     slot = tl.load(slots_ptr + unravel(token, slots_axes), mask=token < tokens, other=-1)
-    row_ptr, real = cache_ptr + slot_offsets(slot, pages), is_real(slot, pages.num_slots, -1)[:, None]
+    row_ptr, real = cache_ptr + slot_offsets(slot, pages), is_real(slot, pages.num_slots)[:, None]
     # A thread reads the 8 values that it writes at once, or they would pass through shared memory.
     codes_ptr, scales_ptr = group_pointers(row_ptr, slot, pages, group, ROW, RUN=ROW.code_bits)
     codes = tl.load(codes_ptr, mask=real[:, :, None], other=0)

@@ -13,7 +13,6 @@ from .plan import Unspecialized, pointer
 
 INTERPRETED = tl.constexpr(interpreting())
 LOG2_E = tl.constexpr(1.4426950408889634)
-LEAST_FLOAT32 = tl.constexpr(-3.4028234663852886e38)
 # Data moves as integers, which is bit-exact and needs no fp8 support in the GPU.
 WORD_OF_SIZE = {1: tl.int8, 2: tl.int16, 4: tl.int32, 8: tl.int64}
 
@@ -110,6 +109,6 @@ def load_slots(slots, index):
 
 
 @triton.jit
-def is_real(slot, num_slots, skip_slot):
+def is_real(slot, num_slots, skip_slot=-1):
     """Which slots are not padding."""
     return (slot >= 0) & (slot < num_slots) & (slot != skip_slot)

@@ -62,7 +62,7 @@ def _move_tile(tile, cache_ptr, part, src_slots, dst_slots, scratch_ptr, READ: t
     pair, head, chunk = tile_chunks(tile, part.chunks)
     src_slot = load_slots(src_slots, pair)
     dst_slot = tl.load(dst_slots.ptr + pair * dst_slots.stride, mask=pair < src_slots.length, other=-1)
-    real = (is_real(src_slot, part.pages.num_slots, -1) & is_real(dst_slot, part.pages.num_slots, -1))[:, None]
+    real = (is_real(src_slot, part.pages.num_slots) & is_real(dst_slot, part.pages.num_slots))[:, None]
     cache_ptr += part.FIRST_WORD
     source_ptr = cache_ptr + word_offsets(slot_offsets(src_slot, part.pages), head, chunk, part.strides, part.chunks)
     target_ptr = cache_ptr + word_offsets(slot_offsets(dst_slot, part.pages), head, chunk, part.strides, part.chunks)

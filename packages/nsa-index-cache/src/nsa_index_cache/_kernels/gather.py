@@ -47,7 +47,7 @@ def index_gather_kernel(
         listed = owned & (position // cache.PAGE_SIZE < table.width)
         entry = (low + request) * table.row_stride + position // cache.PAGE_SIZE * table.column_stride
     page = tl.load(table.ptr + entry, mask=listed, other=-1)
-    real = is_real(page, cache.num_pages, -1)
+    real = is_real(page, cache.num_pages)
     key_ptr, scale_ptr = locate(cache, page, position % cache.PAGE_SIZE)
 
     if scales is not None:  # read first and written last, so that it overlaps the keys

@@ -70,7 +70,7 @@ def names_a_row(slot, num_slots):
     if slot.dtype == tl.int32 and num_slots.dtype == tl.int32:  # one comparison, in the busiest part of the loop
         real = slot.to(tl.uint32) < num_slots.to(tl.uint32)
     else:
-        real = is_real(slot, num_slots, -1)
+        real = is_real(slot, num_slots)
     return real
 
 

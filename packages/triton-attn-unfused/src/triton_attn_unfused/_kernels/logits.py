@@ -15,12 +15,13 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from .._checks import MAX_SOFTCAP, scale_or_default
-from .._runtime.device_functions import INTERPRETED, LEAST_FLOAT32, LOG2_E, runtime_range
+from .._runtime.checks import MAX_FLOAT32
+from .._runtime.device_functions import INTERPRETED, LOG2_E, runtime_range
 from .._runtime.sizes import minimum
 from .matrices import in_key_order
 
 # A row's maximum starts here and not at -inf, so that a row with nothing to attend has weights of zero and not NaN.
-LOWEST_MAX = LEAST_FLOAT32
+LOWEST_MAX = tl.constexpr(-MAX_FLOAT32)
 _SCANNED = tl.constexpr(512)
 
 

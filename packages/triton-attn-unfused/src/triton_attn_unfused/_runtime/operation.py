@@ -54,14 +54,15 @@ class Operation(Generic[Returns]):
         self._plan_function: PlanFunction = function
         return function
 
-    def reference(self, function: Function, *, differentiable: bool = False) -> Function:
+    def reference(self, function: Function) -> Function:
         """Register the PyTorch back end. It is returned with the checks and rules that all references share."""
         self._reference = function
-        return public_reference(self.declaration, function, differentiable)  # type: ignore[return-value]
+        return public_reference(self.declaration, function, differentiable=False)  # type: ignore[return-value]
 
     def differentiable_reference(self, function: Function) -> Function:
         """`reference`, for one that autograd can follow when it is called directly."""
-        return self.reference(function, differentiable=True)
+        self._reference = function
+        return public_reference(self.declaration, function, differentiable=True)  # type: ignore[return-value]
 
     def __call__(self, *call: Any) -> Returns:
         returned: Returns

@@ -62,12 +62,10 @@ def check_format(name: str, format: object, paged: bool) -> RowFormat:
     return FORMATS[format]
 
 
-def check_formatted_cache(
-    name: str, cache: torch.Tensor, row: RowFormat, paged: bool, device: torch.device | None = None
-) -> None:
+def check_formatted_cache(name: str, cache: torch.Tensor, row: RowFormat, paged: bool) -> None:
     """Require rows of the format's width, with or without an axis for the one head."""
     leading, width = slot_axes(paged), row.row_bytes
-    check_tensor(name, cache, [*leading, width], [*leading, 1, width], dtypes=CACHE_DTYPES, device=device)
+    check_tensor(name, cache, [*leading, width], [*leading, 1, width], dtypes=CACHE_DTYPES)
     if cache.stride(-1) != 1 or any(cache.stride(axis) % 4 and cache.shape[axis] > 1 for axis in range(len(leading))):
         raise ValueError(
             f"{name} must have contiguous rows a multiple of 4 bytes apart, got strides {list(cache.stride())}"

@@ -74,7 +74,7 @@ def _find_pages(cache, table, row, first, stop):
     entry = position // cache.PAGE_SIZE
     entry_ptr = table.ptr + row * table.row_stride + entry.to(gl.int64) * table.column_stride
     page = gl.load(entry_ptr, mask=(position < stop) & (entry < gl.where(row >= 0, table.width, 0)), other=-1)
-    return gl.where(is_real(page, cache.num_pages, -1), page, -1).to(gl.int32)
+    return gl.where(is_real(page, cache.num_pages), page, -1).to(gl.int32)
 
 
 @gluon.jit

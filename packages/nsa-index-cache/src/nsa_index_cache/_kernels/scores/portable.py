@@ -69,7 +69,7 @@ def index_scores_kernel(cache, table, queries, schedule, out, TILE: tl.constexpr
                     page, offset, real = row + position, position * 0, position < count_unpaged_keys(cache, row, stop)
                 else:
                     page, offset = _find_pages(table, row, first, cache.PAGE_SIZE, TILE.keys)
-                    real = is_real(page, cache.num_pages, -1)
+                    real = is_real(page, cache.num_pages)
                 keys, scale = load_keys(cache, page, offset, real, column)
 
                 products = tl.dot(_operand(keys, queries.FORMAT), tl.trans(q))

@@ -6,11 +6,12 @@ import torch
 import triton
 import triton.language as tl
 
+from ..._checks import MAX_SOFTCAP
 from ..._runtime.device_functions import Vector, aligned, rounded_to, runtime_range, vector, wait_for_earlier_kernels
 from ..._runtime.plan import Launch, Unspecialized
 from ..._runtime.sizes import ceil_div, minimum
 from ..._stages import softmax_gradient_op, softmax_op
-from ..logits import biased, bounded, logit_options, masked, normaliser
+from ..logits import biased, bounded, masked, normaliser
 from ..matrices import ScoreMatrix, row_alignment, row_pointers, score_matrix
 from ..tiles import softmax_tile
 from ..vectors import finite_or_zero, rows_from, tile_start
@@ -167,7 +168,7 @@ def plan_softmax(
         mask=None if mask is None else score_matrix(mask, k_len),
         alibi=vector(alibi),
         sinks=vector(sinks),
-        softcap=logit_options(1, 1.0, alibi, softcap)["softcap"],
+        softcap=None if softcap is None else minimum(softcap, MAX_SOFTCAP),
         window=None if window is None else minimum(window, k_len),
     )
     matrix = score_matrix(scores, k_len)
