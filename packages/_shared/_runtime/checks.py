@@ -20,6 +20,7 @@ from .sizes import Size, current_value
 INDEX_DTYPES = (torch.int32, torch.int64)
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 INT32_MAX = 2**31 - 1
+MAX_ROW_ELEMENTS = 2**30  # columns are 32-bit in the kernels, and two of them may be added
 TINY_FLOAT32, MAX_FLOAT32 = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 # A view of freed storage has its offset for an address. Storage is looked at only below this, since that is slow.
 _LOW_ADDRESSES = 2**32
@@ -211,15 +212,21 @@ def slot_to_skip(skip_slot: int | None) -> int:
     return -1 if skip_slot is None else skip_slot
 
 
-def check_cu_seqlens(cu_seqlens: torch.Tensor, device: torch.device, table_rows: int | None = None) -> None:
-    check_tensor("cu_seqlens", cu_seqlens, ["requests + 1"], dtypes=INDEX_DTYPES, device=device)
+def check_cu_seqlens(
+    name: str, cu_seqlens: torch.Tensor, device: torch.device, table_rows: int | None = None, unit: str = "requests"
+) -> None:
+    check_tensor(name, cu_seqlens, [f"{unit} + 1"], dtypes=INDEX_DTYPES, device=device)
     entries = cu_seqlens.shape[0]
     if entries == 0:
-        raise ValueError("cu_seqlens must have requests + 1 entries, got none")
+        raise ValueError(f"{name} must have {unit} + 1 entries, got none")
     if table_rows is not None and entries > table_rows + 1:
         raise ValueError(
-            f"cu_seqlens must have at most {table_rows + 1} entries for a table of {table_rows} rows, got {entries}"
+            f"{name} must have at most {table_rows + 1} entries for a table of {table_rows} rows, got {entries}"
         )
+
+
+def check_page_table(page_table: torch.Tensor, device: torch.device | None = None) -> None:
+    check_tensor("page_table", page_table, ["requests", "pages"], dtypes=INDEX_DTYPES, device=device)
 
 
 def check_table_rows(
@@ -232,7 +239,7 @@ def check_table_rows(
     if rows is not None:
         check_tensor("rows", rows, [queries], dtypes=INDEX_DTYPES, device=device)
     elif cu_seqlens is not None:
-        check_cu_seqlens(cu_seqlens, device, table_rows)
+        check_cu_seqlens("cu_seqlens", cu_seqlens, device, table_rows)
     elif queries > table_rows:
         raise ValueError(
             f"without rows or cu_seqlens, {name} must have at most page_table's {table_rows} rows, got {queries}"

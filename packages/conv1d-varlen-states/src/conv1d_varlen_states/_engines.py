@@ -18,7 +18,7 @@ from ._checks import (
     result_like,
 )
 from ._pool import USE_VARLEN_CONV1D
-from ._runtime.checks import FLOAT_DTYPES, INDEX_DTYPES, check_int, check_tensor, check_writable
+from ._runtime.checks import FLOAT_DTYPES, INDEX_DTYPES, check_cu_seqlens, check_int, check_tensor, check_writable
 from ._runtime.operation import operation
 from ._runtime.parameters import WRITTEN, Batched, Free, Table, WrittenCache
 from ._runtime.plan import Result
@@ -32,12 +32,6 @@ def count_sequences(x: torch.Tensor, query_start_loc: torch.Tensor | None, slots
     if query_start_loc is None:
         return x.shape[0]
     return query_start_loc.shape[0] - 1 if slots is None else minimum(query_start_loc.shape[0] - 1, slots.shape[0])
-
-
-def check_starts(query_start_loc: torch.Tensor, device: torch.device) -> None:
-    check_tensor("query_start_loc", query_start_loc, ["sequences + 1"], dtypes=INDEX_DTYPES, device=device)
-    if query_start_loc.shape[0] == 0:
-        raise ValueError("query_start_loc must have sequences + 1 entries, got none")
 
 
 def _check_slots(name: str, slots: torch.Tensor | None, pool_name: str, pool: torch.Tensor, sequences: int) -> None:
@@ -64,7 +58,7 @@ def prefill_op(
     check_filter(x, weight, bias, activation)
     check_pool("conv_states", conv_states, x, history_len(weight))
     if query_start_loc is not None:
-        check_starts(query_start_loc, x.device)
+        check_cu_seqlens("query_start_loc", query_start_loc, x.device, unit="sequences")
     sequences = count_sequences(x, query_start_loc)
     _check_slots("cache_indices", cache_indices, "conv_states", conv_states, sequences)
     check_per_sequence("has_initial_state", has_initial_state, sequences, x.device, [torch.bool])
@@ -117,7 +111,7 @@ def decode_op(
         seqlen = x.shape[2] if x.ndim == 3 else 1
     else:
         check_tensor("x", x, ["tokens", "dim"])
-        check_starts(query_start_loc, x.device)
+        check_cu_seqlens("query_start_loc", query_start_loc, x.device, unit="sequences")
         check_int("max_query_len", max_query_len, 0)
         check_per_sequence("conv_state_indices", conv_state_indices, 0, x.device)
         seqlen = max_query_len

@@ -6,12 +6,10 @@ from typing import Annotated
 
 import torch
 
-from ._runtime.checks import FLOAT_DTYPES, check_dtype, check_tensor, check_writable, slot_axes
+from ._runtime.checks import FLOAT_DTYPES, MAX_ROW_ELEMENTS, check_dtype, check_tensor, check_writable, slot_axes
 from ._runtime.fp8 import FP8_DTYPES
 from ._runtime.parameters import Free
 from ._runtime.scales import Scale, check_scale, held_dtype
-
-MAX_ROW_ELEMENTS = 2**30
 
 SlotsToRead = Annotated[torch.Tensor, Free(slice(None))]  # of any shape
 

@@ -14,7 +14,7 @@ from ._runtime.fp4 import FP4_MAX, MIN_FP4_SCALE, to_fp4
 from ._runtime.fp8 import quantize_rows, to_fp8
 from ._runtime.row_formats import E8M0, FORMATS, RowFormat
 from ._runtime.scales import Scale
-from ._runtime.torch_functions import bits, deliver, real_slots, slot_index
+from ._runtime.torch_functions import bits, deliver, in_cache, slot_index
 from ._runtime.torch_row_formats import decoded_rows, row_sections
 from ._scatter import scatter_kv_op, scatter_mla_op, scatter_op
 
@@ -28,10 +28,6 @@ __all__ = [
     "scatter_mla",
     "scatter_mla_fp8",
 ]
-
-
-def _real(cache: torch.Tensor, slots: torch.Tensor, paged: bool, skip_slot: int | None = None) -> torch.Tensor:
-    return real_slots(slots.long(), cache.shape[: 1 + paged].numel(), skip_slot)
 
 
 def _per_head(scale: float | torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -53,7 +49,7 @@ def scatter(
     """See `kv_copy.scatter`."""
     if scale is not None:
         src = to_fp8(src.float() / _per_head(scale, src.device), cache_dtype or cache.dtype)
-    real = _real(cache, slots, paged, skip_slot)
+    real = in_cache(cache, slots, paged, skip_slot)
     bits(cache)[slot_index(cache, slots[real], paged)] = bits(src)[: len(slots)][real]
 
 
@@ -106,7 +102,7 @@ def gather(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """See `kv_copy.gather`."""
-    real = _real(cache, slots, paged)
+    real = in_cache(cache, slots, paged)
     rows = cache.new_empty(*slots.shape, *cache.shape[1 + paged :], dtype=dtype or cache_dtype or cache.dtype)
     found = bits(cache)[slot_index(cache, slots[real], paged)]
     if scale is not None:
@@ -181,7 +177,7 @@ def move(
     # All are read first, because layers may share a cache.
     moved = [gather(cache, src_slots, paged=paged) for cache in caches]
     for cache, rows in zip(caches, moved, strict=True):
-        scatter(cache, torch.where(_real(cache, src_slots, paged), dst_slots, -1), rows, paged=paged)
+        scatter(cache, torch.where(in_cache(cache, src_slots, paged), dst_slots, -1), rows, paged=paged)
 
 
 @_check_slots.first_bad_slot_op.reference

@@ -33,7 +33,7 @@ def gather_op(
             f"got shape {list(page_table.shape)} {'without' if cu_seqlens is None else 'with'} cu_seqlens"
         )
     if cu_seqlens is not None:
-        check_cu_seqlens(cu_seqlens, cache.device, page_table.shape[0])
+        check_cu_seqlens("cu_seqlens", cu_seqlens, cache.device, page_table.shape[0])
     elif not (is_traced(num_tokens) or is_traced(head_dim)):
         covered = page_table.shape[0] * page_size_of(cache, head_dim)
         if num_tokens > covered:

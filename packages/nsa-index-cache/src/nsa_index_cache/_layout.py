@@ -7,7 +7,7 @@ from ._runtime.checks import check_int, check_tensor, check_word_aligned, is_tra
 KEY_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 UNQUANTIZED_DTYPES = (torch.float16, torch.bfloat16)  # of keys that are only scored, and have no scales
 SCALE_BYTES = 4
-MAX_PAGE_BYTES = MAX_ROW_ELEMENTS = 2**30
+MAX_PAGE_BYTES = MAX_PAGE_TOKENS = 2**30
 
 
 def _check_page(page_size: int, head_dim: int) -> None:
@@ -71,5 +71,5 @@ def check_cache(cache: torch.Tensor, head_dim: int, name: str = "cache") -> None
 def check_unquantized_cache(cache: torch.Tensor, head_dim: int) -> None:
     check_int("head_dim", head_dim, 1)
     check_tensor("cache", cache, *_by_token(head_dim), dtypes=UNQUANTIZED_DTYPES)
-    if not 0 < cache.shape[1] <= MAX_ROW_ELEMENTS:
-        raise ValueError(f"cache must have pages of 1 to {MAX_ROW_ELEMENTS} tokens, got shape {list(cache.shape)}")
+    if not 0 < cache.shape[1] <= MAX_PAGE_TOKENS:
+        raise ValueError(f"cache must have pages of 1 to {MAX_PAGE_TOKENS} tokens, got shape {list(cache.shape)}")

@@ -4,9 +4,17 @@ from typing import Annotated
 
 import torch
 
-from ._layout import KEY_DTYPES, MAX_ROW_ELEMENTS, check_cache
+from ._layout import KEY_DTYPES, check_cache
 from ._runtime.backend import Backend
-from ._runtime.checks import FLOAT_DTYPES, check_bool, check_dtype, check_slots_to_write, check_tensor, check_writable
+from ._runtime.checks import (
+    FLOAT_DTYPES,
+    MAX_ROW_ELEMENTS,
+    check_bool,
+    check_dtype,
+    check_slots_to_write,
+    check_tensor,
+    check_writable,
+)
 from ._runtime.operation import operation
 from ._runtime.parameters import Batched, Free, WrittenCache
 from ._runtime.plan import Result

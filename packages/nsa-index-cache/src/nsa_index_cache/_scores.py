@@ -5,22 +5,25 @@ from typing import Annotated
 
 import torch
 
-from ._layout import (
-    KEY_DTYPES,
-    MAX_ROW_ELEMENTS,
-    UNQUANTIZED_DTYPES,
-    check_cache,
-    check_unquantized_cache,
-    page_size_of,
-)
+from ._layout import KEY_DTYPES, UNQUANTIZED_DTYPES, check_cache, check_unquantized_cache, page_size_of
 from ._runtime.backend import Backend
-from ._runtime.checks import INDEX_DTYPES, check_bool, check_int, check_table_rows, check_tensor, is_traced
+from ._runtime.checks import (
+    INDEX_DTYPES,
+    MAX_ROW_ELEMENTS,
+    check_bool,
+    check_int,
+    check_page_table,
+    check_table_rows,
+    check_tensor,
+    is_traced,
+)
 from ._runtime.operation import operation
 from ._runtime.parameters import Batched, Cache, Free, Table
 from ._runtime.plan import Result
 
 # A query's heads stay on the chip while a program loops over its keys.
 MAX_SCORED_HEADS, MAX_SCORED_DIM = 128, 256
+MAX_QUERIES_PER_ROW = 2**30
 _FOR_GRADIENT = "compute the scores in PyTorch from the unquantised queries and keys"
 
 
@@ -45,7 +48,7 @@ def _check_queries(
 def _check_rows(
     queries: int, page_table: torch.Tensor, cu_seqlens: torch.Tensor | None, rows: torch.Tensor | None, per_row: int
 ) -> None:
-    check_int("queries_per_row", per_row, 1, MAX_ROW_ELEMENTS)
+    check_int("queries_per_row", per_row, 1, MAX_QUERIES_PER_ROW)
     if is_traced(per_row):
         return
     if per_row == 1:
@@ -83,7 +86,7 @@ def scores_op(
     _check_queries(q, weights, q_scales, KEY_DTYPES if quantized else [cache.dtype], device)
     queries, _, head_dim = q.shape
     (check_cache if quantized else check_unquantized_cache)(cache, head_dim)
-    check_tensor("page_table", page_table, ["requests", "pages"], dtypes=INDEX_DTYPES, device=device)
+    check_page_table(page_table, device)
     check_tensor("lengths", lengths, [queries], dtypes=INDEX_DTYPES, device=device)
     _check_rows(queries, page_table, cu_seqlens, rows, queries_per_row)
     return _result(queries, page_table.shape[1] * page_size_of(cache, head_dim) if max_len is None else max_len, fill)

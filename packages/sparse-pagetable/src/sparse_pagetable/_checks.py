@@ -2,9 +2,7 @@
 
 import torch
 
-from ._runtime.checks import INDEX_DTYPES, INT32_MAX, check_int, check_tensor
-
-MAX_ROW_ELEMENTS = 2**30
+from ._runtime.checks import INDEX_DTYPES, INT32_MAX, MAX_ROW_ELEMENTS, check_int, check_tensor
 
 
 def check_pages(page_size: int, page_stride: int | None) -> None:

@@ -11,6 +11,7 @@ from ._runtime.checks import (
     INT32_MAX,
     check_bool,
     check_int,
+    check_page_table,
     check_table_rows,
     check_tensor,
     check_writable,
@@ -57,7 +58,7 @@ def engine_topk_op(
     check_per_query("offsets", offsets, scores)
     check_pages(page_size, None)
     if page_table is not None:
-        check_tensor("page_table", page_table, ["requests", "pages"], dtypes=INDEX_DTYPES, device=device)
+        check_page_table(page_table, device)
         if cu_seqlens is not None or rows is not None:
             check_table_rows("scores", queries, page_table, cu_seqlens, rows)
         elif page_table.shape[0] < queries:  # worded so that a drop-in can rename it

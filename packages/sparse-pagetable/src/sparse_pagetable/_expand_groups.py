@@ -2,9 +2,8 @@
 
 import torch
 
-from ._checks import MAX_ROW_ELEMENTS
 from ._runtime.backend import Backend
-from ._runtime.checks import INDEX_DTYPES, check_int, check_tensor, is_traced
+from ._runtime.checks import INDEX_DTYPES, MAX_ROW_ELEMENTS, check_int, check_tensor, is_traced
 from ._runtime.operation import operation
 from ._runtime.parameters import Batched, Table
 from ._runtime.plan import Result

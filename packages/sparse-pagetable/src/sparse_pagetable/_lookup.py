@@ -4,7 +4,7 @@ import torch
 
 from ._checks import check_pages, check_per_query
 from ._runtime.backend import Backend
-from ._runtime.checks import INDEX_DTYPES, check_table_rows, check_tensor
+from ._runtime.checks import INDEX_DTYPES, check_page_table, check_table_rows, check_tensor
 from ._runtime.operation import operation
 from ._runtime.parameters import Batched, Table
 from ._runtime.plan import Result
@@ -20,7 +20,7 @@ def lookup_op(
     rows: Batched | None,
     lengths: Batched | None,
 ) -> Result:
-    check_tensor("page_table", page_table, ["requests", "pages"], dtypes=INDEX_DTYPES)
+    check_page_table(page_table)
     check_tensor("indices", indices, ["queries", "k"], dtypes=INDEX_DTYPES, device=page_table.device)
     check_pages(page_size, page_stride)
     check_per_query("lengths", lengths, indices)

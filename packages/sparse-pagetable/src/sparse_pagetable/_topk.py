@@ -6,7 +6,7 @@ import torch
 
 from ._checks import check_pages, check_per_query, check_row_limit
 from ._runtime.backend import Backend
-from ._runtime.checks import FLOAT_DTYPES, INDEX_DTYPES, check_int, check_table_rows, check_tensor
+from ._runtime.checks import FLOAT_DTYPES, check_int, check_page_table, check_table_rows, check_tensor
 from ._runtime.operation import operation
 from ._runtime.parameters import Batched, Free, Table
 from ._runtime.plan import Result
@@ -79,7 +79,7 @@ def topk_slots_op(
     lengths: Batched | None,
 ) -> Result:
     result: Result = topk_op.declaration.check(scores, k, starts, lengths)
-    check_tensor("page_table", page_table, ["requests", "pages"], dtypes=INDEX_DTYPES, device=scores.device)
+    check_page_table(page_table, scores.device)
     check_pages(page_size, page_stride)
     check_table_rows("scores", scores.shape[0], page_table, cu_seqlens, rows)
     return result

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from ._checks import check_groups, check_sizes
+from ._checks import check_groups, check_sizes, refuse_given
 from ._runtime.checks import FLOAT_DTYPES, check_dtype, check_same_slots, check_tensor, slot_axes
 from ._runtime.fp8 import FP8_DTYPES
 from ._runtime.row_formats import CACHE_DTYPES, FORMATS, LATENT_DIM, RowFormat, check_format, check_formatted_cache
@@ -46,9 +46,8 @@ def check_stored(
     check_tensor(name, cache, dtypes=[q.dtype, *quantized], device=q.device)
     if format is not None:
         row = check_format(format_name, format, paged)
-        for option, given in ((scale_name, scale), ("cache_dtype", cache_dtype)):
-            if given is not None:
-                raise ValueError(f"{option} must be None with {format_name}={format!r}, got {type(given).__name__}")
+        if scale_name is not None:
+            refuse_given(f"with {format_name}={format!r}", **{scale_name: scale}, cache_dtype=cache_dtype)
         return _formatted(name, cache, q, paged, row)
     if scale is None and cache_dtype is None and cache.dtype in CACHE_DTYPES:
         if cache.shape[-1:] == (FORMATS["v32"].row_bytes,):

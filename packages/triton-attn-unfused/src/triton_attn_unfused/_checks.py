@@ -1,7 +1,7 @@
 """The checks that several operations share."""
 
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 
@@ -99,3 +99,9 @@ def check_logit_options(causal: bool, window: int | None, softcap: float | None)
     check_float("softcap", softcap)
     if softcap is not None and softcap < TINY_FLOAT32:
         raise ValueError(f"softcap must be positive in float32, or None for no cap, got {softcap}")
+
+
+def refuse_given(reason: str, **arguments: Any) -> None:
+    for name, given in arguments.items():
+        if given is not None:
+            raise ValueError(f"{name} must be None {reason}, got {type(given).__name__}")

@@ -15,7 +15,7 @@ from ._formulas import (
     weighted_values,
     with_sink_column,
 )
-from ._runtime.torch_functions import real_slots
+from ._runtime.torch_functions import in_cache
 from ._sparse_sources import Source, check_sources
 
 _CHUNK_ELEMENTS = 2**26  # how many values of selected rows are held at a time
@@ -23,9 +23,9 @@ _CHUNK_ELEMENTS = 2**26  # how many values of selected rows are held at a time
 
 def _counted_slots(source: Source) -> torch.Tensor:
     """int64 `[queries, 1 or kv_heads, k]`, with -1 for all padding."""
-    slots, cache = source.slots.long(), source.keys.cache
+    slots = source.slots.long()
     slots = slots[:, None] if slots.ndim == 2 else slots
-    real = real_slots(slots, cache.shape[: 1 + source.keys.paged].numel())
+    real = in_cache(source.keys.cache, slots, source.keys.paged)
     if source.counts is not None:
         counts = source.counts[torch.arange(len(slots), device=slots.device) // (source.queries_per_count or 1)]
         real = real & (torch.arange(slots.shape[2], device=slots.device) < counts[:, None, None])

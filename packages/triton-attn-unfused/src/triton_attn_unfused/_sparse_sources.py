@@ -5,7 +5,7 @@ from typing import Annotated, NamedTuple
 import torch
 
 from ._caches import Stored, check_caches, check_stored
-from ._checks import check_sizes
+from ._checks import check_sizes, refuse_given
 from ._runtime.checks import INDEX_DTYPES, check_tensor
 from ._runtime.parameters import Free
 from ._runtime.scales import Scale
@@ -52,9 +52,7 @@ def with_extra(
 ) -> tuple[Source, ...]:
     """The main source, and any extra one."""
     if cache is None:
-        for name, given in (("extra_slots", slots), ("extra_counts", counts), ("extra_format", format)):
-            if given is not None:
-                raise ValueError(f"{name} must be None without an extra cache, got {type(given).__name__}")
+        refuse_given("without an extra cache", extra_slots=slots, extra_counts=counts, extra_format=format)
         return (main,)
     keys = check_stored(("extra_cache", "extra_format", None), cache, q, main.keys.paged, format, dim=q.shape[2])
     if keys.kv_heads != main.keys.kv_heads:

@@ -1,6 +1,6 @@
 """Sums over the probabilities, by key and by query, that never store them."""
 
-from typing import Annotated, cast
+from typing import Annotated
 
 import torch
 
@@ -11,8 +11,6 @@ from ._runtime.checks import FLOAT_DTYPES, INDEX_DTYPES, check_tensor
 from ._runtime.operation import operation
 from ._runtime.parameters import Free
 from ._runtime.plan import Result
-
-RowStats = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
 
 @operation(outs=0, for_gradient=USE_REFERENCE)
@@ -94,7 +92,7 @@ def row_stats(
     softcap: float | None = None,
     sinks: torch.Tensor | None = None,
     backend: Backend = "auto",
-) -> RowStats:
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Compute each query's log-sum-exp, attention entropy and largest logit, without storing the probabilities.
 
     A call that uses split-K, as described in `attention`, makes a second launch and needs scratch memory.
@@ -121,4 +119,5 @@ def row_stats(
     """
     if wants_gradient(q, k, mask, alibi, sinks):
         refuse_gradients(q=q, k=k, mask=mask, alibi=alibi, sinks=sinks)
-    return cast(RowStats, row_stats_op(q, k, mask, causal, scale, window, alibi, softcap, sinks, backend))
+    lse, entropy, max_logit = row_stats_op(q, k, mask, causal, scale, window, alibi, softcap, sinks, backend)
+    return lse, entropy, max_logit

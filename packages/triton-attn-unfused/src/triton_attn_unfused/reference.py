@@ -26,7 +26,7 @@ from ._sparse_formulas import sparse_chunks, sparse_gradients
 from ._sparse_ops import sparse_attention_op, sparse_attention_with_probs_op, sparse_gradients_op
 from ._sparse_sources import check_sources
 from ._stages import scores_op, softmax_op, weighted_sum_op
-from ._summaries import RowStats, key_mass_op, row_stats_op
+from ._summaries import key_mass_op, row_stats_op
 
 __all__ = [
     "attention",
@@ -158,7 +158,7 @@ def row_stats(
     alibi: torch.Tensor | None = None,
     softcap: float | None = None,
     sinks: torch.Tensor | None = None,
-) -> RowStats:
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """See `triton_attn_unfused.row_stats`."""
     parts = []
     for _, _, logits in logit_chunks(q, k, mask, causal, scale, window, alibi, softcap):

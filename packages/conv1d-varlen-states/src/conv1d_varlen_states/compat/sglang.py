@@ -15,7 +15,8 @@ from typing import Any
 
 import torch
 
-from .._engines import check_starts, decode_op, prefill_op
+from .._engines import decode_op, prefill_op
+from .._runtime.checks import check_cu_seqlens
 from .._varlen_conv1d import varlen_conv1d
 from . import causal_conv1d
 from ._options import activation_name, packed_tokens, slot_to_skip
@@ -72,7 +73,7 @@ def causal_conv1d_fn(
             raise ValueError("conv_states must be given with cache_indices, has_initial_state or output_split_size")
         if query_start_loc is None:
             return causal_conv1d.causal_conv1d_fn(x, weight, bias, activation=activation)
-        check_starts(query_start_loc, x.device)
+        check_cu_seqlens("query_start_loc", query_start_loc, x.device, unit="sequences")
         return varlen_conv1d(tokens, query_start_loc, weight, bias, activation=activation).T
     out = prefill_op(
         tokens, weight, bias, conv_states, query_start_loc, cache_indices, has_initial_state, activation,

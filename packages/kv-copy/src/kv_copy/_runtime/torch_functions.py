@@ -27,6 +27,11 @@ def real_slots(slots: torch.Tensor, num_slots: int, skip_slot: int | None = None
     return real if skip_slot is None else real & (slots != skip_slot)
 
 
+def in_cache(cache: torch.Tensor, slots: torch.Tensor, paged: bool, skip_slot: int | None = None) -> torch.Tensor:
+    """The `real_slots` of a flat or paged cache."""
+    return real_slots(slots.long(), cache.shape[: 1 + paged].numel(), skip_slot)
+
+
 def slot_index(cache: torch.Tensor, slots: torch.Tensor, paged: bool) -> tuple[torch.Tensor, ...]:
     """Where real slots lie in the cache."""
     slots = slots.long()
@@ -35,7 +40,7 @@ def slot_index(cache: torch.Tensor, slots: torch.Tensor, paged: bool) -> tuple[t
 
 def read_rows(cache: torch.Tensor, slots: torch.Tensor, paged: bool) -> torch.Tensor:
     """The `bits` of each slot's row, with zeros for padding."""
-    real = real_slots(slots.long(), cache.shape[: 1 + paged].numel())
+    real = in_cache(cache, slots, paged)
     rows = bits(cache).new_zeros(*slots.shape, *cache.shape[1 + paged :])
     rows[real] = bits(cache)[slot_index(cache, slots[real], paged)]
     return rows

@@ -278,7 +278,7 @@ def _prefill(
     elif cu_seqlens_q is None:
         queries = totals[-1]
     else:  # a table row per query, for as many queries as the totals hold when a graph replays
-        check_cu_seqlens(cu_seqlens_q, topk_indices.device)
+        check_cu_seqlens("cu_seqlens", cu_seqlens_q, topk_indices.device)
         rows = torch.arange(queries, device=topk_indices.device)
         rows, cu_seqlens_q = rows.masked_fill_(rows >= cu_seqlens_q[-1], -1), None
     result = topk_indices.new_empty((output_num_tokens, k), dtype=torch.int32)

@@ -4,12 +4,13 @@ from collections.abc import Mapping
 
 import torch
 
+from .._checks import refuse_given
 from .._flash_attn import flash_attn_op
 from .._flash_mla import flash_mla_op
 from .._runtime.checks import FLOAT_DTYPES, check_bool, check_int, check_tensor, check_writable
 from .._runtime.compat import renaming
 from .._runtime.row_formats import FORMATS, LATENT_DIM
-from ._shapes import check_shape, refuse_given
+from ._shapes import check_shape
 
 
 class FlashMLASchedMeta:
@@ -21,6 +22,9 @@ class FlashMLASchedMeta:
 
 def by_width(*formats: str) -> dict[int, str]:
     return {FORMATS[format].row_bytes: format for format in formats}
+
+
+CURRENT_FORMATS = by_width("v32", "v4", "v41", "v41_fp4")
 
 
 def _check_value_dim(name: str, dim: int) -> None:

@@ -1,4 +1,4 @@
-"""The checks that drop-ins make before they reshape their arguments."""
+"""The check that drop-ins make before they reshape their arguments."""
 
 from typing import Any
 
@@ -12,9 +12,3 @@ def check_shape(name: str, tensor: Any, *shape: int | str) -> None:
     fixed = tuple(size for size in shape if not isinstance(size, str))
     if not isinstance(tensor, torch.Tensor) or tensor.ndim != len(shape) or tensor.shape[: len(fixed)] != fixed:
         check_tensor(name, tensor, shape)
-
-
-def refuse_given(reason: str, **arguments: Any) -> None:
-    for name, given in arguments.items():
-        if given is not None:
-            raise ValueError(f"{name} must be None {reason}, got {type(given).__name__}")

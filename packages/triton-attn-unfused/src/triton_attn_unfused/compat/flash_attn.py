@@ -14,10 +14,11 @@ from typing import Any
 
 import torch
 
+from .._checks import refuse_given
 from .._flash_attn import MAX_LOOKAHEAD, flash_attn_appending_op, flash_attn_op
 from .._runtime.checks import INDEX_DTYPES, INT32_MAX, check_bool, check_dtype, check_float, check_int, check_tensor
 from .._runtime.compat import renaming
-from ._shapes import check_shape, refuse_given
+from ._shapes import check_shape
 
 __all__ = ["flash_attn_varlen_func", "flash_attn_with_kvcache"]
 

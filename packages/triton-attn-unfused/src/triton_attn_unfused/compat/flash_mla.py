@@ -15,11 +15,9 @@ from typing import Any
 
 import torch
 
-from ._mla import FlashMLASchedMeta, by_width, decode, prefill
+from ._mla import CURRENT_FORMATS, FlashMLASchedMeta, decode, prefill
 
 __all__ = ["FlashMLASchedMeta", "flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
-
-_FORMATS = by_width("v32", "v4", "v41", "v41_fp4")
 
 
 def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[FlashMLASchedMeta, None]:
@@ -133,6 +131,7 @@ def flash_mla_with_kvcache(
         lse: float32 `[batch, heads, seq]`, the natural log-sum-exp.
     """
     return decode(
-        q, k_cache, block_table, cache_seqlens, _FORMATS, head_dim_v, softmax_scale, causal, is_fp8_kvcache, indices,
-        attn_sink, extra_k_cache, extra_indices_in_kvcache, topk_length, extra_topk_length, out, enable_batch_invariant,
+        q, k_cache, block_table, cache_seqlens, CURRENT_FORMATS, head_dim_v, softmax_scale, causal, is_fp8_kvcache,
+        indices, attn_sink, extra_k_cache, extra_indices_in_kvcache, topk_length, extra_topk_length, out,
+        enable_batch_invariant,
     )  # fmt: skip

@@ -5,9 +5,9 @@ What `compat.flash_mla` says of results, launches and gradients holds here too.
 
 import torch
 
+from .._checks import refuse_given
 from .._runtime.checks import check_bool, check_int, check_tensor
-from ._mla import FlashMLASchedMeta, by_width, decode, prefill
-from ._shapes import refuse_given
+from ._mla import CURRENT_FORMATS, FlashMLASchedMeta, by_width, decode, prefill
 
 __all__ = ["FlashMLASchedMeta", "flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
 
@@ -16,7 +16,6 @@ SPLIT_KV_MIN_TOPK = 641  # SGLang reads this to know which calls fill a schedule
 _NAMED_FORMATS = {"V32": by_width("v32"), "V32_NO_ROPE": by_width("v32_no_rope")}
 _V32_FORMATS = by_width("v32", "v32_no_rope")
 _LEGACY_FORMATS = by_width("v32", "v4", "v41_split", "v41_fp4_split")
-_CURRENT_FORMATS = by_width("v32", "v4", "v41", "v41_fp4")
 _SCHEDULE_WIDTH = 8
 
 
@@ -160,7 +159,7 @@ def flash_mla_with_kvcache(
     elif isinstance(tile_scheduler_metadata, torch.Tensor):
         formats = _V32_FORMATS
     else:
-        formats = _LEGACY_FORMATS if use_legacy else _CURRENT_FORMATS
+        formats = _LEGACY_FORMATS if use_legacy else CURRENT_FORMATS
     return decode(
         q, k_cache, block_table, cache_seqlens, formats, head_dim_v, softmax_scale, causal, is_fp8_kvcache, indices,
         attn_sink, extra_k_cache, extra_indices_in_kvcache, topk_length, extra_topk_length,
