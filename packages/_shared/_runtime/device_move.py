@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from .device_chunks import CHUNK_BYTES, Chunks, RowStrides, chunks_per_tile, count_tiles, tile_chunks, word_offsets
-from .device_functions import indices_group, is_real, load_slots, slots_group, wait_for_earlier_kernels
+from .device_functions import indices_group, is_real, load_entry, load_slots, slots_group, wait_for_earlier_kernels
 from .device_pages import Pages, pages_with, slot_offsets
 from .plan import Launch, scratch
 
@@ -60,7 +60,7 @@ def _choose(cache_ptrs, index):
 def _move_tile(tile, cache_ptr, part, src_slots, dst_slots, scratch_ptr, READ: tl.constexpr, WRITE: tl.constexpr):
     pair, head, chunk = tile_chunks(tile, part.chunks)
     src_slot = load_slots(src_slots, pair)
-    dst_slot = tl.load(dst_slots.ptr + pair * dst_slots.stride, mask=pair < src_slots.length, other=-1)
+    dst_slot = load_entry(dst_slots, pair, mask=pair < src_slots.length, other=-1)
     real = (is_real(src_slot, part.pages.num_slots) & is_real(dst_slot, part.pages.num_slots))[:, None]
     cache_ptr += part.FIRST_WORD
     source_ptr = cache_ptr + word_offsets(slot_offsets(src_slot, part.pages), head, chunk, part.strides, part.chunks)

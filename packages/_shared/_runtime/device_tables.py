@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .device_functions import Indices, indices_group
+from .device_functions import Indices, indices_group, load_entry
 from .device_requests import find_owner
 from .plan import Unspecialized
 
@@ -43,7 +43,7 @@ def find_row(table, query, queries):
     if table.cu_seqlens is not None:
         row, _, has_row = find_owner(table.cu_seqlens, table.num_requests, query, queries)
     elif table.rows is not None:
-        row = tl.load(table.rows.ptr + query * table.rows.stride, mask=query < queries, other=-1)
+        row = load_entry(table.rows, query, mask=query < queries, other=-1)
         has_row = (row >= 0) & (row < table.height)
     else:
         row, has_row = query, query < queries

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from .._gather import gather_op
-from .._runtime.device_functions import Indices, is_real, matrix, vector, wait_for_earlier_kernels
+from .._runtime.device_functions import Indices, is_real, load_entry, matrix, vector, wait_for_earlier_kernels
 from .._runtime.device_requests import find_owner
 from .._runtime.device_tables import table_group
 from .._runtime.plan import Launch
@@ -20,7 +20,7 @@ def _nearby_requests(cu_seqlens, num_requests, first_token, last_token):
     step = tl.cdiv(num_requests, 32).to(tl.int64)
     probe = tl.arange(0, 32) * step
     exists = probe < num_requests
-    start = tl.load(cu_seqlens.ptr + probe * cu_seqlens.stride, mask=exists)
+    start = load_entry(cu_seqlens, probe, mask=exists)
     low = tl.maximum(tl.sum((exists & (start <= first_token)).to(tl.int32)) - 1, 0) * step
     high = tl.minimum(tl.sum((exists & (start <= last_token)).to(tl.int32)) * step, num_requests)
     return low, (high - low).to(tl.int32)

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .._runtime.device_functions import load_slots, matrix, slots_group, vector, wait_for_earlier_kernels
+from .._runtime.device_functions import load_entry, load_slots, matrix, slots_group, vector, wait_for_earlier_kernels
 from .._runtime.plan import Launch
 from .._runtime.sizes import ceil_div
 from .._store import store_op
@@ -19,7 +19,7 @@ def index_store_kernel(cache, slots, keys, scales, TILE: tl.constexpr, OVERLAP: 
     exists = token < slots.length
     # The sources are read whatever the slot holds, and before any store, so that the loads overlap.
     if scales is not None:
-        scale = tl.load(scales.ptr + token * scales.stride, mask=exists)
+        scale = load_entry(scales, token, mask=exists)
     key_ptr, scale_ptr, real = locate_slots(cache, load_slots(slots, token), slots.skipped)
 
     if keys is not None:

@@ -69,6 +69,10 @@ def matrix(tensor: torch.Tensor | None, view: Any = None) -> Matrix | None:
     return None if tensor is None else Matrix(pointer(tensor, view), tensor.stride(0), tensor.stride(-1))
 
 
+def free_width_matrix(tensor: torch.Tensor | None) -> FreeWidthMatrix | None:
+    return None if tensor is None else FreeWidthMatrix(tensor, *tensor.stride())
+
+
 def _interpreted_range(*bounds: int | tl.tensor, num_stages: int | None = None) -> range:
     """Up to Triton 3.6, the interpreter cannot loop to a run-time bound under NumPy 2.4."""
     return range(*(bound.handle.data.item() if isinstance(bound, tl.tensor) else bound for bound in bounds))
@@ -103,9 +107,15 @@ def rounded_to(x, dtype: tl.constexpr):
 
 
 @triton.jit
+def load_entry(vector, index, mask=None, other=None):
+    """Of any group with a `ptr` and a `stride`, at each int64 index."""
+    return tl.load(vector.ptr + index * vector.stride, mask=mask, other=other)
+
+
+@triton.jit
 def load_slots(slots, index):
     """The slot at each int64 index, or -1 past the end."""
-    return tl.load(slots.ptr + index * slots.stride, mask=index < slots.length, other=-1)
+    return load_entry(slots, index, mask=index < slots.length, other=-1)
 
 
 @triton.jit

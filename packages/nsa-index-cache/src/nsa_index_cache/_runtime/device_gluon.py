@@ -15,6 +15,10 @@ reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret" if TRITON_RELEA
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 
+BY_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))  # an element for each thread of a warp group
+UNSWIZZLED_1D = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+UNSWIZZLED_2D = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+
 _FOR_RACECHECK = gl.constexpr(os.environ.get("COMPILE_FOR_RACECHECK") == "1")  # the `sanitizer` session sets it
 
 
@@ -34,10 +38,21 @@ def uniform(number):
 
 
 @gluon.jit
-def copy_vectors(buffer, start_ptr, exists):
-    """Start copying contiguous vectors to the rows of a buffer, with zeros where there is none."""
-    column = gl.arange(0, buffer.shape[1], gl.SliceLayout(0, start_ptr.type.layout.parent))
-    async_load(buffer, start_ptr[:, None] + column[None, :], exists[:, None])
+def opaque_zero(number):
+    """Zero, from an int32 that is not negative, as the index of a lone buffer.
+
+    Given a constant index, the compiler keeps wgmma's descriptors in registers, and spills them.
+    """
+    return number >> 31
+
+
+@gluon.jit
+def copy_vectors(buffer, start_ptr, exists, DIM: gl.constexpr = None):
+    """Start copying contiguous vectors to the rows of a buffer, with zeros where there is none, and past any DIM."""
+    column, mask = gl.arange(0, buffer.shape[1], gl.SliceLayout(0, start_ptr.type.layout.parent)), exists[:, None]
+    if DIM is not None and buffer.shape[1] > DIM:
+        mask &= column[None, :] < DIM
+    async_load(buffer, start_ptr[:, None] + column[None, :], mask)
 
 
 @gluon.jit

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from .._compact import compact_op, lookup_compact_op
-from .._runtime.device_functions import matrix, vector, wait_for_earlier_kernels
+from .._runtime.device_functions import load_entry, matrix, vector, wait_for_earlier_kernels
 from .._runtime.device_tables import table_group
 from .._runtime.plan import Launch
 from .lookup import page_of, slots_in_row, slots_in_workspace, workspace_group
@@ -53,10 +53,10 @@ def lookup_compact_kernel(
 ):
     wait_for_earlier_kernels(OVERLAP)
     query = tl.program_id(0).to(tl.int64)
-    row = tl.load(table.rows.ptr + query * table.rows.stride)
+    row = load_entry(table.rows, query)
     has_row = (row >= 0) & (row < table.height)
     if workspace is not None:
-        request = tl.load(workspace.requests.ptr + query * workspace.requests.stride)
+        request = load_entry(workspace.requests, query)
     count, first = 0, 0
     while first < k:
         column = first + tl.arange(0, TILE)

@@ -8,7 +8,13 @@ import triton
 import triton.language as tl
 
 from .._expand_groups import expand_groups_op
-from .._runtime.device_functions import FreeWidthMatrix, indices_group, runtime_range, wait_for_earlier_kernels
+from .._runtime.device_functions import (
+    free_width_matrix,
+    indices_group,
+    load_entry,
+    runtime_range,
+    wait_for_earlier_kernels,
+)
 from .._runtime.plan import Launch
 from .tiles import EXPAND_WARPS, expand_tile
 
@@ -17,7 +23,7 @@ from .tiles import EXPAND_WARPS, expand_tile
 def expand_groups_kernel(groups, lengths, k, out, SIZE: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr):
     wait_for_earlier_kernels(OVERLAP)
     query = tl.program_id(0).to(tl.int64)
-    length = tl.minimum(tl.maximum(tl.load(lengths.ptr + query * lengths.stride), 0), 2**31 - 1).to(tl.int32)
+    length = tl.minimum(tl.maximum(load_entry(lengths, query), 0), 2**31 - 1).to(tl.int32)
     complete, tail = length // SIZE, length % SIZE
     groups_ptr, out_ptr = groups.ptr + query * groups.row_stride, out.ptr + query * out.row_stride
     count = 0
@@ -46,10 +52,10 @@ def plan_expand_groups(groups: torch.Tensor, lengths: torch.Tensor, group_size: 
     return Launch(
         expand_groups_kernel,
         queries,
-        groups=FreeWidthMatrix(groups, *groups.stride()),
+        groups=free_width_matrix(groups),
         lengths=indices_group(lengths),
         k=k,
-        out=FreeWidthMatrix(out, *out.stride()),
+        out=free_width_matrix(out),
         SIZE=group_size,
         TILE=expand_tile(group_size),
         num_warps=EXPAND_WARPS,

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from .._lookup import lookup_op, workspace_lookup_op
-from .._runtime.device_functions import Indices, indices_group, matrix, wait_for_earlier_kernels
+from .._runtime.device_functions import Indices, indices_group, load_entry, matrix, wait_for_earlier_kernels
 from .._runtime.device_tables import find_row, table_group
 from .._runtime.plan import Launch, Unspecialized
 from .._runtime.sizes import ceil_div
@@ -67,7 +67,7 @@ def slots_in_row(position, table, row, has_row, PAGE: tl.constexpr):
 def slots_in_workspace(position, workspace, request, table, PAGE: tl.constexpr):
     """Each position's slot among the keys of a request in the workspace, or -1."""
     known = (request >= 0) & (request < workspace.num_requests)
-    start = tl.load(workspace.starts.ptr + request.to(tl.int64) * workspace.starts.stride, mask=known)
+    start = load_entry(workspace.starts, request.to(tl.int64), mask=known)
     return tl.where(position // PAGE.size < tl.where(known, table.width, 0), shifted(position, start), -1)
 
 
@@ -92,13 +92,13 @@ def lookup_kernel(
 
     row, has_row = find_row(table, query, queries)
     if workspace is not None:
-        request = tl.load(workspace.requests.ptr + query * workspace.requests.stride, mask=query < queries, other=-1)
+        request = load_entry(workspace.requests, query, mask=query < queries, other=-1)
         has_row &= request < 0
     row_ptr = table.ptr + row * table.row_stride
     row_width = tl.where(has_row, table.width, 0)
     listed = (position >= 0) & (position // PAGE.size < row_width)
     if lengths is not None:
-        listed &= position < tl.load(lengths.ptr + query * lengths.stride, mask=query < queries, other=0)
+        listed &= position < load_entry(lengths, query, mask=query < queries, other=0)
     if TILE.staged_width:
         # Reading the whole row need not wait for the positions, and shared memory serves scattered reads faster.
         entry = tl.arange(0, TILE.staged_width)

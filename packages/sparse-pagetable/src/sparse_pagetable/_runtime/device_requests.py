@@ -4,6 +4,8 @@
 import triton
 import triton.language as tl
 
+from .device_functions import load_entry
+
 
 @triton.jit
 def request_span(cu_seqlens, request, exists, total):
@@ -22,7 +24,7 @@ def find_owner(cu_seqlens, num_requests, row, total):
     candidates = num_requests
     while candidates > 1:
         half = candidates // 2
-        start = tl.load(cu_seqlens.ptr + (request + half).to(tl.int64) * cu_seqlens.stride)
+        start = load_entry(cu_seqlens, (request + half).to(tl.int64))
         request = tl.where(start <= row, request + half, request)
         candidates -= half
     start, end, in_order = request_span(cu_seqlens, request, request < num_requests, total)

@@ -15,7 +15,7 @@ from .._runtime.device_fp8 import decode
 from .._runtime.device_functions import is_real
 from .._runtime.device_pages import Pages, pages_of, slot_offsets
 from .._runtime.device_row_formats import decode_groups, formatted_pages, group_pointers, rope_start
-from .._runtime.device_scales import Scaling, scaling_of
+from .._runtime.device_scales import Scaling, head_scales, scaling_of
 from .._runtime.gpu import is_seen_aligned
 from .._runtime.plan import pointer
 from .._runtime.row_formats import RowFormat
@@ -160,3 +160,11 @@ def prefetch_rows(cache, head_ptr, slots_ptr, stride, first, stop, KEYS: tl.cons
         "prefetch.global.L2 [$1]; prefetch.global.L2 [$2]; prefetch.global.L2 [$3]; mov.u32 $0, 0;",
         "=r,l,l,l", [line_ptr, line_ptr + STEP, line_ptr + 2 * STEP], tl.int32, is_pure=False, pack=1,
     )  # fmt: skip
+
+
+@triton.jit
+def scale_of(cache, kv_head):
+    scale = 1.0
+    if cache.scaling is not None:
+        scale = cache.scaling.scale if cache.scaling.IS_FLOAT else head_scales(cache.scaling, kv_head)
+    return scale

@@ -16,7 +16,7 @@ from triton.language.extra import libdevice
 
 from .._checks import MAX_SOFTCAP, scale_or_default
 from .._runtime.checks import MAX_FLOAT32
-from .._runtime.device_functions import INTERPRETED, LOG2_E, runtime_range
+from .._runtime.device_functions import INTERPRETED, LOG2_E, load_entry, runtime_range
 from .._runtime.sizes import minimum
 from .matrices import in_key_order
 
@@ -194,7 +194,7 @@ def normaliser(row_max, row_sum, unit, sinks, head):
     """What turns a row's weights into probabilities: zero if it has nothing to attend."""
     denominator = row_sum
     if sinks is not None:
-        denominator += tl.exp(tl.load(sinks.ptr + head * sinks.stride).to(tl.float32) - row_max * unit)
+        denominator += tl.exp(load_entry(sinks, head).to(tl.float32) - row_max * unit)
     return tl.where(row_sum == 0, 0.0, 1 / denominator)
 
 

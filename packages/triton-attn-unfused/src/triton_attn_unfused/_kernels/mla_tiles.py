@@ -11,6 +11,8 @@ from .._runtime.row_formats import LATENT_DIM, ROPE_DIM
 from .cache_rows import moves_in_vectors, values_lie_in_keys
 from .tiles import Tile
 
+MLA_KEYS = 64  # in a tile: one wgmma multiplies 64 rows
+
 
 class MlaConfig(NamedTuple):
     kv_heads: int
@@ -53,4 +55,4 @@ def mla_config(caches: Sequence[Stored], group: int, heads: int, keeps_largest: 
         warps=warps,
         registers=registers,
     )
-    return Tile(heads, 64, loading_warps, 1, registers=2048 // (loading_warps + sum(warps)) // 8 * 8), config
+    return Tile(heads, MLA_KEYS, loading_warps, 1, registers=2048 // (loading_warps + sum(warps)) // 8 * 8), config

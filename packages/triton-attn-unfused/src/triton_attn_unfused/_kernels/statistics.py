@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from .._checks import MAX_SINK
-from .._runtime.device_functions import LOG2_E
+from .._runtime.device_functions import LOG2_E, load_entry
 from .vectors import finite_or_zero, reciprocal_or_one
 
 _MAX_SINK = tl.constexpr(MAX_SINK)
@@ -23,7 +23,7 @@ def load_sinks(sinks, head, exists):
     """Without sinks, a scalar that nothing reads."""
     sink = 0.0
     if sinks is not None:
-        sink = tl.load(sinks.ptr + head * sinks.stride, mask=exists, other=0).to(tl.float32)
+        sink = load_entry(sinks, head, mask=exists, other=0).to(tl.float32)
         sink = tl.where(sink > _MAX_SINK, _MAX_SINK, sink)
     return sink
 

@@ -45,6 +45,10 @@ def heads_group(tensor: torch.Tensor | None) -> Heads | None:
     return None if tensor is None else Heads(tensor, *tensor.stride())
 
 
+def query_heads(tensor: torch.Tensor) -> QueryHeads:
+    return QueryHeads(tensor, *tensor.stride())
+
+
 def group_size(heads: int, kv_heads: int) -> int:
     return heads // kv_heads if kv_heads else 0
 
@@ -57,6 +61,12 @@ def vector_pointers(tensor, batch, position, head):
 @triton.jit
 def head_pointer(tensor, batch, head):
     return tensor.ptr + batch * tensor.batch_stride + head * tensor.head_stride
+
+
+@triton.jit
+def query_pointers(tensor, rows):
+    """Into `QueryHeads`, for each row's `query` and `head`."""
+    return tensor.ptr + rows.query * tensor.query_stride + rows.head * tensor.head_stride
 
 
 @triton.jit

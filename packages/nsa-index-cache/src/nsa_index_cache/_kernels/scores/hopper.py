@@ -17,14 +17,13 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from ..._runtime.device_functions import aligned, is_real, wait_for_earlier_kernels
-from ..._runtime.device_gluon import async_load, barrier, copy_vectors, split_columns, uniform
+from ..._runtime.device_gluon import BY_THREAD, UNSWIZZLED_1D, async_load, barrier, copy_vectors, split_columns, uniform
 from ..pages import locate
 from ..tiles import FILL_TILE, SCHEDULED_TILES, SCORED_KEYS
 from .keys import count_unpaged_keys
 from .schedule import fill_unseen, find_work, lengths_and_rows, load_weights, locate_scores, split_bounds
 
 _KEYS, _FILL_TILE, _SCHEDULED_TILES = map(gl.constexpr, (SCORED_KEYS, FILL_TILE, SCHEDULED_TILES))
-_BY_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 _BY_LANE = gl.constexpr(gl.SliceLayout(0, gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0])))  # alike in each warp
 _COPIED = gl.constexpr(gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0]))  # eight threads copy a 128-byte line
 
@@ -85,7 +84,7 @@ def _copy_keys(cache, pages, lane, first, keys, scales):
     key, dim = gl.arange(0, _KEYS, gl.SliceLayout(1, _COPIED)), gl.arange(0, keys.shape[1], gl.SliceLayout(0, _COPIED))
     byte = key[:, None] * cache.HEAD_DIM + dim[None, :]
     async_load(keys, keys_ptr.to(gl.pointer_type(gl.float8e4nv)) + byte, page >= 0)
-    async_load(scales, scales_ptr + gl.arange(0, _KEYS, _BY_THREAD), page >= 0)
+    async_load(scales, scales_ptr + gl.arange(0, _KEYS, BY_THREAD), page >= 0)
     async_copy.commit_group()
     return (page >= 0).to(gl.int32)
 
@@ -96,7 +95,7 @@ def _copy_unpaged_keys(cache, row, count, first, keys, scales):
     key = gl.arange(0, _KEYS, gl.SliceLayout(1, _COPIED))
     keys_ptr = (cache.ptr + (row + first) * cache.HEAD_DIM).to(gl.pointer_type(gl.float8e4nv))
     copy_vectors(keys, keys_ptr + key * cache.HEAD_DIM, key < count - first)
-    key = gl.arange(0, _KEYS, _BY_THREAD)
+    key = gl.arange(0, _KEYS, BY_THREAD)
     async_load(scales, cache.scales_ptr + (row + first + key) * cache.scale_stride, key < count - first)
     async_copy.commit_group()
 
@@ -127,9 +126,9 @@ def hopper_scores_kernel(cache, table, queries, schedule, out, TILE: gl.constexp
     SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(128, 8)
     q = gl.allocate_shared_memory(gl.float8e4nv, [STEPS, COLUMNS, TILE.dim], SWIZZLED)
     keys = gl.allocate_shared_memory(gl.float8e4nv, [TILE.stages, _KEYS, TILE.dim], SWIZZLED)
-    scales = gl.allocate_shared_memory(gl.float32, [TILE.stages, _KEYS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    scales = gl.allocate_shared_memory(gl.float32, [TILE.stages, _KEYS], UNSWIZZLED_1D)
 
-    work = find_work(queries, schedule, gl.arange(0, _SCHEDULED_TILES, _BY_THREAD), TILE.queries)
+    work = find_work(queries, schedule, gl.arange(0, _SCHEDULED_TILES, BY_THREAD), TILE.queries)
     weights = _load_queries(queries, work, q, TILE.queries)
     member = gl.arange(0, TILE.queries, gl.SliceLayout(0, SCORES))
     lengths, rows = lengths_and_rows(queries, table, work, work.first_query + member, schedule.max_len)
@@ -188,4 +187,4 @@ def hopper_scores_kernel(cache, table, queries, schedule, out, TILE: gl.constexp
         row = gl.max(gl.where(rows < row, rows, -2), 0)
     async_copy.wait_group(0)
     if schedule.FILL:
-        fill_unseen(queries, work, out, schedule.max_len, gl.arange(0, _FILL_TILE, _BY_THREAD))
+        fill_unseen(queries, work, out, schedule.max_len, gl.arange(0, _FILL_TILE, BY_THREAD))

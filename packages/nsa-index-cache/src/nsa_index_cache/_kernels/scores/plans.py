@@ -5,7 +5,7 @@ import torch
 from ..._layout import KEY_DTYPES
 from ..._runtime.checks import INT32_MAX
 from ..._runtime.device_fp8 import fp8_format, multiplies_fp8
-from ..._runtime.device_functions import FreeWidthMatrix, indices_group, matrix
+from ..._runtime.device_functions import free_width_matrix, indices_group, matrix
 from ..._runtime.device_tables import PageTable, table_group
 from ..._runtime.gpu import is_seen_aligned, runs_gluon
 from ..._runtime.plan import Launch
@@ -79,7 +79,7 @@ def _launch(
         table=table,
         queries=queries,
         schedule=Schedule(tiles, programs, max_len, fill),
-        out=FreeWidthMatrix(out, *out.stride()),
+        out=free_width_matrix(out),
         TILE=tile,
         maxnreg=tile.registers,
     )

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..._runtime.device_functions import Indices, Matrix, runtime_range
+from ..._runtime.device_functions import Indices, Matrix, load_entry, runtime_range
 from ..._runtime.device_requests import request_span
 from ..._runtime.device_tables import find_row
 from ..._runtime.plan import Unspecialized
@@ -62,12 +62,12 @@ def _clamped(count, max_len):
 
 @triton.jit
 def _load_starts(queries, query, exists):
-    return tl.load(queries.starts.ptr + query * queries.starts.stride, mask=exists, other=0).to(tl.int64)
+    return load_entry(queries.starts, query, mask=exists, other=0).to(tl.int64)
 
 
 @triton.jit
 def _load_lengths(queries, query, exists, max_len):
-    lengths = tl.load(queries.ends.ptr + query * queries.ends.stride, mask=exists, other=0)
+    lengths = load_entry(queries.ends, query, mask=exists, other=0)
     if queries.ABSOLUTE:
         lengths = _clamped(lengths, max_len) - _clamped(_load_starts(queries, query, exists), max_len)
     elif queries.starts is not None:

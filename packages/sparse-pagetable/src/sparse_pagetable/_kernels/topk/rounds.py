@@ -14,9 +14,10 @@ import triton.language as tl
 from ..._engine_topk import engine_topk_op, totals_to_read
 from ..._runtime.device_functions import (
     INTERPRETED,
-    FreeWidthMatrix,
     Indices,
+    free_width_matrix,
     indices_group,
+    load_entry,
     runtime_range,
     wait_for_earlier_kernels,
 )
@@ -63,12 +64,12 @@ def _row_span(scores, query):
     """The first column that a query ranks, and how many."""
     start, length = 0, scores.width
     if scores.lengths is not None:
-        length = tl.maximum(tl.load(scores.lengths.ptr + query // scores.NEXT_N * scores.lengths.stride), 0)
+        length = tl.maximum(load_entry(scores.lengths, query // scores.NEXT_N), 0)
         if scores.NEXT_N > 1:
             length = tl.maximum(length - (scores.NEXT_N - 1 - query % scores.NEXT_N), 0)
         length = tl.minimum(length, scores.width).to(tl.int32)
     if scores.starts is not None:
-        start = tl.load(scores.starts.ptr + query * scores.starts.stride)
+        start = load_entry(scores.starts, query)
         start = tl.where((start >= 0) & (start < scores.width), start, scores.width).to(tl.int32)
         if scores.LENGTHS_ARE_ENDS:
             length = tl.maximum(length - start, 0)
@@ -173,7 +174,7 @@ def _write_best(scores, candidates, out, k, offsets, table, queries, positions, 
     query, rounds = tl.program_id(0).to(tl.int64), 0
     start, length = _row_span(scores, query)
     if offsets is not None:
-        offset = tl.load(offsets.ptr + query * offsets.stride)
+        offset = load_entry(offsets, query)
     address = allocate(2**TILE.digit_bits) if TILE.in_ptx else None
     if PAGE is not None:
         row, has_row = find_row(table, query, queries)
@@ -248,7 +249,7 @@ def _plan_rounds(kernel: Any, scores: Scores, k: int, out: torch.Tensor, **other
             launches.append(
                 launch(candidates_kernel, queries * each, tile, candidates=candidates, rounds=rounds, per_row=each)
             )
-    result = FreeWidthMatrix(out, *out.stride())
+    result = free_width_matrix(out)
     tiles = row_tiles(queries, width, scores.starts is not None or scores.lengths is not None, device)
     return launches + [launch(kernel, queries, tile, candidates=candidates, out=result, **others) for tile in tiles]
 
@@ -299,5 +300,5 @@ def plan_engine_topk(
         return _plan_rounds(topk_kernel, ranked, k, out, offsets=indices_group(offsets))
     queries, page = scores.shape[0], page_of(page_size, None)
     table = table_group(page_table, totals_to_read(cu_seqlens, starts, queries), rows)
-    second = None if positions is None else FreeWidthMatrix(positions, *positions.stride())
+    second = free_width_matrix(positions)
     return _plan_rounds(topk_slots_kernel, ranked, k, out, table=table, queries=queries, positions=second, PAGE=page)

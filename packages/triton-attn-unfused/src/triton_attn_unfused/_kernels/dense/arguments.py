@@ -12,7 +12,7 @@ from ..._runtime.sizes import ceil_div, minimum
 from ..logits import logit_options
 from ..matrices import ScoreMatrix, key_run, row_alignment, score_matrix
 from ..precision import dot_precision
-from ..tiles import LARGE_BATCH, attention_tile, dense_splits, for_probs, vector_blocks
+from ..tiles import LARGE_BATCH, Tile, attention_tile, dense_splits, for_probs, vector_blocks
 from ..vectors import Heads, group_size, heads_group
 
 BOOST, BOOSTED_LENGTH = 14, 1024  # the probabilities of longer rows near float16's least normal number, 2^-14
@@ -142,6 +142,18 @@ class DenseCall:
         is_needed = self.v_dim and writes_probs and self.q.dtype == torch.float16
         return BOOST if is_needed and (self.batch_invariant or self.k_len > BOOSTED_LENGTH) else 0
 
+    def config(self, tile: Tile, **others: Any) -> Config:
+        return Config(
+            causal=self.causal,
+            group=self.group,
+            dim=self.q.shape[3],
+            rows=tile.rows,
+            keys=tile.keys,
+            precision=dot_precision(self.q),
+            padding=self.padding,
+            **others,
+        )
+
     def launch(self, kernel: Any, *, reads_values: bool, finds_stats_first: bool = False, **arguments: Any) -> Launch:
         """Of a kernel of attention.py, which also takes these `arguments`."""
         q, probs = self.q, arguments.get("probs_ptr")
@@ -152,18 +164,12 @@ class DenseCall:
         plain = self.problem.scale is None and self.mask is None
         first_keys = 2 * tile.keys if try_zero_max and plain and v_dim and q.shape[3] <= self.v_block else tile.keys
         run_align = 1 if self.batch_invariant else align
-        config = Config(
-            causal=self.causal,
-            group=self.group,
-            dim=q.shape[3],
+        config = self.config(
+            tile,
             dim_block=self.block,
-            rows=tile.rows,
-            keys=tile.keys,
             align=align,
             stages=tile.num_stages if self.mask_bytes else None,
-            precision=dot_precision(q),
             whole_tiles=many_rows and (self.k_len > 0) & (self.k_len % first_keys == 0),
-            padding=self.padding,
             scans_mask=self.scans_mask,
             v_dim=v_dim,
             v_block=self.v_block,

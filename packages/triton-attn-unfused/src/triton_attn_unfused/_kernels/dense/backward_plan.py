@@ -7,10 +7,9 @@ import torch
 from ..._attention_ops import fused_gradients_op
 from ..._runtime.plan import Fill, Launch, Step, pointer, scratch
 from ..._runtime.sizes import ceil_div
-from ..precision import dot_precision
 from ..tiles import Tile, backward_section, backward_tiles, gradient_blocks
 from ..vectors import heads_group
-from .arguments import Config, DenseCall
+from .arguments import DenseCall
 from .backward import TERMS, kv_gradient_kernel, q_gradient_kernel
 
 
@@ -31,17 +30,11 @@ def plan_fused_gradients(
     terms = scratch("terms", heads * rows * TERMS.value, torch.float32)
 
     def launch(kernel: Any, tiles: int, tile: Tile, parts: int, constants: dict[str, Any], **arguments: Any) -> Launch:
-        config = Config(
-            causal=call.causal,
-            group=call.group,
-            dim=q.shape[3],
+        config = call.config(
+            tile,
             dim_block=block,
-            rows=tile.rows,
-            keys=tile.keys,
             align=call.alignment(writes_probs=False),
             stages=tile.num_stages,
-            precision=dot_precision(q),
-            padding=call.padding,
             v_dim=call.v_dim,
             v_block=v_block,
             v_tiles=parts,

@@ -6,15 +6,14 @@ import torch
 
 from ..._attention_ops import attention_op, attention_with_probs_op, attention_with_stats_op
 from ..._chunked_backward import probabilities_op
-from ..._runtime.device_functions import FreeWidthMatrix
+from ..._runtime.device_functions import free_width_matrix
 from ..._runtime.plan import Launch, Ref, scratch
 from ..._runtime.sizes import ceil_div
 from ..._summaries import key_mass_op, row_stats_op
 from ..partials import partial_width
-from ..precision import dot_precision
 from ..tiles import DENSE_MERGE_SPLITS, key_mass_tile, merge_tile
 from ..vectors import heads_group
-from .arguments import Config, DenseCall
+from .arguments import DenseCall
 from .attention import (
     attention_kernel,
     attention_merge_kernel,
@@ -100,24 +99,18 @@ def plan_key_mass(mass: torch.Tensor, query_weights: torch.Tensor | None, **inpu
         find_stats = [call.launch(softmax_stats_kernel, reads_values=False, finds_stats_first=True, stats_ptr=stats)]
     else:
         find_stats = _split_and_merge(call, call.splits, None, stats)
-    config = Config(
-        causal=call.causal,
-        group=call.group,
-        dim=call.q.shape[3],
+    config = call.config(
+        tile,
         dim_block=call.block,
-        rows=tile.rows,
-        keys=tile.keys,
         align=call.alignment(writes_probs=False),
         stages=tile.num_stages,
-        precision=dot_precision(call.q),
         whole_tiles=True,  # a key past the end is never stored, so it needs no bound
-        padding=call.padding,
     )
     add_up = Launch(
         key_mass_kernel,
         call.batch * call.heads * ceil_div(call.k_len, tile.keys),
         problem=call.problem,
-        weights=None if query_weights is None else FreeWidthMatrix(query_weights, *query_weights.stride()),
+        weights=free_width_matrix(query_weights),
         stats_ptr=stats,
         mass_ptr=mass,
         CONFIG=config,

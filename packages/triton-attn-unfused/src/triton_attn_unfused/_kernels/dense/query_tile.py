@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..._runtime.device_functions import aligned
+from ..._runtime.device_functions import aligned, load_entry
 from ..logits import LogitRows, unpadded_keys, visible_keys
 from ..matrices import row_pointers
 from ..vectors import head_pointer, load_vectors, rows_from, store_vectors, tile_start, vector_pointers
@@ -55,7 +55,7 @@ def logit_rows(problem, tile, CONFIG: tl.constexpr):
     start, end = visible_keys(lowest, highest, k_len, problem.window, CONFIG.causal, CONFIG.first_keys)
     slope, mask_ptr, mask_exists, unmasked_start, unmasked_end = 0, 0, tile.exists, 0, 0
     if problem.alibi is not None:
-        slope = tl.load(problem.alibi.ptr + tile.head * problem.alibi.stride).to(tl.float32)
+        slope = load_entry(problem.alibi, tile.head).to(tl.float32)
     if CONFIG.scans_mask:
         mask_ptr = problem.mask.ptr + tile.batch * aligned(problem.mask.batch_stride, CONFIG.align)
         start, end, unmasked_start, unmasked_end = unpadded_keys(

@@ -4,6 +4,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from ..._runtime.device_gluon import UNSWIZZLED_1D
+
 
 @gluon.constexpr_function
 def rows_layout(elements, threads, warps):
@@ -19,7 +21,7 @@ def wgmma_layout(row_warps, column_warps, columns):
 @gluon.jit
 def allocate_numbers(dtype: gl.constexpr, COUNT: gl.constexpr, LENGTH: gl.constexpr):
     """So many plain vectors."""
-    return gl.allocate_shared_memory(dtype, [COUNT, LENGTH], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return gl.allocate_shared_memory(dtype, [COUNT, LENGTH], UNSWIZZLED_1D)
 
 
 @gluon.jit

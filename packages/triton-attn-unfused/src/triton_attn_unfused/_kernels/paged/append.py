@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..._runtime.device_functions import wait_for_earlier_kernels
+from ..._runtime.device_functions import load_entry, wait_for_earlier_kernels
 from ..._runtime.device_pages import slot_offsets
 from ..vectors import vector_pointers
 from .tasks import Task, head_starts, load_pages, slots_in
@@ -23,7 +23,7 @@ def paged_append_kernel(problem, lengths, k, v, tokens, capacity, BLOCK: tl.cons
     wait_for_earlier_kernels(OVERLAP)
     kv_head, rest = (tl.program_id(0) % problem.kv_heads).to(tl.int64), tl.program_id(0) // problem.kv_heads
     token, request = (rest % tokens).to(tl.int64), (rest // tokens).to(tl.int64)
-    length = tl.load(lengths.ptr + request * lengths.stride)
+    length = load_entry(lengths, request)
     position = (tl.minimum(tl.maximum(length, -tokens), capacity) + token).to(tl.int32)
     row = Task(request, first_query=0, q_len=0, offset=0, shift=0, start=0, end=capacity, tile=0, splits=0, partial=0)
     k_ptr, v_ptr = head_starts(problem, row, kv_head)

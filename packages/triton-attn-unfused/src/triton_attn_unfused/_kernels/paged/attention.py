@@ -6,21 +6,10 @@ import triton
 import triton.language as tl
 
 from ..._runtime.device_functions import runtime_range, wait_for_earlier_kernels
-from ..cache_rows import chunk_zeros, decode_rows, load_chunks, load_rows
+from ..cache_rows import chunk_zeros, decode_rows, load_chunks, load_rows, scale_of
 from ..logits import LOWEST_MAX, logits_of, softmax_step
-from ..vectors import beyond, dot
-from .tasks import (
-    end_task,
-    head_starts,
-    load_pages,
-    load_task,
-    query_pointers,
-    rows_at,
-    scale_of,
-    slots_in,
-    store_sums,
-    task_bounds,
-)
+from ..vectors import beyond, dot, query_pointers
+from .tasks import end_task, head_starts, load_pages, load_task, rows_at, slots_in, store_sums, task_bounds
 
 
 class Config(NamedTuple):

@@ -17,20 +17,13 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from ..._runtime.device_functions import LOG2_E, wait_for_earlier_kernels
-from ..._runtime.device_gluon import barrier, reinterpret, uniform
+from ..._runtime.device_gluon import barrier, opaque_zero, reinterpret, uniform
+from ..cache_rows import scale_of
 from ..hopper.layouts import wgmma_layout
 from ..hopper.rings import allocate_tiles
 from ..logits import LOWEST_MAX, logits_of, softmax_step
 from .hopper_fp8_loads import CHUNK, ROWS, allocate_stages, keys_from, rows_like, stage_queries, start_tile
-from .tasks import (
-    end_task,
-    load_pages,
-    load_task,
-    scale_of,
-    slots_in,
-    store_sums,
-    task_bounds,
-)
+from .tasks import end_task, load_pages, load_task, slots_in, store_sums, task_bounds
 
 _PRODUCTS = gl.constexpr(wgmma_layout(4, 1, 16))
 _FP8_PRODUCTS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 16, 32]))
@@ -52,12 +45,6 @@ def _decode_values(codes, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def _hidden_zero(stage):
-    """An index for a lone buffer. Given a constant, the compiler keeps wgmma's descriptors in registers, and spills."""
-    return stage >> 31
-
-
-@gluon.jit
 def _wait_for(pending):
     done = warpgroup_mma_wait(0, deps=pending)
     return (done,) if len(pending) == 1 else done
@@ -66,7 +53,7 @@ def _wait_for(pending):
 @gluon.jit
 def _tile_of_products(q, q_factor, keys, ropes, stage, scales, CONFIG: gl.constexpr):
     """`[rows, keys]`. Each chunk has a product of its own, since fp8 products are summed with few bits."""
-    zero, pending = _hidden_zero(stage), ()
+    zero, pending = opaque_zero(stage), ()
     for i in gl.static_range(len(keys)):
         part = gl.zeros([CONFIG.keys, ROWS], gl.float32, _FP8_PRODUCTS)
         for j in gl.static_range(CONFIG.terms):  # the least first
@@ -113,7 +100,7 @@ def _add_values(sums, rescale, weights, values, stage, CONFIG: gl.constexpr):
     """`sums` holds each chunk's even dims and then its odd ones, as `[dims, rows]`."""
     passed, rescaled, operands, pending = (), (), (), ()
     for i in gl.static_range(len(weights)):
-        passed += (allocate_tiles(gl.float16, 1, ROWS, CONFIG.keys).index(_hidden_zero(stage)),)
+        passed += (allocate_tiles(gl.float16, 1, ROWS, CONFIG.keys).index(opaque_zero(stage)),)
         passed[i].store(weights[i].to(gl.float16))
     for i in gl.static_range(len(sums)):
         rescaled += (sums[i] * gl.convert_layout(rescale, gl.SliceLayout(0, _PRODUCTS))[None, :],)

@@ -5,24 +5,19 @@ Codes lie in chunks of up to 128, each in a buffer of its own. A stage is loaded
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    async_copy,
-)
+from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from ..._runtime import row_formats
-from ..._runtime.device_gluon import async_load, copy_vectors
+from ..._runtime.device_gluon import BY_THREAD, async_load, copy_vectors
 from ..._runtime.device_pages import slot_offsets
 from ..._runtime.device_row_formats import rope_start, scales_start
 from ..hopper.layouts import allocate_numbers, rows_layout
 from ..hopper.rings import allocate_tiles
-from .tasks import (
-    query_pointers,
-    rows_at,
-)
+from ..vectors import query_pointers
+from .tasks import rows_at
 from .tiles import FEW_ROWS, FP8_CHUNK
 
 ROWS, CHUNK, ROPE_DIM = map(gl.constexpr, (FEW_ROWS, FP8_CHUNK, row_formats.ROPE_DIM))
-_BY_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 @gluon.jit
@@ -110,7 +105,7 @@ def start_tile(problem, kv_head, slots, stage, keys, values, ropes, scales, CONF
         row_ptr, slot = _row_pointers(problem.k_cache, kv_head, slots, gl.SliceLayout(1, rows_layout(8, 8, 4)))
         copy_vectors(ropes.index(stage), gl.multiple_of(rope_start(row_ptr, problem.k_cache.ROW), 16), slot >= 0)
     if CONFIG.scaled_chunks:
-        row_ptr, slot = _row_pointers(problem.k_cache, kv_head, slots, _BY_THREAD)
+        row_ptr, slot = _row_pointers(problem.k_cache, kv_head, slots, BY_THREAD)
         scales_ptr = scales_start(row_ptr, slot, problem.k_cache.pages, problem.k_cache.ROW)
         for i in gl.static_range(len(scales)):
             async_load(scales[i].index(stage), scales_ptr.to(gl.pointer_type(gl.float32)) + i, slot >= 0)
@@ -120,4 +115,4 @@ def start_tile(problem, kv_head, slots, stage, keys, values, ropes, scales, CONF
 @gluon.jit
 def keys_from(first, CONFIG: gl.constexpr):
     """A tile's positions. One thread finds each one's slot, a tile before the others need it."""
-    return first + gl.arange(0, CONFIG.keys, _BY_THREAD)
+    return first + gl.arange(0, CONFIG.keys, BY_THREAD)

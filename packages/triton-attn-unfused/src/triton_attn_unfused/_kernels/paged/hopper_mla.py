@@ -12,17 +12,8 @@ from ..hopper.mla.products import SLACK, add_values, pass_weights_on, tile_of_lo
 from ..hopper.mla.row_formats import allocate_staging
 from ..hopper.mla.stages import by_row, copy_q, fill_stage, publish_stage
 from ..logits import LOWEST_MAX, logits_of, weight_of
-from .tasks import (
-    end_task,
-    key_tiles,
-    load_pages,
-    load_task,
-    query_pointers,
-    rows_at,
-    slots_in,
-    store_sums,
-    task_bounds,
-)
+from ..vectors import query_pointers
+from .tasks import end_task, key_tiles, load_pages, load_task, rows_at, slots_in, store_sums, task_bounds
 
 
 @gluon.jit

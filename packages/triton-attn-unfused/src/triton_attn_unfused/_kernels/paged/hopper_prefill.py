@@ -11,8 +11,9 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from ..._runtime.device_fp8 import decode
 from ..._runtime.device_functions import wait_for_earlier_kernels
-from ..._runtime.device_gluon import arrive_together, async_load, uniform
+from ..._runtime.device_gluon import BY_THREAD, UNSWIZZLED_2D, arrive_together, copy_vectors, uniform
 from ..._runtime.device_pages import slot_offsets
+from ..cache_rows import scale_of
 from ..hopper.layouts import allocate_numbers, least, rows_layout
 from ..hopper.rings import (
     FIRST_GROUP,
@@ -27,6 +28,7 @@ from ..hopper.rings import (
     wait_until_full,
 )
 from ..hopper.softmax import by_row, online_softmax, own_rows, times_each_row
+from ..vectors import query_pointers
 from .tasks import (
     TAKEN,
     end_task,
@@ -34,9 +36,7 @@ from .tasks import (
     key_tiles,
     load_pages,
     load_task,
-    query_pointers,
     rows_at,
-    scale_of,
     slots_in,
     store_output,
     store_partial,
@@ -52,16 +52,6 @@ def _find_task(problem, tasks_ptr, index, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def _copy(buffer, start_ptr, exists, DIM: gl.constexpr):
-    """Start copying vectors that may be narrower than the buffer."""
-    column, mask = (
-        gl.arange(0, buffer.shape[1], gl.SliceLayout(0, start_ptr.type.layout.parent))[None, :],
-        exists[:, None],
-    )
-    async_load(buffer, start_ptr[:, None] + column, mask if buffer.shape[1] == DIM else mask & (column < DIM))
-
-
-@gluon.jit
 def _publish(full):
     async_copy.mbarrier_arrive(full)  # holds the phase back until this thread's copies have landed
     arrive_together(full)
@@ -70,7 +60,7 @@ def _publish(full):
 @gluon.jit
 def _announce(index, place, full):
     """Publish a buffer of queries with the index of their task. One past the last tells the warp group to stop."""
-    place.store(index + gl.arange(0, 1, gl.BlockedLayout([1], [32], [4], [0])))
+    place.store(index + gl.arange(0, 1, BY_THREAD))
     _publish(full)
 
 
@@ -82,7 +72,7 @@ def _next_task(queries, indices, q_step):
 
 @gluon.jit
 def _fetch(buffer, cache, head_ptr, slot):
-    _copy(buffer, head_ptr + slot_offsets(slot, cache.pages), slot >= 0, cache.DIM)
+    copy_vectors(buffer, head_ptr + slot_offsets(slot, cache.pages), slot >= 0, cache.DIM)
     async_copy.commit_group()
 
 
@@ -106,8 +96,8 @@ def _load(problem, tasks_ptr, tasks, queries, keys, values, real, indices, CONFI
     KEYS: gl.constexpr = CONFIG.keys
     ROWS: gl.constexpr = gl.SliceLayout(1, rows_layout(8, 8, 4))
     CODES: gl.constexpr = gl.SliceLayout(1, rows_layout(16, 4 if CONFIG.v_block == 64 else 8, 4))
-    k_codes = gl.allocate_shared_memory(gl.uint8, [KEYS, CONFIG.dim_block], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
-    v_codes = gl.allocate_shared_memory(gl.uint8, [KEYS, CONFIG.v_block], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+    k_codes = gl.allocate_shared_memory(gl.uint8, [KEYS, CONFIG.dim_block], UNSWIZZLED_2D)
+    v_codes = gl.allocate_shared_memory(gl.uint8, [KEYS, CONFIG.v_block], UNSWIZZLED_2D)
     index, q_step, step = gl.program_id(0), 0, 0
     while index < tasks:
         task, kv_head, tiles = _find_task(problem, tasks_ptr, index, CONFIG)
@@ -117,7 +107,7 @@ def _load(problem, tasks_ptr, tasks, queries, keys, values, real, indices, CONFI
             member = group * GROUP_ROWS + gl.arange(0, GROUP_ROWS, ROWS)
             rows = rows_at(task, kv_head, problem.kv_heads, member, CONFIG.group, CONFIG.rows)
             buffer, full = wait_until_free(queries, q_step + group)
-            _copy(buffer, query_pointers(problem.q, rows), rows.exists, CONFIG.dim)
+            copy_vectors(buffer, query_pointers(problem.q, rows), rows.exists, CONFIG.dim)
             _announce(index, indices.index(stage_of(queries, q_step + group)), full)
 
         slot = slots_in(page, problem, task, key)

@@ -9,9 +9,10 @@ import triton.language as tl
 
 from ..._runtime.device_functions import runtime_range, wait_for_earlier_kernels
 from ..cache_rows import decode_rows, load_chunks, load_rows
-from ..logits import queries_that_see, weight_of
+from ..logits import load_stats, queries_that_see, weight_of
+from ..vectors import query_pointers
 from .attention import tile_of_logits
-from .tasks import Rows, head_starts, load_pages, load_task, logit_rows, query_pointers, slots_in
+from .tasks import Rows, head_starts, load_pages, load_task, logit_rows, slots_in
 
 
 @triton.jit
@@ -29,8 +30,7 @@ def _add_up(problem, task, stats_ptr, kv_head, first_member, first, MEMBERS: tl.
         exists = (lowest + place // MEMBERS < end) & (member < CONFIG.group)
         query = (task.first_query + lowest + place // MEMBERS).to(tl.int64)
         rows = Rows(member, head, query, query * problem.kv_heads * CONFIG.group + head, exists)
-        row_max = tl.load(stats_ptr + 2 * rows.row, mask=exists, other=0)
-        factor = tl.load(stats_ptr + 2 * rows.row + 1, mask=exists, other=0)
+        row_max, factor = load_stats(stats_ptr, rows.row, exists)
         q = load_chunks(
             query_pointers(problem.q, rows), exists, problem.q.dim_stride, problem.k_cache.DIM, CONFIG.widths
         )

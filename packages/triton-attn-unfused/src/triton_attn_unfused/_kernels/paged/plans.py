@@ -15,7 +15,7 @@ from ..._runtime.plan import Fill, Launch, Ref, Step, pointer, scratch
 from ..._runtime.sizes import ceil_div, minimum, power_of_two_above
 from ..cache_rows import RowCache, row_cache
 from ..logits import logit_options
-from ..vectors import QueryHeads, heads_group
+from ..vectors import heads_group, query_heads
 from . import tiles
 from .append import paged_append_kernel
 from .choices import group_of, portable_choice
@@ -36,7 +36,7 @@ def _problem(call: PagedCall) -> Problem:
     keys, values, in_rows = call.keys, call.values or call.keys, call.requests.in_rows
     q, table, alibi = call.q, call.requests.page_table, call.alibi
     return Problem(
-        q=QueryHeads(q, *q.stride()),
+        q=query_heads(q),
         k_cache=_cache(keys, in_rows),
         v_cache=_cache(values, in_rows),
         rows=CacheRows(keys.cache.shape[0], keys.cache.stride(0), values.cache.stride(0)) if in_rows else None,
@@ -100,7 +100,7 @@ def _plan_output(call: PagedCall, out: torch.Tensor, lse: torch.Tensor) -> list[
     if not (call.q.shape[1] and call.q.shape[0]):
         return []
     problem = _problem(call)
-    results = Results(QueryHeads(out, *out.stride()), lse, None, vector(call.sinks), problem.unit, call.empty_lse)
+    results = Results(query_heads(out), lse, None, vector(call.sinks), problem.unit, call.empty_lse)
     return _attend(call, problem, results)
 
 

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from ..._checks import MAX_LENGTH
-from ..._runtime.device_functions import Indices, runtime_range, wait_for_earlier_kernels
+from ..._runtime.device_functions import Indices, load_entry, runtime_range, wait_for_earlier_kernels
 from ..._runtime.plan import Unspecialized
 from ..logits import visible_keys
 from .tasks import RECORD, TAKEN, Task, query_range, store_tasks
@@ -59,7 +59,7 @@ def _maximum(first, second):
 
 @triton.jit
 def _load(vector, index, exists, other):
-    return tl.load(vector.ptr + index.to(tl.int64) * vector.stride, mask=exists, other=other).to(tl.int64)
+    return load_entry(vector, index.to(tl.int64), mask=exists, other=other).to(tl.int64)
 
 
 @triton.jit

@@ -13,13 +13,12 @@ import triton.language as tl
 
 from ..._runtime.device_functions import Matrix, Vector, rounded_to
 from ..._runtime.device_pages import unsigned
-from ..._runtime.device_scales import head_scales
 from ..._runtime.plan import Unspecialized
-from ..cache_rows import RowCache, names_a_row
-from ..logits import LogitRows, normaliser
+from ..cache_rows import RowCache, names_a_row, scale_of
+from ..logits import LogitRows, normaliser, store_stats
 from ..partials import ROW_MAX, ROW_SUM
 from ..statistics import load_sinks, with_sink
-from ..vectors import QueryHeads
+from ..vectors import QueryHeads, query_pointers
 
 RECORD_SIZE = 16  # the int32s that hold a task. A list starts with a record that holds its length
 RECORD = tl.constexpr(RECORD_SIZE)
@@ -127,11 +126,6 @@ def rows_at(task, kv_head, kv_heads, member, GROUP: tl.constexpr, ROWS: tl.const
 
 
 @triton.jit
-def query_pointers(tensor, rows):
-    return tensor.ptr + rows.query * tensor.query_stride + rows.head * tensor.head_stride
-
-
-@triton.jit
 def query_range(q_len, tile, GROUP: tl.constexpr, ROWS: tl.constexpr):
     """A tile's first and last query, within its request."""
     first_row = tile.to(tl.int64) * ROWS
@@ -205,14 +199,6 @@ def slots_in(page, problem, task, key):
 
 
 @triton.jit
-def scale_of(cache, kv_head):
-    scale = 1.0
-    if cache.scaling is not None:
-        scale = cache.scaling.scale if cache.scaling.IS_FLOAT else head_scales(cache.scaling, kv_head)
-    return scale
-
-
-@triton.jit
 def partial_pointers(partials, place, kv_head, kv_heads, member):
     return partials.ptr + ((place * kv_heads + kv_head.to(tl.int32)) * partials.ROWS + member) * partials.WIDTH
 
@@ -222,8 +208,7 @@ def end_softmax(results, rows, is_stored, row_max, row_sum):
     """Store the rows' statistics, and return their normaliser."""
     factor = normaliser(row_max, row_sum, results.unit, results.sinks, rows.head)
     if results.stats_ptr is not None:
-        tl.store(results.stats_ptr + 2 * rows.row, row_max, mask=is_stored)
-        tl.store(results.stats_ptr + 2 * rows.row + 1, factor, mask=is_stored)
+        store_stats(results.stats_ptr, rows.row, is_stored, row_max, factor)
     else:
         lse = tl.where(row_sum == 0, results.empty_lse, row_max * results.unit + tl.log(row_sum))
         if results.sinks is not None:

@@ -11,18 +11,10 @@ import triton.language as tl
 from ..._runtime.device_functions import LOG2_E, Vector, aligned, rounded_to, runtime_range, wait_for_earlier_kernels
 from ..._runtime.device_scales import head_scales
 from ..._runtime.plan import Unspecialized
-from ..cache_rows import (
-    RowCache,
-    chunk_zeros,
-    decode_rows,
-    load_chunks,
-    load_rows,
-    names_a_row,
-    prefetch_rows,
-)
+from ..cache_rows import RowCache, chunk_zeros, decode_rows, load_chunks, load_rows, names_a_row, prefetch_rows
 from ..partials import ROW_MAX, ROW_SUM, WIDTH_STEP
 from ..statistics import load_sinks, normalizer_of, store_statistics
-from ..vectors import QueryHeads, beyond, dot, finite_or_zero, store_vectors
+from ..vectors import QueryHeads, beyond, dot, finite_or_zero, query_pointers, store_vectors
 from .merge import LARGEST, TILE_MAXIMA
 from .slots import (
     SCANNED_TILES,
@@ -188,7 +180,7 @@ def _add_source(problem, source, rows, q, sums, probs_ptr, partial_ptr, CONFIG: 
 @triton.jit
 def _online_softmax(problem, rows, probs_ptr, partial_ptr, CONFIG: tl.constexpr):
     """Each chunk of the weighted sum of values, then each row's maximum, and its weights in one column or several."""
-    q_ptr = problem.q.ptr + rows.query * problem.q.query_stride + rows.head * problem.q.head_stride
+    q_ptr = query_pointers(problem.q, rows)
     q, sums = load_chunks(q_ptr, rows.exists, problem.q.dim_stride, problem.sources.main.k_cache.DIM, CONFIG.widths), ()
     for i in tl.static_range(len(CONFIG.v_widths)):
         sums += (chunk_zeros(CONFIG.rows, CONFIG.v_widths[i]),)
@@ -224,7 +216,7 @@ def sparse_attention_kernel(problem, out, statistics, CONFIG: tl.constexpr, OVER
     sink, sums = load_sinks(problem.sinks, rows.head, rows.exists), _online_softmax(problem, rows, None, None, CONFIG)
     row_max, row_sum = sums[CHUNKS], tl.sum(sums[CHUNKS + 1], 1)
     normalizer = normalizer_of(row_max, row_sum, problem.sinks, sink)[:, None]
-    out_ptr = out.ptr + rows.query * out.query_stride + rows.head * out.head_stride
+    out_ptr = query_pointers(out, rows)
     for i in tl.static_range(CHUNKS):
         result, first = sums[i] * normalizer, i * CONFIG.v_widths[0]
         store_vectors(out_ptr, result, rows.exists, first, out.dim_stride, CONFIG.v_dim, CONFIG.v_widths[i])

@@ -10,10 +10,9 @@ import triton
 import triton.language as tl
 
 from ..._runtime.device_functions import LOG2_E, rounded_to, runtime_range, wait_for_earlier_kernels
-from ..._runtime.device_scales import head_scales
-from ..cache_rows import load_columns, names_a_row
+from ..cache_rows import load_columns, names_a_row, scale_of
 from ..statistics import load_sinks
-from ..vectors import Vectors, chunk_of, dot, row_products
+from ..vectors import Vectors, chunk_of, dot, query_pointers, row_products
 from .attention import own_rows
 from .slots import end_of_real_slots, load_count, load_slots, slots_of
 
@@ -38,19 +37,6 @@ class CacheGradients(NamedTuple):
 
 
 @triton.jit
-def _pointers(tensor, rows):
-    return tensor.ptr + rows.query * tensor.query_stride + rows.head * tensor.head_stride
-
-
-@triton.jit
-def _scale_of(cache, kv_head):
-    scale = 1.0
-    if cache.scaling is not None:
-        scale = head_scales(cache.scaling, kv_head)
-    return scale
-
-
-@triton.jit
 def _products(per_head, cache, kv_head, slot, CONFIG: tl.constexpr):
     """Of each selected row with each head's vector, as `[keys, rows]`."""
     total, head_ptr = tl.zeros([CONFIG.keys, CONFIG.rows], tl.float32), cache.ptr + kv_head * cache.head_stride
@@ -58,7 +44,7 @@ def _products(per_head, cache, kv_head, slot, CONFIG: tl.constexpr):
         right = chunk_of(per_head, first, cache.DIM, CONFIG.chunk)
         left = load_columns(cache, head_ptr, slot, first, right.dtype, CONFIG.chunk, CONFIG.e4m3)
         total = dot(left, right.T, total, CONFIG.precision)
-    return total * _scale_of(cache, kv_head)
+    return total * scale_of(cache, kv_head)
 
 
 @triton.jit
@@ -72,11 +58,11 @@ def _add_source(problem, source, cache_grads, rows, out_grad, lse, delta, q_grad
     KEYS: tl.constexpr = CONFIG.keys
     CHUNK: tl.constexpr = CONFIG.chunk
     DTYPE: tl.constexpr = problem.q.ptr.dtype.element_ty
-    queries = Vectors(_pointers(problem.q, rows), rows.exists, problem.q.dim_stride, None)
-    out_grads = Vectors(_pointers(out_grad, rows), rows.exists, out_grad.dim_stride, None)
+    queries = Vectors(query_pointers(problem.q, rows), rows.exists, problem.q.dim_stride, None)
+    out_grads = Vectors(query_pointers(out_grad, rows), rows.exists, out_grad.dim_stride, None)
     slots_ptr, stride = slots_of(source.slots, rows.query, rows.kv_head), source.slots.column_stride
     stop, k_ptr = source.slots.k, source.k_cache.ptr + rows.kv_head * source.k_cache.head_stride
-    num_slots, k_scale = source.k_cache.pages.num_slots, _scale_of(source.k_cache, rows.kv_head)
+    num_slots, k_scale = source.k_cache.pages.num_slots, scale_of(source.k_cache, rows.kv_head)
     if source.slots.counts is not None:
         stop = load_count(source.slots, rows.query)
     for first_slot in runtime_range(0, end_of_real_slots(slots_ptr, stride, stop * 0, stop, num_slots), KEYS):
@@ -125,9 +111,9 @@ def sparse_gradients_kernel(
     rows = own_rows(problem, CONFIG)
     row_lse = tl.load(lse.ptr + rows.query * lse.row_stride + rows.head * lse.column_stride, mask=rows.exists, other=0)
     lse_grad_ptr = lse_grad.ptr + rows.query * lse_grad.row_stride + rows.head * lse_grad.column_stride
-    out_grads = Vectors(_pointers(out_grad, rows), rows.exists, out_grad.dim_stride, None)
+    out_grads = Vectors(query_pointers(out_grad, rows), rows.exists, out_grad.dim_stride, None)
     delta = row_products(
-        out_grads, Vectors(_pointers(out, rows), rows.exists, out.dim_stride, None), CONFIG.v_dim, CONFIG.chunk
+        out_grads, Vectors(query_pointers(out, rows), rows.exists, out.dim_stride, None), CONFIG.v_dim, CONFIG.chunk
     )
     delta -= tl.load(lse_grad_ptr, mask=rows.exists, other=0)
     row_lse = tl.where(row_lse == float("-inf"), float("inf"), row_lse)  # with nothing to attend, no weight counts

@@ -21,7 +21,7 @@ from ..partials import partial_width
 from ..precision import dot_precision
 from ..statistics import Statistics
 from ..tiles import LARGE_BATCH, merge_tile
-from ..vectors import QueryHeads, group_size
+from ..vectors import group_size, query_heads
 from .attention import (
     Config,
     Problem,
@@ -34,13 +34,7 @@ from .attention import (
 from .backward import BackwardConfig, CacheGradients, sparse_gradients_kernel
 from .merge import Partials, sparse_merge_kernel, sparse_merge_probs_kernel
 from .slots import Selection
-from .tiles import (
-    MERGE_SPLITS,
-    backward_tile,
-    hopper_heads,
-    hopper_programs,
-    split_size,
-)
+from .tiles import MERGE_SPLITS, backward_tile, hopper_heads, hopper_programs, split_size
 
 
 def _values_lie_in_keys(source: Source) -> bool:
@@ -67,7 +61,7 @@ def _problem(
     splits: int, split_keys: int,
 ) -> Problem:  # fmt: skip
     return Problem(
-        q=QueryHeads(q, *q.stride()),
+        q=query_heads(q),
         sources=Sources(groups[0], groups[1] if len(groups) > 1 else None, len(groups)),
         sinks=vector(sinks),
         scale=scale_or_default(scale, q.shape[2]),
@@ -134,7 +128,7 @@ class SparseCall:
         self.problem = _problem(
             q, groups, self.scale, self.sinks, kv_heads, maximum(ceil_div(run, split_keys), 1), split_keys
         )
-        self.output = QueryHeads(self.out, *self.out.stride())
+        self.output = query_heads(self.out)
 
     def attend(self, kernel: Any, **arguments: Any) -> Launch:
         """Launch a kernel of `attention.py`, or its namesake for Hopper."""
@@ -236,8 +230,8 @@ def plan_sparse_gradients(
         sparse_gradients_kernel,
         queries * kv_heads * ceil_div(group, tile.rows),
         problem=_problem(q, [_source_group(source, 0) for source in sources], scale, sinks, kv_heads, 1, 0),
-        out=QueryHeads(output, *output.stride()),
-        out_grad=QueryHeads(out_grad, *out_grad.stride()),
+        out=query_heads(output),
+        out_grad=query_heads(out_grad),
         lse=matrix(lse),
         lse_grad=matrix(lse_grad),
         q_grad_ptr=q_grad,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..._runtime.device_functions import Indices
+from ..._runtime.device_functions import Indices, load_entry
 from ..._runtime.plan import Unspecialized
 from ..cache_rows import names_a_row
 
@@ -48,7 +48,7 @@ def split_bounds(slots, split, split_keys):
 def load_count(slots, query):
     if slots.queries_per_count is not None:
         query = (query.to(tl.int32) // slots.queries_per_count).to(tl.int64)
-    count = tl.load(slots.counts.ptr + query * slots.counts.stride)
+    count = load_entry(slots.counts, query)
     return tl.minimum(tl.maximum(count, 0), slots.k).to(tl.int32)
 
 

@@ -7,7 +7,15 @@ import triton
 import triton.language as tl
 
 from ..._checks import MAX_SOFTCAP
-from ..._runtime.device_functions import Vector, aligned, rounded_to, runtime_range, vector, wait_for_earlier_kernels
+from ..._runtime.device_functions import (
+    Vector,
+    aligned,
+    load_entry,
+    rounded_to,
+    runtime_range,
+    vector,
+    wait_for_earlier_kernels,
+)
 from ..._runtime.plan import Launch, Unspecialized
 from ..._runtime.sizes import ceil_div, minimum
 from ..._stages import softmax_gradient_op, softmax_op
@@ -80,7 +88,7 @@ def _load_logits(scores, problem, rows, position, first, CAUSAL: tl.constexpr, C
     scores_ptr = row_pointers(scores, rows.batch, rows.head, rows.query, CONFIG.align)
     column, slope = tl.arange(0, CONFIG.keys), 0
     if problem.alibi is not None:
-        slope = tl.load(problem.alibi.ptr + rows.head * problem.alibi.stride).to(tl.float32)
+        slope = load_entry(problem.alibi, rows.head).to(tl.float32)
     logits = biased(
         _load(scores_ptr, scores.key_stride, rows, first, CONFIG.keys), first, column, position, slope, problem
     )

@@ -11,9 +11,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ...._runtime import row_formats
+from ...._runtime.device_gluon import UNSWIZZLED_1D
+from ...mla_tiles import MLA_KEYS
 from ..layouts import allocate_barriers, least
 
-KEYS, LATENT_DIM, ROPE_DIM = map(gl.constexpr, (64, row_formats.LATENT_DIM, row_formats.ROPE_DIM))
+KEYS, LATENT_DIM, ROPE_DIM = map(gl.constexpr, (MLA_KEYS, row_formats.LATENT_DIM, row_formats.ROPE_DIM))
 
 
 class Shared(NamedTuple):
@@ -40,18 +42,17 @@ class Shared(NamedTuple):
 def allocate(dtype: gl.constexpr, HEADS: gl.constexpr, NORMALIZES: gl.constexpr):
     """The loading warps call this."""
     SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(128, 16)
-    PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     return Shared(
         gl.allocate_shared_memory(dtype, [1, HEADS, LATENT_DIM], SWIZZLED),
         gl.allocate_shared_memory(dtype, [1, HEADS, ROPE_DIM], SWIZZLED),
         gl.allocate_shared_memory(dtype, [2, KEYS, LATENT_DIM], SWIZZLED),
         gl.allocate_shared_memory(dtype, [2, KEYS, ROPE_DIM], SWIZZLED),
-        gl.allocate_shared_memory(gl.int32, [2, KEYS], PLAIN),
-        gl.allocate_shared_memory(gl.int32, [2, 1], PLAIN),
+        gl.allocate_shared_memory(gl.int32, [2, KEYS], UNSWIZZLED_1D),
+        gl.allocate_shared_memory(gl.int32, [2, 1], UNSWIZZLED_1D),
         gl.allocate_shared_memory(dtype, [HEADS, KEYS], SWIZZLED),
-        gl.allocate_shared_memory(gl.float32, [HEADS], PLAIN),
-        gl.allocate_shared_memory(gl.float32, [4], PLAIN),
-        gl.allocate_shared_memory(gl.float32, [HEADS], PLAIN),
+        gl.allocate_shared_memory(gl.float32, [HEADS], UNSWIZZLED_1D),
+        gl.allocate_shared_memory(gl.float32, [4], UNSWIZZLED_1D),
+        gl.allocate_shared_memory(gl.float32, [HEADS], UNSWIZZLED_1D),
         allocate_barriers(
             2, 32 * gl.num_warps() + 1
         ),  # each thread's asynchronous copies, and then all ordinary stores

@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from ...._runtime.device_gluon import arrive_together
+from ...._runtime.device_gluon import arrive_together, opaque_zero
 from ..layouts import least, wgmma_layout
 from .pipeline import KEYS, LATENT_DIM, tiles_after, wait_until_served
 
@@ -38,8 +38,7 @@ def _add_logits(q, keys, logits, IS_FIRST: gl.constexpr, CONFIG: gl.constexpr):
 @gluon.jit
 def tile_of_logits(shared, step, scale, LAYOUT: gl.constexpr, CONFIG: gl.constexpr):
     """A step's scaled logits, with -inf for padding, and how many tiles follow in its task."""
-    # The compiler cannot tell that this is zero. Otherwise it keeps q's 36 descriptors in registers, and spills them.
-    stage, zero = step & 1, step >> 31
+    stage, zero = step & 1, opaque_zero(step)
     mbarrier.wait(shared.loaded.index(stage), step >> 1 & 1)
     fence_async_shared()
     logits = gl.zeros([KEYS, CONFIG.heads], gl.float32, LAYOUT)

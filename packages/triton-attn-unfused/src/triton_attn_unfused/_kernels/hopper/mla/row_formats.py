@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from ...._runtime.device_fp4 import decode_fp4
-from ...._runtime.device_gluon import barrier, copy_vectors, split_columns
+from ...._runtime.device_gluon import UNSWIZZLED_2D, barrier, copy_vectors, split_columns
 from ...._runtime.device_row_formats import E8M0, FLOAT32, rope_start, scales_start
 from ..layouts import rows_layout
 from .pipeline import KEYS, LATENT_DIM, ROPE_DIM
@@ -34,8 +34,7 @@ def _parts_layout(pairs, warps):
 def allocate_staging(SCALE_WORDS: gl.constexpr):
     """Room for a tile's codes and for its scales. The compiler drops what goes unused."""
     pairs = gl.allocate_shared_memory(gl.bfloat16, [KEYS, LATENT_DIM // 2], gl.NVMMASharedLayout(128, 16))
-    PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
-    return pairs, gl.allocate_shared_memory(gl.int32, [KEYS, max(SCALE_WORDS, 1)], PLAIN)
+    return pairs, gl.allocate_shared_memory(gl.int32, [KEYS, max(SCALE_WORDS, 1)], UNSWIZZLED_2D)
 
 
 @gluon.jit
@@ -76,14 +75,14 @@ def read_codes(pairs, scales, ROW: gl.constexpr):
 @gluon.jit
 def _part_scales(words, PART: gl.constexpr, LAYOUT: gl.constexpr, ROW: gl.constexpr):
     """Each row's and thread's scale in a part, `[rows, 4, 1]`."""
-    BY_THREAD: gl.constexpr = gl.SliceLayout(2, LAYOUT)
+    SCALES: gl.constexpr = gl.SliceLayout(2, LAYOUT)
     SCALES_PER_WORD: gl.constexpr = 1 if ROW.scale == FLOAT32 else 4
     word = gl.reshape(words[PART * _PART // ROW.group // SCALES_PER_WORD], [KEYS])
-    word = gl.convert_layout(word, gl.SliceLayout(1, BY_THREAD), assert_trivial=True)[:, None]
+    word = gl.convert_layout(word, gl.SliceLayout(1, SCALES), assert_trivial=True)[:, None]
     if ROW.scale == FLOAT32:
         scales = word.to(gl.float32, bitcast=True)
     else:
-        group = (PART * _PART + 16 * gl.arange(0, 4, gl.SliceLayout(0, BY_THREAD))) // ROW.group
+        group = (PART * _PART + 16 * gl.arange(0, 4, gl.SliceLayout(0, SCALES))) // ROW.group
         byte = word >> (group % 4 * 8)[None, :] & 255
         if ROW.scale == E8M0:
             scales = (byte << 23).to(gl.float32, bitcast=True)
