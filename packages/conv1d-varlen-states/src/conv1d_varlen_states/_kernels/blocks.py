@@ -37,7 +37,6 @@ def convolve_block(
 
     Tokens are rounded to `KEPT_AS` first, as they would be in a state.
     """
-    REACH: tl.constexpr = TILE.gap + (TILE.length - 1) * conv.DILATION + 1
     blocks = blocks_in_row * sequences.total if sequences.cu_seqlens is None else blocks_in_row
     channel_tile, block = split_program(program, blocks, TILE)
     channel, lead = find_channels(x, channel_tile, TILE)
@@ -46,7 +45,7 @@ def convolve_block(
     if TILE.expects_plain and is_plain(sequences, stretch, row, first, conv, HEAD, TILE.length, TILE):
         _convolve_runs(x, out, sequences, conv, row, start, channel, None, (), KEPT_AS, HEAD, False, TILE)
     else:
-        stored, links = find_links(sequences, stretch, row, first, start, conv, HEAD, TILE.length, REACH)
+        stored, links = find_links(sequences, stretch, row, first, start, conv, HEAD, TILE.length, TILE)
         if TILE.vector > 1 and cuts_a_vector(first, sequences.tokens, conv, TILE.length, TILE):
             _convolve_runs(x, out, sequences, conv, row, start, channel, stored, links, KEPT_AS, HEAD, True, TILE)
         elif TILE.runs > 1 or stored != 0:

@@ -22,7 +22,7 @@ from .filter import Filter, filter_group, filtered, load_filter
 from .packed import as_channels, kept_columns, load_packed, shift_packed
 from .pool import Pool, find_update, load_earlier, pool_group, shift_state
 from .tiles import GAP_TOKENS, blocks_in_row, serving_tiles
-from .tokens import Sequences, Tokens, in_dtype, sequences_group, token_ptr, tokens_group
+from .tokens import Sequences, Tokens, in_dtype, sequence_and_first_channel, sequences_group, token_ptr, tokens_group
 from .windows import Windows, store_window
 
 _GAP_TOKENS = tl.constexpr(GAP_TOKENS)
@@ -73,9 +73,7 @@ def _convolve_head(
     TILE: tl.constexpr,
 ):  # fmt: skip
     """A sequence's head, and its new state."""
-    CHANNEL_TILES: tl.constexpr = (conv.DIM + TILE.channels - 1) // TILE.channels
-    sequence = (program // CHANNEL_TILES).to(tl.int64)
-    first_channel = (program % CHANNEL_TILES).to(tl.int64) * TILE.channels
+    sequence, first_channel = sequence_and_first_channel(program, conv.DIM, TILE.channels)
     channel = first_channel + tl.arange(0, TILE.channels)
     update = find_update(pool, sequences, sequence)
     taps, bias = load_filter(conv, channel)

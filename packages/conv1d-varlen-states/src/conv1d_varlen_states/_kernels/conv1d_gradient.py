@@ -79,7 +79,6 @@ def _runs_gradients(
 ):  # fmt: skip
     """Every `parts`-th block of a tile of channels, so that the programs go through memory side by side."""
     END: tl.constexpr = TILE.length + conv.WIDTH - 1  # the results that read a token of a run
-    REACH: tl.constexpr = TILE.gap + (END - 1) * conv.DILATION + 1
     channel_tile, part = split_program(program, parts, TILE)
     channel, lead = find_channels(x, channel_tile, TILE)
     taps, bias = load_filter(conv, channel)
@@ -95,11 +94,11 @@ def _runs_gradients(
             sums = _block_gradients(sums, grad, grad_vectors, x, x_vectors, x_grad, row_len, conv, taps, bias, row,
                                     start, channel, None, (), TILE)  # fmt: skip
         elif TILE.vector > 1 and cuts_a_vector(first, row_len, conv, END, TILE):
-            stored, links = find_links(sequences, stretch, row, first, start, conv, HEAD, END, REACH)
+            stored, links = find_links(sequences, stretch, row, first, start, conv, HEAD, END, TILE)
             sums = _block_gradients(sums, grad, (), x, (), x_grad, row_len, conv, taps, bias, row,
                                     start, channel, stored, links, TILE)  # fmt: skip
         else:
-            stored, links = find_links(sequences, stretch, row, first, start, conv, HEAD, END, REACH)
+            stored, links = find_links(sequences, stretch, row, first, start, conv, HEAD, END, TILE)
             sums = _block_gradients(sums, grad, grad_vectors, x, x_vectors, x_grad, row_len, conv, taps, bias, row,
                                     start, channel, stored, links, TILE)  # fmt: skip
     for k in tl.static_range(conv.WIDTH + 1):

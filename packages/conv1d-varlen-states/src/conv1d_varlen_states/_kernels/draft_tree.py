@@ -6,14 +6,14 @@ import torch
 import triton
 import triton.language as tl
 
-from .._runtime.device_functions import FreeWidthMatrix, rounded_to, runtime_range, wait_for_earlier_kernels
+from .._runtime.device_functions import free_width_matrix, rounded_to, runtime_range, wait_for_earlier_kernels
 from .._runtime.plan import Launch
 from .._runtime.sizes import ceil_div, maximum, power_of_two_above
 from .causal_conv1d import advance_state, store_zeros
 from .filter import Filter, filtered, load_filter
 from .pool import Pool, find_update
 from .tiles import MIN_TREE_NODES, tree_tile
-from .tokens import Sequences, Tokens, in_dtype, token_ptr
+from .tokens import Sequences, Tokens, in_dtype, sequence_and_first_channel, token_ptr
 from .windows import Windows, store_window
 
 
@@ -33,9 +33,7 @@ def draft_tree_kernel(
     CHANNELS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     wait_for_earlier_kernels(OVERLAP)
-    CHANNEL_TILES: tl.constexpr = (conv.DIM + CHANNELS - 1) // CHANNELS
-    sequence = (tl.program_id(0) // CHANNEL_TILES).to(tl.int64)
-    first_channel = (tl.program_id(0) % CHANNEL_TILES).to(tl.int64) * CHANNELS
+    sequence, first_channel = sequence_and_first_channel(tl.program_id(0), conv.DIM, CHANNELS)
     channel = first_channel + tl.arange(0, CHANNELS)
     update = find_update(pool, sequences, sequence)
     taps, bias = load_filter(conv, channel)
@@ -89,9 +87,9 @@ def launch_draft_tree(
         out=out,
         windows=windows,
         window_rows=window_rows,
-        children=FreeWidthMatrix(children, *children.stride()),
-        siblings=FreeWidthMatrix(siblings, *siblings.stride()),
-        parents_out=FreeWidthMatrix(parents, *parents.stride()),
+        children=free_width_matrix(children),
+        siblings=free_width_matrix(siblings),
+        parents_out=free_width_matrix(parents),
         NODES=power_of_two_above(maximum(sequences.tokens, MIN_TREE_NODES)),
         CHANNELS=channels,
         num_warps=warps,

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from .._checks import history_len
-from .._runtime.device_functions import LOG2_E, Vector, vector
+from .._runtime.device_functions import LOG2_E, Vector, load_entry, vector
 
 
 class Filter(NamedTuple):
@@ -55,7 +55,7 @@ def load_filter(conv, channel):
     if conv.bias is None:
         bias = tl.zeros(channel.shape, tl.float32)
     else:
-        bias = tl.load(conv.bias.ptr + channel * conv.bias.stride, mask=channel < conv.DIM).to(tl.float32)
+        bias = load_entry(conv.bias, channel, mask=channel < conv.DIM).to(tl.float32)
         bias += 0.0  # turns -0.0 into 0.0, so that skipping a tap gives the same bits as reading a zero
     return taps, bias
 

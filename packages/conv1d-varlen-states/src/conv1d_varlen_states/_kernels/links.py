@@ -89,13 +89,14 @@ def _search_each_sequence(sequences, stretch, row, first, start, conv, HEAD: tl.
 
 @triton.jit
 def find_links(
-    sequences, stretch, row, first, start, conv, HEAD: tl.constexpr, COUNT: tl.constexpr, REACH: tl.constexpr
+    sequences, stretch, row, first, start, conv, HEAD: tl.constexpr, COUNT: tl.constexpr, TILE: tl.constexpr
 ):
     """For `COUNT` tokens of each run: which this program stores, and for each tap, for which it reads.
 
-    The runs lie within `REACH` tokens from `first`, and `stretch` is `find_stretch` of token `max(first, 0)`. Other
-    programs compute the first `HEAD` tokens of each sequence. The last tap reads the token itself.
+    `stretch` is `find_stretch` of token `max(first, 0)`. Other programs compute the first `HEAD` tokens of each
+    sequence. The last tap reads the token itself.
     """
+    REACH: tl.constexpr = TILE.gap + (COUNT - 1) * conv.DILATION + 1  # the runs lie within so many tokens from `first`
     token = start + tl.arange(0, triton.next_power_of_2(COUNT))[None, :] * conv.DILATION
     if start.shape[0] == 1:
         stored, links = _search_each_token(sequences, row, token, conv, HEAD)

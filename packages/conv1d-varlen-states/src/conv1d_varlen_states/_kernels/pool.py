@@ -17,11 +17,11 @@ import torch
 import triton
 import triton.language as tl
 
-from .._runtime.device_functions import Indices, indices_group, is_real
+from .._runtime.device_functions import Indices, indices_group, is_real, load_entry
 from .._runtime.plan import Unspecialized, pointer
 from .packed import is_packed
 from .tiles import state_steps
-from .tokens import Tokens, entry, find_sequence, in_dtype, token_ptr
+from .tokens import Tokens, find_sequence, in_dtype, token_ptr
 
 
 class Pool(NamedTuple):
@@ -96,24 +96,24 @@ def _in_ring(position, STATE_LEN: tl.constexpr):
 
 @triton.jit
 def find_update(pool, sequences, sequence):
-    slot = sequence if sequences.slots is None else entry(sequences.slots, sequence).to(tl.int64)
+    slot = sequence if sequences.slots is None else load_entry(sequences.slots, sequence).to(tl.int64)
     row, start, length = find_sequence(sequences, sequence)
     served = (length > 0) & is_real(slot, sequences.num_slots, sequences.skip_slot)
     if pool.has_initial_state is None:
         continued = pool.all_have_initial_state != 0
     else:
-        continued = entry(pool.has_initial_state, sequence) != 0
+        continued = load_entry(pool.has_initial_state, sequence) != 0
     source, first, shift = slot, length * 0, length
     if pool.source_slots is not None:
-        source = entry(pool.source_slots, sequence).to(tl.int64)
+        source = load_entry(pool.source_slots, sequence).to(tl.int64)
         continued &= is_real(source, sequences.num_slots, sequences.skip_slot)
     if pool.accepted is not None:
         ROOM: tl.constexpr = pool.STATE_LEN - pool.KEPT + 1
-        accepted = tl.where(continued, entry(pool.accepted, sequence), 1).to(tl.int64)
+        accepted = tl.where(continued, load_entry(pool.accepted, sequence), 1).to(tl.int64)
         served &= (length <= ROOM) & (accepted >= 1) & (accepted <= ROOM)
         first, shift = accepted - 1, first + 1
     if pool.ring_positions is not None:  # its oldest column
-        first = _in_ring(entry(pool.ring_positions, sequence).to(tl.int64), pool.STATE_LEN)
+        first = _in_ring(load_entry(pool.ring_positions, sequence).to(tl.int64), pool.STATE_LEN)
     source_ptr, target_ptr = pool.ptr + source * pool.slot_stride, pool.ptr + slot * pool.slot_stride
     return Update(row, start, length, served, continued, source_ptr, target_ptr, first, shift)
 

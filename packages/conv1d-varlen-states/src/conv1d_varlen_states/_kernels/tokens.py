@@ -7,7 +7,15 @@ import triton
 import triton.language as tl
 
 from .._runtime.checks import slot_to_skip
-from .._runtime.device_functions import FreeWidthMatrix, Indices, indices_group, is_real, rounded_to
+from .._runtime.device_functions import (
+    FreeWidthMatrix,
+    Indices,
+    free_width_matrix,
+    indices_group,
+    is_real,
+    load_entry,
+    rounded_to,
+)
 from .._runtime.device_requests import find_owner, request_span
 from .._runtime.plan import Unspecialized, pointer
 from .._runtime.sizes import where
@@ -78,7 +86,7 @@ def sequences_group(
         total=total,
         num_slots=total if pool is None else pool.shape[0],
         skip_slot=slot_to_skip(skip_slot),
-        ids=None if ids is None else FreeWidthMatrix(ids, *ids.stride()),
+        ids=free_width_matrix(ids),
     )
 
 
@@ -93,8 +101,10 @@ def token_ptr(tensor, row, token, channel):
 
 
 @triton.jit
-def entry(vector, sequence):
-    return tl.load(vector.ptr + sequence * vector.stride)
+def sequence_and_first_channel(program, DIM: tl.constexpr, CHANNELS: tl.constexpr):
+    """For a program that takes a tile of one sequence's channels."""
+    CHANNEL_TILES: tl.constexpr = (DIM + CHANNELS - 1) // CHANNELS
+    return (program // CHANNEL_TILES).to(tl.int64), (program % CHANNEL_TILES).to(tl.int64) * CHANNELS
 
 
 @triton.jit
@@ -123,7 +133,7 @@ def find_stretch(sequences, row, token):
         start, end = start.to(tl.int64), end.to(tl.int64)
         end = tl.where(start > token, start, tl.where(end > token, end, sequences.tokens))
     if sequences.slots is not None:
-        slot = tl.load(sequences.slots.ptr + sequence.to(tl.int64) * sequences.slots.stride, mask=owned, other=-1)
+        slot = load_entry(sequences.slots, sequence.to(tl.int64), mask=owned, other=-1)
         owned = is_real(slot, sequences.num_slots, sequences.skip_slot)
     return start, end, owned
 

@@ -11,16 +11,15 @@ from .._runtime.sizes import ceil_div
 from .packed import load_packed, shift_packed
 from .pool import find_update, pool_group, shift_state
 from .tiles import update_tile
-from .tokens import sequences_group, tokens_group
+from .tokens import sequence_and_first_channel, sequences_group, tokens_group
 
 
 @triton.jit
 def update_states_kernel(sequences, pool, x, CHANNELS: tl.constexpr, OVERLAP: tl.constexpr):
     wait_for_earlier_kernels(OVERLAP)
-    CHANNEL_TILES: tl.constexpr = (pool.DIM + CHANNELS - 1) // CHANNELS
-    update = find_update(pool, sequences, (tl.program_id(0) // CHANNEL_TILES).to(tl.int64))
+    sequence, first_channel = sequence_and_first_channel(tl.program_id(0), pool.DIM, CHANNELS)
+    update = find_update(pool, sequences, sequence)
     if update.served:
-        first_channel = (tl.program_id(0) % CHANNEL_TILES).to(tl.int64) * CHANNELS
         if pool.PACKED:
             keeps_some = update.continued & (update.length < pool.STATE_LEN)
             old = load_packed(pool, update, keeps_some, first_channel, CHANNELS)

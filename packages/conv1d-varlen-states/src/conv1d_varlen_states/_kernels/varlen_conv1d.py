@@ -15,6 +15,7 @@ from .tokens import (
     Sequences,
     find_sequence,
     load_ids,
+    sequence_and_first_channel,
     sequences_group,
     states_group,
     token_ptr,
@@ -25,10 +26,9 @@ from .tokens import (
 @triton.jit
 def find_head(sequences, program, DIM: tl.constexpr, CHANNELS: tl.constexpr):
     """The sequence and channels of a program that takes a head, and that sequence's row, start and length."""
-    CHANNEL_TILES: tl.constexpr = (DIM + CHANNELS - 1) // CHANNELS
-    sequence = (program // CHANNEL_TILES).to(tl.int64)
+    sequence, first_channel = sequence_and_first_channel(program, DIM, CHANNELS)
     row, start, length = find_sequence(sequences, sequence)
-    return sequence, (program % CHANNEL_TILES).to(tl.int64) * CHANNELS + tl.arange(0, CHANNELS), row, start, length
+    return sequence, first_channel + tl.arange(0, CHANNELS), row, start, length
 
 
 @triton.jit

@@ -6,10 +6,9 @@ import torch
 import triton
 import triton.language as tl
 
-from .._runtime.device_functions import is_real, rounded_to
+from .._runtime.device_functions import is_real, load_entry, rounded_to
 from .._runtime.plan import Unspecialized
 from .packed import as_words, has_words, store_packed
-from .tokens import entry
 
 
 class Windows(NamedTuple):
@@ -33,7 +32,7 @@ def store_window(windows, window_rows, sequence, step, first_channel, inputs, wa
     """Keep all of a token's `inputs` but the oldest. Without `window_rows`, sequence i has row i."""
     if windows is not None:
         CHANNELS: tl.constexpr = inputs[0].shape[0]
-        row = sequence if window_rows is None else entry(window_rows, sequence).to(tl.int64)
+        row = sequence if window_rows is None else load_entry(window_rows, sequence).to(tl.int64)
         window_ptr, words = windows.ptr + row * windows.row_stride + step * windows.step_stride, ()
         wanted &= is_real(row, windows.num_rows)
         channel = first_channel + tl.arange(0, CHANNELS)
