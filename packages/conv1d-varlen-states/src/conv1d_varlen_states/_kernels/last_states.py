@@ -1,6 +1,6 @@
 """`out[s, :, step] = x[end - state_len + step]`, or from the initial state where that lies before the sequence.
 
-The gradient moves the same values the other way, so one kernel does both.
+The gradient moves the same values the other way, so one function does both.
 """
 
 from typing import Any
@@ -18,12 +18,11 @@ from .tiles import last_states_tile
 from .tokens import states_group
 
 
-@triton.jit(do_not_specialize=["tokens", "sequences", "state_len"])
-def last_states_kernel(
+@triton.jit
+def _move_tile(
     x, cu_seqlens, initial, out, tokens, sequences, state_len, DIM: tl.constexpr, TILE: tl.constexpr,
-    BACKWARD: tl.constexpr, OVERLAP: tl.constexpr,
+    BACKWARD: tl.constexpr,
 ):  # fmt: skip
-    wait_for_earlier_kernels(OVERLAP)
     # A tile is some channels of consecutive state columns, which may belong to several sequences.
     CHANNEL_TILES: tl.constexpr = (DIM + TILE.channels - 1) // TILE.channels
     column = (tl.program_id(0) // CHANNEL_TILES).to(tl.int64) * TILE.columns + tl.arange(0, TILE.columns)[:, None]
@@ -53,13 +52,31 @@ def last_states_kernel(
         tl.store(out_ptr, state, mask=exists)
 
 
+@triton.jit(do_not_specialize=["tokens", "sequences", "state_len"])
+def last_states_kernel(
+    x, cu_seqlens, initial, out, tokens, sequences, state_len, DIM: tl.constexpr, TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):  # fmt: skip
+    wait_for_earlier_kernels(OVERLAP)
+    _move_tile(x, cu_seqlens, initial, out, tokens, sequences, state_len, DIM, TILE, BACKWARD=False)
+
+
+@triton.jit(do_not_specialize=["tokens", "sequences", "state_len"])
+def last_states_gradient_kernel(
+    x, cu_seqlens, initial, out, tokens, sequences, state_len, DIM: tl.constexpr, TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):  # fmt: skip
+    wait_for_earlier_kernels(OVERLAP)
+    _move_tile(x, cu_seqlens, initial, out, tokens, sequences, state_len, DIM, TILE, BACKWARD=True)
+
+
 def _launch(
-    x: torch.Tensor, cu_seqlens: torch.Tensor, initial: torch.Tensor | None, states: torch.Tensor, backward: bool
+    kernel: Any, x: torch.Tensor, cu_seqlens: torch.Tensor, initial: torch.Tensor | None, states: torch.Tensor
 ) -> Launch:
     (sequences, dim, state_len), tile = states.shape, last_states_tile(x)
     word: Any = WORD_OF_SIZE[x.element_size()]
     return Launch(
-        last_states_kernel,
+        kernel,
         ceil_div(sequences * state_len, tile.columns) * ceil_div(dim, tile.channels),
         x=matrix(x, word),
         cu_seqlens=indices_group(cu_seqlens),
@@ -70,7 +87,6 @@ def _launch(
         state_len=state_len,
         DIM=dim,
         TILE=tile,
-        BACKWARD=backward,
         num_warps=tile.warps,
     )
 
@@ -79,7 +95,7 @@ def _launch(
 def plan_last_states(
     x: torch.Tensor, cu_seqlens: torch.Tensor, initial_states: torch.Tensor | None, out: torch.Tensor
 ) -> Launch:
-    return _launch(x, cu_seqlens, initial_states, out, backward=False)
+    return _launch(last_states_kernel, x, cu_seqlens, initial_states, out)
 
 
 @last_states_gradient_op.plan
@@ -90,5 +106,6 @@ def plan_last_states_gradient(
     x_grad: torch.Tensor,
     initial_grad: torch.Tensor,
 ) -> list[Step]:
-    moves = _launch(x_grad, cu_seqlens, initial_grad if has_initial_states else None, grad, backward=True)
+    initial = initial_grad if has_initial_states else None
+    moves = _launch(last_states_gradient_kernel, x_grad, cu_seqlens, initial, grad)
     return [Fill(pointer(x_grad), 0), Fill(pointer(initial_grad), 0), moves]
