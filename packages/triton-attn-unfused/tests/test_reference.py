@@ -24,7 +24,7 @@ def test_memory_is_linear_in_length_and_time_follows_the_window(function, window
 
 @pytest.mark.parametrize("window", [None, 9])
 def test_results_do_not_depend_on_the_chunks(window, exact, monkeypatch):
-    monkeypatch.setattr("triton_attn_unfused._dense_formulas._CHUNK_ELEMENTS", 1)
+    monkeypatch.setattr("triton_attn_unfused._torch.dense._CHUNK_ELEMENTS", 1)
     q, k, v = (torch.randn(2, length, 2, 8) for length in (70, 50, 50))  # the first queries see no key
     options = {
         "mask": torch.randn(70, 50),

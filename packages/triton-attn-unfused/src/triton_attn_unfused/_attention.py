@@ -12,7 +12,6 @@ from ._attention_ops import (
     with_dropout,
 )
 from ._chunked_backward import chunked_gradients
-from ._formulas import without_padding
 from ._runtime.autograd import (
     apply,
     in_order,
@@ -26,6 +25,7 @@ from ._runtime.autograd import (
 )
 from ._runtime.backend import Backend
 from ._stages import WeightedSum
+from ._torch.formulas import without_padding
 
 
 def _savable(inputs: tuple[Any, ...]) -> list[Any]:

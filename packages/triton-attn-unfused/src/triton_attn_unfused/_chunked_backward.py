@@ -8,17 +8,7 @@ from typing import Annotated, Any
 import torch
 
 from ._checks import Mask, Sequences, check_logits, scale_or_default
-from ._dropout import Seeds, dropped, seeds_part, survivor_scale
-from ._formulas import (
-    CHUNK_STEP,
-    dense_logits,
-    matrix_part,
-    query_chunks,
-    sinks_gradient,
-    softmax_with_sinks,
-    through_softcap,
-    without_padding,
-)
+from ._dropout import Seeds, seeds_part, survivor_scale
 from ._runtime.autograd import USE_REFERENCE
 from ._runtime.operation import operation
 from ._runtime.operators import Operators
@@ -26,6 +16,14 @@ from ._runtime.parameters import Declaration, Free
 from ._runtime.plan import Result
 from ._stages import scores, softmax_gradient_op, sum_over_keys, sum_over_queries
 from ._summaries import row_stats_op
+from ._torch.formulas import (
+    CHUNK_STEP,
+    matrix_part,
+    query_chunks,
+    sinks_gradient,
+    through_softcap,
+    without_padding,
+)
 
 CHUNK_ELEMENTS = 2**27  # of each of the three float32 matrices that a chunk holds at once
 MIN_CHUNK_QUERIES = 256  # with fewer, adding to the gradients of k and v would be most of the work
@@ -39,13 +37,6 @@ def probabilities_op(
 ) -> Result:  # fmt: skip
     """In float32, for queries whose first is at position `offset`."""
     return Result("probs", check_logits(q, k, mask, causal, scale, window, alibi, softcap, sinks), torch.float32)
-
-
-@probabilities_op.reference
-def _probabilities(
-    sinks: torch.Tensor | None, dropout: float | None, seeds: torch.Tensor | None, **logit_arguments: Any
-) -> torch.Tensor:
-    return dropped(softmax_with_sinks(dense_logits(**logit_arguments), sinks), dropout, seeds)
 
 
 def chunked_gradients_op(

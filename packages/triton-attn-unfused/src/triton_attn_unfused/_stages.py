@@ -4,7 +4,6 @@ from typing import Any, cast
 
 import torch
 
-from . import _formulas
 from ._checks import Mask, Scores, Sequences, check_groups, check_products, check_sizes, check_softmax, scale_or_default
 from ._runtime.autograd import (
     USE_REFERENCE,
@@ -20,6 +19,7 @@ from ._runtime.backend import Backend
 from ._runtime.checks import FLOAT_DTYPES, check_dtype, check_tensor
 from ._runtime.operation import operation
 from ._runtime.plan import Result
+from ._torch import formulas
 
 
 @operation(outs=0, for_gradient=USE_REFERENCE)
@@ -58,9 +58,6 @@ def weighted_sum_op(probs: Scores, v: Sequences, dtype: torch.dtype | None) -> R
 @operation(outs=0, for_gradient=USE_REFERENCE)
 def softmax_gradient_op(probs: Scores, grad: Scores, dtype: torch.dtype) -> Result:
     return Result("out", tuple(probs.shape), dtype)
-
-
-softmax_gradient_op.reference(_formulas.softmax_gradient)
 
 
 def sum_over_keys(matrix: torch.Tensor, per_key: torch.Tensor, backend: Backend) -> torch.Tensor:
@@ -114,15 +111,15 @@ class _Softmax(torch.autograd.Function):
         (for_mask, *_, for_sinks), sinks_grad = ctx.needs_input_grad[3:], None
         if for_sinks:
             offset = scores.shape[3] - scores.shape[2]
-            logits = _formulas.logits_from_scores(scores.float(), mask, causal, window, alibi, softcap, offset)
-            lse = _formulas.with_sink_column(logits, sinks).logsumexp(3)
-            sinks_grad = _formulas.sinks_gradient(sinks, lse, probs, probs_grad)
+            logits = formulas.logits_from_scores(scores.float(), mask, causal, window, alibi, softcap, offset)
+            lse = formulas.with_sink_column(logits, sinks).logsumexp(3)
+            sinks_grad = formulas.sinks_gradient(sinks, lse, probs, probs_grad)
         grad = softmax_gradient_op(
             probs, probs_grad, torch.float32 if for_mask or softcap is not None else dtype, backend
         )
         mask_grad = grad.sum_to_size(mask.shape).to(mask.dtype, copy=True) if for_mask else None
         if softcap is not None:
-            grad = _formulas.through_softcap(grad, scores, softcap)
+            grad = formulas.through_softcap(grad, scores, softcap)
         return None, None, grad.to(dtype), mask_grad, *[None] * 4, sinks_grad
 
 

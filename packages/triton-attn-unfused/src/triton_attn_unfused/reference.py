@@ -13,20 +13,30 @@ from typing import Any
 import torch
 
 from ._attention_ops import attention_op, attention_with_probs_op, with_dropout
-from ._dense_formulas import attend, attend_with_probs, for_all_keys, logit_chunks
+from ._chunked_backward import probabilities_op
+from ._dropout import dropped
 from ._flash_attn import appending_call, flash_attn_appending_op, flash_attn_op, flash_call
 from ._flash_mla import check_mla_sources, flash_mla_op
-from ._formulas import logits_from_scores, scaled_products, softmax_with_sinks, weighted_values, with_sink_column
 from ._merge import merge_op
 from ._paged import paged_attention_op, paged_call, paged_key_mass_op
-from ._paged_formulas import append_to_contexts, attend_to_contexts, paged_chunks
 from ._runtime.scales import Scale
 from ._runtime.torch_functions import deliver
-from ._sparse_formulas import sparse_chunks, sparse_gradients
 from ._sparse_ops import sparse_attention_op, sparse_attention_with_probs_op, sparse_gradients_op
 from ._sparse_sources import check_sources
-from ._stages import scores_op, softmax_op, weighted_sum_op
+from ._stages import scores_op, softmax_gradient_op, softmax_op, weighted_sum_op
 from ._summaries import key_mass_op, row_stats_op
+from ._torch.dense import attend, attend_with_probs, for_all_keys, logit_chunks
+from ._torch.formulas import (
+    dense_logits,
+    logits_from_scores,
+    scaled_products,
+    softmax_gradient,
+    softmax_with_sinks,
+    weighted_values,
+    with_sink_column,
+)
+from ._torch.paged import append_to_contexts, attend_to_contexts, paged_chunks
+from ._torch.sparse import sparse_chunks, sparse_gradients
 
 __all__ = [
     "attention",
@@ -67,6 +77,9 @@ def softmax(
     """See `triton_attn_unfused.softmax`."""
     logits = logits_from_scores(scores.float(), mask, causal, window, alibi, softcap, scores.shape[3] - scores.shape[2])
     return softmax_with_sinks(logits, sinks).to(dtype or scores.dtype).contiguous()
+
+
+softmax_gradient_op.reference(softmax_gradient)
 
 
 @weighted_sum_op.differentiable_reference
@@ -118,6 +131,13 @@ def attention_with_probs(
 
 _attention: Callable[..., torch.Tensor] = attention_op.differentiable_reference(attend)
 _attention_with_probs = attention_with_probs_op.differentiable_reference(attend_with_probs)
+
+
+@probabilities_op.reference
+def _probabilities(
+    sinks: torch.Tensor | None, dropout: float | None, seeds: torch.Tensor | None, **logit_arguments: Any
+) -> torch.Tensor:
+    return dropped(softmax_with_sinks(dense_logits(**logit_arguments), sinks), dropout, seeds)
 
 
 @key_mass_op.differentiable_reference

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ._dropout import dropped, seeds_part
-from ._formulas import dense_logits, matrix_part, query_chunks, softmax_with_sinks, weighted_values, without_padding
+from .._dropout import dropped, seeds_part
+from .formulas import dense_logits, matrix_part, query_chunks, softmax_with_sinks, weighted_values, without_padding
 
 _CHUNK_ELEMENTS = 2**22  # how many scores are held at a time
 

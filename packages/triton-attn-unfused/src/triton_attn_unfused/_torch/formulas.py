@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from ._caches import Stored
-from ._checks import MAX_SINK, MAX_SOFTCAP, scale_or_default
-from ._runtime.torch_functions import read_rows
-from ._runtime.torch_row_formats import decoded_rows
+from .._caches import Stored
+from .._checks import MAX_SINK, MAX_SOFTCAP, scale_or_default
+from .._runtime.torch_functions import read_rows
+from .._runtime.torch_row_formats import decoded_rows
 
 CHUNK_STEP = 16  # a chunk's keys start and end at multiples of this, where the kernels are fastest
 

@@ -6,8 +6,11 @@ from typing import NamedTuple
 
 import torch
 
-from ._checks import MAX_LENGTH
-from ._formulas import (
+from .._checks import MAX_LENGTH
+from .._paged import PagedCall
+from .._paged_requests import Requests
+from .._runtime.torch_functions import find_pages, slot_index
+from .formulas import (
     biased,
     cached_vectors,
     distances,
@@ -17,9 +20,6 @@ from ._formulas import (
     weighted_values,
     with_sink_column,
 )
-from ._paged import PagedCall
-from ._paged_requests import Requests
-from ._runtime.torch_functions import find_pages, slot_index
 
 _CHUNK_ELEMENTS = 2**22  # how many logits are held at a time
 

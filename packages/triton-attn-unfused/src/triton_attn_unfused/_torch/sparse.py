@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 
-from ._caches import Stored
-from ._checks import scale_or_default
-from ._formulas import (
+from .._caches import Stored
+from .._checks import scale_or_default
+from .._runtime.torch_functions import in_cache
+from .._sparse_sources import Source, check_sources
+from .formulas import (
     cached_vectors,
     scaled_products,
     softmax_gradient,
@@ -15,8 +17,6 @@ from ._formulas import (
     weighted_values,
     with_sink_column,
 )
-from ._runtime.torch_functions import in_cache
-from ._sparse_sources import Source, check_sources
 
 _CHUNK_ELEMENTS = 2**26  # how many values of selected rows are held at a time
 

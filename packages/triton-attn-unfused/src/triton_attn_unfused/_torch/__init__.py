@@ -1,0 +1,1 @@
+"""The parts of `reference.py`: plain PyTorch, with no checks."""
