@@ -11,8 +11,8 @@ multiple of 4. A page may have at most 2^30 bytes, and a cache more than 2^31.
 
 from . import compat, reference
 from ._gather import gather
-from ._layout import allocate
 from ._move import move
+from ._pages import allocate
 from ._quantize import quantize, quantize_store
 from ._runtime.precompile import precompile
 from ._scores import packed_scores, scores

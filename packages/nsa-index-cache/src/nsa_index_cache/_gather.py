@@ -4,7 +4,8 @@ from typing import Annotated
 
 import torch
 
-from ._layout import KEY_DTYPES, check_cache, page_size_of
+from ._checks import check_cache
+from ._pages import KEY_DTYPES, page_size_of
 from ._runtime.backend import Backend
 from ._runtime.checks import INDEX_DTYPES, check_bool, check_cu_seqlens, check_dtype, check_int, check_tensor, is_traced
 from ._runtime.operation import operation
@@ -22,7 +23,7 @@ def gather_op(
     dtype: torch.dtype,
     fill: bool,
 ) -> tuple[Result, Result]:
-    check_cache(cache, head_dim)
+    check_cache("cache", cache, head_dim)
     check_int("num_tokens", num_tokens, 0)
     check_dtype("dtype", dtype, KEY_DTYPES)
     check_bool("fill", fill)

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from ._layout import check_cache, page_size_of
+from ._checks import check_cache
+from ._pages import page_size_of
 from ._runtime.backend import Backend
 from ._runtime.checks import check_int, is_traced
 from ._runtime.moves import MovedCaches, check_move
@@ -15,7 +16,7 @@ from ._runtime.parameters import Batched
 @operation()
 def move_op(src_slots: Batched, dst_slots: Batched, caches: MovedCaches, head_dim: int, disjoint: bool) -> None:
     def check_each(name: str, cache: torch.Tensor) -> None:
-        check_cache(cache, head_dim, name)
+        check_cache(name, cache, head_dim)
         if not is_traced(head_dim):
             pages, wanted = ([each.shape[0], page_size_of(each, head_dim)] for each in (cache, caches[0]))
             if pages != wanted:

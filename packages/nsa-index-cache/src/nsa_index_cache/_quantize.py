@@ -4,7 +4,8 @@ from typing import Annotated
 
 import torch
 
-from ._layout import KEY_DTYPES, check_cache
+from ._checks import check_cache
+from ._pages import KEY_DTYPES
 from ._runtime.backend import Backend
 from ._runtime.checks import (
     FLOAT_DTYPES,
@@ -69,7 +70,7 @@ def quantize_store_op(
     check_tensor("cache", cache)
     check_slots_to_write(slots, skip_slot, cache.device)
     check_tensor("keys", keys, [slots.shape[0], "head_dim"], dtypes=FLOAT_DTYPES, device=cache.device)
-    check_cache(cache, keys.shape[1])
+    check_cache("cache", cache, keys.shape[1])
     check_writable("cache", cache)
     _check_format(ue8m0, dtype)
 

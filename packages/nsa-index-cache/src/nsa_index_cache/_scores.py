@@ -5,7 +5,8 @@ from typing import Annotated
 
 import torch
 
-from ._layout import KEY_DTYPES, UNQUANTIZED_DTYPES, check_cache, check_unquantized_cache, page_size_of
+from ._checks import check_cache, check_unquantized_cache
+from ._pages import KEY_DTYPES, UNQUANTIZED_DTYPES, page_size_of
 from ._runtime.backend import Backend
 from ._runtime.checks import (
     INDEX_DTYPES,
@@ -85,7 +86,7 @@ def scores_op(
     device, quantized = cache.device, cache.dtype == torch.uint8
     _check_queries(q, weights, q_scales, KEY_DTYPES if quantized else [cache.dtype], device)
     queries, _, head_dim = q.shape
-    (check_cache if quantized else check_unquantized_cache)(cache, head_dim)
+    (check_cache if quantized else check_unquantized_cache)("cache", cache, head_dim)
     check_page_table(page_table, device)
     check_tensor("lengths", lengths, [queries], dtypes=INDEX_DTYPES, device=device)
     _check_rows(queries, page_table, cu_seqlens, rows, queries_per_row)

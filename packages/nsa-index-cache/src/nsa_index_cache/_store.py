@@ -2,7 +2,8 @@
 
 import torch
 
-from ._layout import KEY_DTYPES, check_cache
+from ._checks import check_cache
+from ._pages import KEY_DTYPES
 from ._runtime.backend import Backend
 from ._runtime.checks import check_slots_to_write, check_tensor, check_writable
 from ._runtime.operation import operation
@@ -18,7 +19,7 @@ def store_op(
     head_dim: int,
     skip_slot: int | None,
 ) -> None:
-    check_cache(cache, head_dim)
+    check_cache("cache", cache, head_dim)
     check_writable("cache", cache)
     check_slots_to_write(slots, skip_slot, cache.device)
     tokens = slots.shape[0]

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from ._gather import gather_op
-from ._layout import SCALE_BYTES, allocate, page_size_of
 from ._move import move_op
+from ._pages import SCALE_BYTES, allocate, page_size_of
 from ._quantize import quantize_op, quantize_store_op
 from ._runtime.fp8 import quantize_rows
 from ._runtime.torch_functions import bits, deliver_pair, find_owners, find_pages, find_rows, real_slots

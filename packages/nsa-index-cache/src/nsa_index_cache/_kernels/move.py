@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 import triton.language as tl
 
-from .._layout import SCALE_BYTES, page_size_of
 from .._move import move_op
+from .._pages import SCALE_BYTES, page_size_of
 from .._runtime.device_move import move_launches, split_page_parts
 from .._runtime.plan import Launch, pointer
 

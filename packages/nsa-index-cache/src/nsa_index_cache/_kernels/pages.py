@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .._layout import page_size_of
+from .._pages import page_size_of
 from .._runtime.plan import Unspecialized
 
 

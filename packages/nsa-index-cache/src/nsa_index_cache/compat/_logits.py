@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from .._layout import KEY_DTYPES
+from .._pages import KEY_DTYPES
 from .._runtime.checks import INDEX_DTYPES, MAX_ROW_ELEMENTS, check_int, check_tensor
 from .._runtime.sizes import ceil_div
 from .._scores import packed_scores, scores

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from .._gather import gather
-from .._layout import SCALE_BYTES, page_size_of
+from .._pages import SCALE_BYTES, page_size_of
 from .._runtime.backend import Backend
 from .._runtime.checks import INDEX_DTYPES, check_int, check_tensor
 from .._runtime.compat import renaming

@@ -8,7 +8,7 @@ keys, with one float32 scale for each key. They refuse fp4, MX scales and logits
 import torch
 
 from .._gather import gather
-from .._layout import KEY_DTYPES, SCALE_BYTES
+from .._pages import KEY_DTYPES, SCALE_BYTES
 from .._quantize import quantize_store
 from .._runtime.checks import check_dtype, check_int, check_tensor, check_writable
 from .._runtime.compat import engine_fp8_dtype, renaming

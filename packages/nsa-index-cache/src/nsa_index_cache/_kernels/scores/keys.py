@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..._layout import KEY_DTYPES
+from ..._pages import KEY_DTYPES
 from ..._runtime.plan import Unspecialized, pointer
 from ..pages import locate
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..._layout import KEY_DTYPES
+from ..._pages import KEY_DTYPES
 from ..._runtime.checks import INT32_MAX
 from ..._runtime.device_fp8 import fp8_format, multiplies_fp8
 from ..._runtime.device_functions import free_width_matrix, indices_group, matrix
