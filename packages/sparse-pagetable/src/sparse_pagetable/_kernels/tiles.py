@@ -25,6 +25,7 @@ TOPK_REGISTERS = 64  # so that 1,024 threads fit a multiprocessor
 TWO_TILE_WAVES = 2  # of rows, past which short ones get a launch of their own. On an H200 that halves their time
 SHORT_CHUNK = 16384  # spreads a few long rows over more programs, each of which takes 38% less time on an H200
 CHUNKS_PER_PROGRAM = 4  # at most, so that one long row among many short ones is still shared out
+WRITTEN_CHOICES = 2048  # at a time
 
 
 class LookupTile(NamedTuple):

@@ -16,13 +16,12 @@ from triton.language.extra import libdevice
 
 from .._checks import MAX_SOFTCAP, scale_or_default
 from .._runtime.checks import MAX_FLOAT32
-from .._runtime.device_functions import INTERPRETED, LOG2_E, load_entry, runtime_range
+from .._runtime.device_functions import INTERPRETED, LOG2_E, load_entry
 from .._runtime.sizes import minimum
 from .matrices import in_key_order
 
 # A row's maximum starts here and not at -inf, so that a row with nothing to attend has weights of zero and not NaN.
 LOWEST_MAX = tl.constexpr(-MAX_FLOAT32)
-_SCANNED = tl.constexpr(512)
 
 
 class LogitRows(NamedTuple):
@@ -131,20 +130,6 @@ def queries_that_see(first, q_len, offset, window, CAUSAL: tl.constexpr, KEYS: t
         if window is not None:
             end = tl.minimum(first.to(tl.int64) - offset + KEYS - 1 + window, q_len).to(tl.int32)
     return start, end
-
-
-@triton.jit
-def unpadded_keys(row_ptr, stride, start, end, k_len, KEYS: tl.constexpr):
-    """Narrow a range of keys to where a boolean row is True, and find a range within which it is never False."""
-    lowest, highest = tl.zeros([_SCANNED], tl.int32) + end, tl.zeros([_SCANNED], tl.int32) + start
-    count = tl.zeros([_SCANNED], tl.int32)
-    for first in runtime_range(start, end, _SCANNED):
-        key = first + tl.arange(0, _SCANNED)
-        kept = (tl.load(row_ptr + key.to(tl.int64) * stride, mask=key < k_len, other=0) != 0) & (key < end)
-        lowest, highest = tl.where(kept, tl.minimum(lowest, key), lowest), tl.where(kept, key + 1, highest)
-        count += kept.to(tl.int32)
-    start, end = tl.min(lowest), tl.max(highest)
-    return tl.minimum(start, end) // KEYS * KEYS, end, start, tl.where(tl.sum(count) == end - start, end, 0)
 
 
 @triton.jit

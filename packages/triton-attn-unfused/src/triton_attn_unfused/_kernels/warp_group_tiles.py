@@ -11,6 +11,9 @@ from .tiles import THREE_PROGRAMS, dim_block
 GROUP_ROWS, WARP_GROUPS = 64, 2  # one wgmma multiplies 64 rows. A third group is no faster, even for narrow heads
 NARROWEST, WIDEST = 64, 256  # of a tile's vectors
 COMPILER_OPTIONS = {"num_warps": 4, "maxnreg": THREE_PROGRAMS}  # the loading warps make a third group
+# Registers for each thread. In paged prefill they are those of the warp groups, and the loading warps get the rest.
+DENSE_REGISTERS, DENSE_LOADING_REGISTERS = 232, 40
+PREFILL_REGISTERS, FP8_PREFILL_REGISTERS = 216, 208
 # Smaller dense calls are left to the portable kernel.
 MIN_QUERIES = GROUP_ROWS + 1  # with fewer, it fills its rows with several heads
 MIN_PRODUCTS = 2**24  # of queries and keys. With fewer, encoding the descriptors takes the host longer than it saves

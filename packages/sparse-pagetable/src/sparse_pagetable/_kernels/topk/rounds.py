@@ -26,14 +26,14 @@ from ..._runtime.plan import Launch, Unspecialized, scratch
 from ..._runtime.sizes import ceil_div, minimum
 from ..._topk import topk_op, topk_slots_op
 from ..lookup import page_of, shifted, slots_in_row
-from ..tiles import LONGEST_ROW, TopkTile, chunk_tile, programs_per_row, row_tiles
+from ..tiles import LONGEST_ROW, WRITTEN_CHOICES, TopkTile, chunk_tile, programs_per_row, row_tiles
 from .bitmaps import load_tile
 from .radix import choose_best
 from .shared_memory import allocate, list_places, listed_places
 
 UNUSED_BITS = {torch.float32: 0, torch.float16: 13, torch.bfloat16: 16}  # of a score that is widened to float32
 _LONGEST_ROW = tl.constexpr(LONGEST_ROW)
-_WRITTEN = tl.constexpr(2048)  # choices at a time
+_WRITTEN = tl.constexpr(WRITTEN_CHOICES)
 
 
 class Scores(NamedTuple):

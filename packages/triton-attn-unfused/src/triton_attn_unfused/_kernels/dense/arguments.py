@@ -12,8 +12,9 @@ from ..._runtime.sizes import ceil_div, minimum
 from ..logits import logit_options
 from ..matrices import ScoreMatrix, key_run, row_alignment, score_matrix
 from ..precision import dot_precision
-from ..tiles import LARGE_BATCH, Tile, attention_tile, dense_splits, for_probs, vector_blocks
+from ..tiles import LARGE_BATCH, Tile
 from ..vectors import Heads, group_size, heads_group
+from .tiles import attention_tile, dense_splits, for_probs, vector_blocks
 
 BOOST, BOOSTED_LENGTH = 14, 1024  # the probabilities of longer rows near float16's least normal number, 2^-14
 

@@ -7,10 +7,11 @@ import torch
 from ..._attention_ops import fused_gradients_op
 from ..._runtime.plan import Fill, Launch, Step, pointer, scratch
 from ..._runtime.sizes import ceil_div
-from ..tiles import Tile, backward_section, backward_tiles, gradient_blocks
+from ..tiles import Tile
 from ..vectors import heads_group
 from .arguments import DenseCall
 from .backward import TERMS, kv_gradient_kernel, q_gradient_kernel
+from .tiles import backward_section, backward_tiles, gradient_blocks
 
 
 @fused_gradients_op.plan

@@ -11,7 +11,7 @@ from ..._runtime.plan import Launch, Ref, scratch
 from ..._runtime.sizes import ceil_div
 from ..._summaries import key_mass_op, row_stats_op
 from ..partials import partial_width
-from ..tiles import DENSE_MERGE_SPLITS, key_mass_tile, merge_tile
+from ..tiles import merge_tile
 from ..vectors import heads_group
 from .arguments import DenseCall
 from .attention import (
@@ -24,6 +24,7 @@ from .attention import (
 )
 from .key_mass import key_mass_kernel
 from .row_stats import PARTIAL_WIDTH, Results, row_stats_kernel, row_stats_merge_kernel, row_stats_split_kernel
+from .tiles import DENSE_MERGE_SPLITS, key_mass_tile
 from .warp_group_plan import warp_group_launch
 
 

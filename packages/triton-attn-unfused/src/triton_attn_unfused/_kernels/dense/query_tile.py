@@ -5,11 +5,14 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..._runtime.device_functions import aligned, load_entry
-from ..logits import LogitRows, unpadded_keys, visible_keys
+from ..._runtime.device_functions import aligned, load_entry, runtime_range
+from ..logits import LogitRows, visible_keys
 from ..matrices import row_pointers
 from ..vectors import head_pointer, load_vectors, rows_from, store_vectors, tile_start, vector_pointers
 from .dropout import load_seeds
+from .tiles import MASK_SCAN
+
+_MASK_SCAN = tl.constexpr(MASK_SCAN)
 
 
 class QueryTile(NamedTuple):
@@ -47,6 +50,20 @@ def load_query_tile(problem, splits, CONFIG: tl.constexpr):
 
 
 @triton.jit
+def _unpadded_keys(row_ptr, stride, start, end, k_len, KEYS: tl.constexpr):
+    """Narrow a range of keys to where a boolean row is True, and find a range within which it is never False."""
+    lowest, highest = tl.zeros([_MASK_SCAN], tl.int32) + end, tl.zeros([_MASK_SCAN], tl.int32) + start
+    count = tl.zeros([_MASK_SCAN], tl.int32)
+    for first in runtime_range(start, end, _MASK_SCAN):
+        key = first + tl.arange(0, _MASK_SCAN)
+        kept = (tl.load(row_ptr + key.to(tl.int64) * stride, mask=key < k_len, other=0) != 0) & (key < end)
+        lowest, highest = tl.where(kept, tl.minimum(lowest, key), lowest), tl.where(kept, key + 1, highest)
+        count += kept.to(tl.int32)
+    start, end = tl.min(lowest), tl.max(highest)
+    return tl.minimum(start, end) // KEYS * KEYS, end, start, tl.where(tl.sum(count) == end - start, end, 0)
+
+
+@triton.jit
 def logit_rows(problem, tile, CONFIG: tl.constexpr):
     k_len = aligned(problem.k_len, CONFIG.align)
     lowest = (tile.first_row // CONFIG.group).to(tl.int32) + problem.offset
@@ -58,7 +75,7 @@ def logit_rows(problem, tile, CONFIG: tl.constexpr):
         slope = load_entry(problem.alibi, tile.head).to(tl.float32)
     if CONFIG.scans_mask:
         mask_ptr = problem.mask.ptr + tile.batch * aligned(problem.mask.batch_stride, CONFIG.align)
-        start, end, unmasked_start, unmasked_end = unpadded_keys(
+        start, end, unmasked_start, unmasked_end = _unpadded_keys(
             mask_ptr, problem.mask.key_stride, start, end, k_len, CONFIG.first_keys
         )
         mask_ptr, mask_exists = mask_ptr + tl.zeros([1], tl.int32), tl.full([1], 1, tl.int1)

@@ -29,6 +29,7 @@ from ..hopper.rings import (
 )
 from ..hopper.softmax import by_row, online_softmax, own_rows, times_each_row
 from ..vectors import query_pointers
+from ..warp_group_tiles import FP8_PREFILL_REGISTERS, PREFILL_REGISTERS
 from .tasks import (
     TAKEN,
     end_task,
@@ -42,6 +43,8 @@ from .tasks import (
     store_partial,
     task_bounds,
 )
+
+_REGISTERS, _FP8_REGISTERS = map(gl.constexpr, (PREFILL_REGISTERS, FP8_PREFILL_REGISTERS))
 
 
 @gluon.jit
@@ -185,7 +188,7 @@ def hopper_paged_prefill_kernel(problem, tasks_ptr, partials, results, CONFIG: g
     queries, keys, values = allocate_rings(problem.q.ptr.dtype.element_ty, CONFIG)
     real = allocate_numbers(gl.int32, CONFIG.stages, CONFIG.keys)
     indices = allocate_numbers(gl.int32, queries.buffers.shape[0], 1)
-    REGISTERS: gl.constexpr = 216 if problem.k_cache.scaling is None else 208  # the loading warps get the rest
+    REGISTERS: gl.constexpr = _REGISTERS if problem.k_cache.scaling is None else _FP8_REGISTERS
     gl.warp_specialize(
         [
             (_load, (problem, tasks_ptr, tasks, queries, keys, values, real, indices, CONFIG)),

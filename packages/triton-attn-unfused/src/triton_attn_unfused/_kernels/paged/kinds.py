@@ -75,7 +75,7 @@ class Kind:
         requests, rows = self.call.requests, self.choice.config.rows
         if requests.cu_seqlens is None and requests.queries_each == 1:
             rows = min(rows, self.group)
-        many_splits = not self.many_rows and 16 * requests.number < self.schedule.wave
+        many_splits = not self.many_rows and tiles.MANY_SPLITS * requests.number < self.schedule.wave
         config = tiles.merge_config(self.group, self.choice.config.v_dim, rows, bool(many_splits))
         return config, self.merges * self.kv_heads * config.row_blocks * config.column_blocks
 

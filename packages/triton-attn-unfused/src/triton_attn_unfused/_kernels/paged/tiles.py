@@ -15,6 +15,7 @@ NARROW_TILE, NARROW_DIM = Tile(64, 64, 4, 2), 128
 WIDE_ROWS = 32  # of the portable kernel, for wider heads
 FP8_TILE, FP8_CHUNK = Tile(FEW_ROWS, 64, 4, 2), 128
 SCHEDULE_TASKS = 32  # that one program writes
+MANY_SPLITS = 16  # with room in a wave for more than so many of each request, the merge reads more at a time
 
 
 class SplitCosts(NamedTuple):

@@ -17,7 +17,7 @@ from ..statistics import load_sinks, normalizer_of, store_statistics
 from ..vectors import QueryHeads, beyond, dot, finite_or_zero, query_pointers, store_vectors
 from .merge import LARGEST, TILE_MAXIMA
 from .slots import (
-    SCANNED_TILES,
+    UNSCANNED_TILES,
     Selection,
     end_of_real_slots,
     load_count,
@@ -125,7 +125,7 @@ def _add_source(problem, source, rows, q, sums, probs_ptr, partial_ptr, CONFIG: 
         stop = tl.minimum(stop, load_count(source.slots, rows.query))
         slot = tl.where(tl.arange(0, KEYS) < stop - start, slot, -1)
         end = stop if probs_ptr is None else end
-    elif probs_ptr is None and stop - start > SCANNED_TILES * KEYS:
+    elif probs_ptr is None and stop - start > UNSCANNED_TILES * KEYS:
         end = end_of_real_slots(slots_ptr, stride, start, stop, num_slots)
     if CONFIG.read_ahead:
         loaded = load_rows(source.k_cache, k_ptr, slot, CONFIG.widths)

@@ -12,9 +12,10 @@ from ..._runtime.device_functions import aligned, rounded_to, runtime_range, wai
 from ..._runtime.plan import Unspecialized
 from ..partials import WIDTH_STEP, merged
 from ..statistics import load_sinks, normalizer_of, store_statistics
+from .tiles import MERGE_PROBS
 
 LARGEST = TILE_MAXIMA = tl.constexpr(2)  # their place after the sum of values
-_PROBS_TILE = tl.constexpr(1024)
+_PROBS_TILE = tl.constexpr(MERGE_PROBS)
 
 
 class Partials(NamedTuple):

@@ -12,9 +12,10 @@ import triton.language as tl
 from ..._runtime.device_functions import Indices, load_entry
 from ..._runtime.plan import Unspecialized
 from ..cache_rows import names_a_row
+from .tiles import MAX_UNSCANNED_TILES, SCAN
 
-_SCAN = tl.constexpr(1024)
-SCANNED_TILES = tl.constexpr(4)  # a split of no more is over too soon for a look ahead at its padding to pay
+_SCAN = tl.constexpr(SCAN)
+UNSCANNED_TILES = tl.constexpr(MAX_UNSCANNED_TILES)
 
 
 class Selection(NamedTuple):

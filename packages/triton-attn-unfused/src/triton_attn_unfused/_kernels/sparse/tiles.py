@@ -11,6 +11,9 @@ from ..cache_tiles import CHUNK, FEW_PROGRAMS, row_format_chunk
 from ..tiles import Tile, is_hopper, swizzled_alike
 
 MERGE_SPLITS = (4, 16, 64)
+MERGE_PROBS = 1024  # that the merge rescales at a time
+MAX_UNSCANNED_TILES = 4  # scan for trailing padding only in splits of more tiles than this
+SCAN, HOPPER_SCAN = 1024, 2048  # slots that such a scan reads at a time
 # On Hopper, a program that takes several tasks loads the next while it ends the last, which saves 3% on an H200.
 # It takes a fixed share, so the tasks must be enough for long and short ones to even out.
 PERSISTENT_WAVES = 8

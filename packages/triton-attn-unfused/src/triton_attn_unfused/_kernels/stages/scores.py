@@ -11,9 +11,9 @@ from ..._runtime.device_functions import aligned, runtime_range, wait_for_earlie
 from ..._runtime.plan import Launch
 from ..._runtime.sizes import ceil_div
 from ..._stages import scores_op
+from ..dense.tiles import vector_blocks
 from ..matrices import key_run, key_tile, row_alignment, store_tile
 from ..precision import dot_precision
-from ..tiles import scores_split_keys, scores_tile, vector_blocks
 from ..vectors import (
     Vectors,
     dot_vectors,
@@ -25,6 +25,7 @@ from ..vectors import (
     tile_start,
     vector_pointers,
 )
+from .tiles import scores_split_keys, scores_tile
 
 
 class Config(NamedTuple):

@@ -21,8 +21,8 @@ from ..._runtime.sizes import ceil_div, minimum
 from ..._stages import softmax_gradient_op, softmax_op
 from ..logits import biased, bounded, masked, normaliser
 from ..matrices import ScoreMatrix, row_alignment, row_pointers, score_matrix
-from ..tiles import softmax_tile
 from ..vectors import finite_or_zero, rows_from, tile_start
+from .tiles import softmax_tile
 
 
 class Output(NamedTuple):

@@ -12,7 +12,6 @@ from ..._runtime.sizes import ceil_div
 from ..._stages import weighted_sum_op
 from ..matrices import row_alignment, score_matrix
 from ..precision import dot_precision
-from ..tiles import weighted_sum_tile
 from ..vectors import (
     dot,
     group_size,
@@ -25,6 +24,7 @@ from ..vectors import (
     tile_start,
     vector_pointers,
 )
+from .tiles import weighted_sum_tile
 
 
 class Config(NamedTuple):

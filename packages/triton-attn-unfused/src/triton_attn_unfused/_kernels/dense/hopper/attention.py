@@ -18,8 +18,11 @@ from ...hopper.rings import (
 from ...hopper.softmax import by_row, online_softmax, own_rows, times_each_row
 from ...logits import LogitRows, normaliser, store_stats
 from ...vectors import vector_pointers
+from ...warp_group_tiles import DENSE_LOADING_REGISTERS, DENSE_REGISTERS
 from .probs import write_probs
 from .tasks import Task, find_task, first_index, load_tiles, next_index
+
+_REGISTERS, _LOADING_REGISTERS = map(gl.constexpr, (DENSE_REGISTERS, DENSE_LOADING_REGISTERS))
 
 
 @gluon.jit
@@ -91,7 +94,7 @@ def _run(problem, tasks, paired, q, k, v, out, stats_ptr, probs, passages, CONFI
             (load_tiles, (problem, tasks, paired, q, k, v, queries, keys, values, PASSES, CONFIG)),
         ],
         [4, 1],
-        [232, 40],
+        [_REGISTERS, _LOADING_REGISTERS],
     )
 
 

@@ -10,10 +10,11 @@ from ...cache_rows import names_a_row
 from ...hopper.mla.pipeline import KEYS
 from ...hopper.mla.row_formats import allocate_staging
 from ...hopper.mla.stages import by_row, by_thread, copy_q, fetch_tile, fill_stage, publish_stage
-from ..slots import SCANNED_TILES, load_count, slots_of, split_bounds
+from ..slots import UNSCANNED_TILES, load_count, slots_of, split_bounds
+from ..tiles import HOPPER_SCAN
 from .tasks import find_task
 
-_SCAN = gl.constexpr(2048)
+_SCAN = gl.constexpr(HOPPER_SCAN)
 
 
 class Span(NamedTuple):
@@ -58,7 +59,7 @@ def _find_span(source, task, split_keys, SKIPS_PADDING: gl.constexpr):
     if source.slots.counts is not None:  # the first slots did not wait for it
         count = gl.minimum(count, load_count(source.slots, task.query) - start)
         slot, next_slot = gl.where(key < count, slot, -1), gl.where(key < count - KEYS, next_slot, -1)
-    elif SKIPS_PADDING and count > SCANNED_TILES * KEYS:
+    elif SKIPS_PADDING and count > UNSCANNED_TILES * KEYS:
         count = _end_of_real_slots(slots_ptr, stride, count, source.k_cache.pages.num_slots)
     tiles = gl.cdiv(gl.maximum(count if SKIPS_PADDING else stop - start, 0), KEYS)
     return Span(slots_ptr, count, tiles, slot, next_slot)
