@@ -89,7 +89,7 @@ def _fp8_choice(call: PagedCall, keys: Stored, values: Stored) -> Choice | None:
     v_in_k = values_lie_in_keys(keys, values)
     if (is_v32 and not v_in_k) or keys.cache.shape[0] * keys.cache.shape[1] > INT32_MAX:
         return None
-    from .hopper_fp8 import hopper_paged_fp8_kernel
+    from .hopper.fp8 import hopper_paged_fp8_kernel
 
     codes = LATENT_DIM if is_v32 else keys.dim
     widths, v_widths = key_and_value_widths(codes, values.dim, FP8_CHUNK, v_in_k)
@@ -113,7 +113,7 @@ def _prefill_choice(call: PagedCall, keys: Stored, values: Stored) -> Choice | N
     is_alike = keys.dim % 16 == values.dim % 16 == 0 and (keys.fp8 is None) == (values.fp8 is None)
     if not (is_alike and warp_group_tiles.suits_warp_groups(call.q, values.dim)):
         return None
-    from .hopper_prefill import hopper_paged_prefill_kernel
+    from .hopper.prefill import hopper_paged_prefill_kernel
 
     config = warp_group_tiles.warp_group_config(keys.dim, values.dim, group_of(call), call.causal)
     return Choice(hopper_paged_prefill_kernel, config, warp_group_tiles.COMPILER_OPTIONS, 1, is_persistent=True)
@@ -123,7 +123,7 @@ def _mla_choice(call: PagedCall, keys: Stored, values: Stored) -> Choice | None:
     is_only_scaled = logit_options(keys.dim, call.scale, call.alibi, call.softcap)["scale"] is None
     if not (is_only_scaled and suits_mla_kernel(call.q, keys, values)) or call.requests.in_rows:
         return None
-    from .hopper_mla import hopper_paged_mla_kernel
+    from .hopper.mla import hopper_paged_mla_kernel
 
     tile, config = mla_config([keys], group_of(call), warp_group_tiles.GROUP_ROWS)
     own = PagedMlaConfig(call.causal, config.group, values.dim, tile.rows, tile.keys)

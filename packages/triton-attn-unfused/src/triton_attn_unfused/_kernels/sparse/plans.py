@@ -89,6 +89,16 @@ def _portable_config(q: torch.Tensor, sources: tuple[Source, ...], tiling: Tilin
     )
 
 
+def _for_hopper(kernel: Any) -> Any:
+    from .hopper import attention
+
+    return {
+        sparse_attention_kernel.fn: attention.hopper_sparse_attention_kernel,
+        sparse_split_kernel.fn: attention.hopper_sparse_split_kernel,
+        sparse_split_probs_kernel.fn: attention.hopper_sparse_split_probs_kernel,
+    }[kernel.fn]
+
+
 @dataclass
 class SparseCall:
     """A call's arguments, and the choices that hold for all its launches."""
@@ -134,9 +144,7 @@ class SparseCall:
         """Launch a kernel of `attention.py`, or its namesake for Hopper."""
         programs = self.tasks * self.problem.splits
         if self.on_hopper:
-            from .hopper import attention
-
-            kernel, arguments = getattr(attention, f"hopper_{kernel.fn.__name__}"), arguments | {"tasks": programs}
+            kernel, arguments = _for_hopper(kernel), arguments | {"tasks": programs}
             programs = hopper_programs(programs, self.q.device)
         options = self.tile.compiler_options()
         return Launch(kernel, programs, problem=self.problem, CONFIG=self.config, **arguments, **options)

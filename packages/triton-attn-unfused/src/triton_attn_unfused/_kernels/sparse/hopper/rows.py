@@ -7,9 +7,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from ...cache_rows import names_a_row
+from ...hopper.mla.loads import by_row, by_thread, copy_q, fetch_tile, fill_stage, publish_stage
 from ...hopper.mla.pipeline import KEYS
 from ...hopper.mla.row_formats import allocate_staging
-from ...hopper.mla.stages import by_row, by_thread, copy_q, fetch_tile, fill_stage, publish_stage
 from ..slots import UNSCANNED_TILES, load_count, slots_of, split_bounds
 from ..tiles import HOPPER_SCAN
 from .tasks import find_task

@@ -4,16 +4,16 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
-from ..._runtime.device_functions import LOG2_E, wait_for_earlier_kernels
-from ..._runtime.device_gluon import arrive_together, uniform
-from ..hopper.layouts import wgmma_layout
-from ..hopper.mla.pipeline import KEYS, LATENT_DIM, allocate
-from ..hopper.mla.products import SLACK, add_values, pass_weights_on, tile_of_logits, times_each_head, zero_sums
-from ..hopper.mla.row_formats import allocate_staging
-from ..hopper.mla.stages import by_row, copy_q, fill_stage, publish_stage
-from ..logits import LOWEST_MAX, logits_of, weight_of
-from ..vectors import query_pointers
-from .tasks import end_task, key_tiles, load_pages, load_task, rows_at, slots_in, store_sums, task_bounds
+from ...._runtime.device_functions import LOG2_E, wait_for_earlier_kernels
+from ...._runtime.device_gluon import arrive_together, uniform
+from ...hopper.layouts import wgmma_layout
+from ...hopper.mla.loads import by_row, copy_q, fill_stage, publish_stage
+from ...hopper.mla.pipeline import KEYS, LATENT_DIM, allocate
+from ...hopper.mla.products import SLACK, add_values, pass_weights_on, tile_of_logits, times_each_head, zero_sums
+from ...hopper.mla.row_formats import allocate_staging
+from ...logits import LOWEST_MAX, logits_of, weight_of
+from ...vectors import query_pointers
+from ..tasks import end_task, key_tiles, load_pages, load_task, rows_at, slots_in, store_sums, task_bounds
 
 
 @gluon.jit

@@ -9,13 +9,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from ..._runtime.device_fp8 import decode
-from ..._runtime.device_functions import wait_for_earlier_kernels
-from ..._runtime.device_gluon import BY_THREAD, UNSWIZZLED_2D, arrive_together, copy_vectors, uniform
-from ..._runtime.device_pages import slot_offsets
-from ..cache_rows import scale_of
-from ..hopper.layouts import allocate_numbers, least, rows_layout
-from ..hopper.rings import (
+from ...._runtime.device_fp8 import decode
+from ...._runtime.device_functions import wait_for_earlier_kernels
+from ...._runtime.device_gluon import BY_THREAD, UNSWIZZLED_2D, arrive_together, copy_vectors, uniform
+from ...._runtime.device_pages import slot_offsets
+from ...cache_rows import scale_of
+from ...hopper.layouts import allocate_numbers, least, rows_layout
+from ...hopper.rings import (
     FIRST_GROUP,
     GROUP_ROWS,
     SECOND_GROUP,
@@ -27,10 +27,10 @@ from ..hopper.rings import (
     wait_until_free,
     wait_until_full,
 )
-from ..hopper.softmax import by_row, online_softmax, own_rows, times_each_row
-from ..vectors import query_pointers
-from ..warp_group_tiles import FP8_PREFILL_REGISTERS, PREFILL_REGISTERS
-from .tasks import (
+from ...hopper.softmax import by_row, online_softmax, own_rows, times_each_row
+from ...vectors import query_pointers
+from ...warp_group_tiles import FP8_PREFILL_REGISTERS, PREFILL_REGISTERS
+from ..tasks import (
     TAKEN,
     end_task,
     head_starts,

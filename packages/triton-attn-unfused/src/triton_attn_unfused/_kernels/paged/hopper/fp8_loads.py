@@ -1,4 +1,4 @@
-"""What hopper_fp8.py keeps in shared memory: q as fp8 terms, and stages of keys as the cache holds them.
+"""What fp8.py keeps in shared memory: q as fp8 terms, and stages of keys as the cache holds them.
 
 Codes lie in chunks of up to 128, each in a buffer of its own. A stage is loaded while earlier ones are in use.
 """
@@ -7,15 +7,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from ..._runtime import row_formats
-from ..._runtime.device_gluon import BY_THREAD, async_load, copy_vectors
-from ..._runtime.device_pages import slot_offsets
-from ..._runtime.device_row_formats import rope_start, scales_start
-from ..hopper.layouts import allocate_numbers, rows_layout
-from ..hopper.rings import allocate_tiles
-from ..vectors import query_pointers
-from .tasks import rows_at
-from .tiles import FEW_ROWS, FP8_CHUNK
+from ...._runtime import row_formats
+from ...._runtime.device_gluon import BY_THREAD, async_load, copy_vectors
+from ...._runtime.device_pages import slot_offsets
+from ...._runtime.device_row_formats import rope_start, scales_start
+from ...hopper.layouts import allocate_numbers, rows_layout
+from ...hopper.rings import allocate_tiles
+from ...vectors import query_pointers
+from ..tasks import rows_at
+from ..tiles import FEW_ROWS, FP8_CHUNK
 
 ROWS, CHUNK, ROPE_DIM = map(gl.constexpr, (FEW_ROWS, FP8_CHUNK, row_formats.ROPE_DIM))
 
