@@ -14,10 +14,10 @@ from .._runtime.sizes import ceil_div
 from .._varlen_conv1d import conv1d_gradient_op
 from .filter import filter_group, load_filter, sum_gradient
 from .links import find_links, has_bit, if_linked, taps_that_read
+from .prefixes import find_head, head_inputs, reads
 from .runs import cuts_a_vector, find_channels, find_runs, is_plain, load_runs, load_vectors, split_program, store_runs
 from .tiles import INITIAL_CHANNELS, PARTS_TILE, backward_tile, blocks_in_row, count_parts
 from .tokens import as_float32, follow_stretch, no_stretch, sequences_group, states_group, token_ptr, tokens_group
-from .varlen_conv1d import find_head, head_inputs, reads
 
 
 @triton.jit

@@ -10,50 +10,15 @@ from .._runtime.sizes import ceil_div
 from .._varlen_conv1d import batched_conv1d_op, varlen_conv1d_op
 from .blocks import convolve_block
 from .filter import Filter, filter_group, filtered, load_filter
+from .prefixes import find_head, head_inputs, reads
 from .tiles import INITIAL_CHANNELS, blocks_in_row, forward_tile
 from .tokens import (
     Sequences,
-    find_sequence,
-    load_ids,
-    sequence_and_first_channel,
     sequences_group,
     states_group,
     token_ptr,
     tokens_group,
 )
-
-
-@triton.jit
-def find_head(sequences, program, DIM: tl.constexpr, CHANNELS: tl.constexpr):
-    """The sequence and channels of a program that takes a head, and that sequence's row, start and length."""
-    sequence, first_channel = sequence_and_first_channel(program, DIM, CHANNELS)
-    row, start, length = find_sequence(sequences, sequence)
-    return sequence, first_channel + tl.arange(0, CHANNELS), row, start, length
-
-
-@triton.jit
-def reads(sequences, row, length, position, earlier):
-    """Whether a position of a sequence exists, and reads an earlier one. The state has the id of the first token."""
-    linked = (position >= 0) & (position < length)
-    if sequences.ids is not None:
-        own = load_ids(sequences.ids, row, position, linked)
-        linked = (own >= 0) & (load_ids(sequences.ids, row, tl.maximum(earlier, 0), linked) == own)
-    return linked
-
-
-@triton.jit
-def head_inputs(sequences, x, initial, conv, sequence, channel, row, start, length, position):
-    """What each tap reads for one position of a sequence."""
-    state_ptr = initial.ptr + sequence * initial.sequence_stride + channel * initial.channel_stride
-    inputs = ()
-    for back in tl.static_range(conv.HISTORY, -1, -conv.DILATION):
-        read = position - back
-        wanted = tl.where(reads(sequences, row, length, position, read), channel < conv.DIM, False)
-        token = tl.load(token_ptr(x, row, start + read, channel), mask=tl.where(read >= 0, wanted, False), other=0)
-        column_ptr = state_ptr + (read + conv.HISTORY) * initial.step_stride
-        column = tl.load(column_ptr, mask=tl.where(read < 0, wanted, False), other=0)
-        inputs += (tl.where(read < 0, column, token).to(tl.float32),)
-    return inputs
 
 
 @triton.jit

@@ -15,13 +15,9 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from .._checks import MAX_SOFTCAP, scale_or_default
-from .._runtime.checks import MAX_FLOAT32
-from .._runtime.device_functions import INTERPRETED, LOG2_E, load_entry
+from .._runtime.device_functions import INTERPRETED
 from .._runtime.sizes import minimum
 from .matrices import in_key_order
-
-# A row's maximum starts here and not at -inf, so that a row with nothing to attend has weights of zero and not NaN.
-LOWEST_MAX = tl.constexpr(-MAX_FLOAT32)
 
 
 class LogitRows(NamedTuple):
@@ -159,40 +155,3 @@ def softcap_slope(products, problem):
     """The derivative of the cap. The compiler shares its `tanh` with `logits_of`."""
     capped = _tanh(products * problem.scale * (1 / problem.softcap))
     return 1 - capped * capped
-
-
-@triton.jit
-def weight_of(logit, row_max, unit):
-    """`exp(logit - row_max)`. Subtracting first keeps it right for huge logits, where one fused step would overflow."""
-    return tl.exp2((logit - row_max) * (unit * LOG2_E))
-
-
-@triton.jit
-def softmax_step(logits, row_max, unit):
-    """One tile of an online softmax: the new maximum, the tile's weights, and the factor for all earlier sums."""
-    new_max = tl.maximum(row_max, tl.max(logits, 1))
-    return new_max, weight_of(logits, new_max[:, None], unit), weight_of(row_max, new_max, unit)
-
-
-@triton.jit
-def normaliser(row_max, row_sum, unit, sinks, head):
-    """What turns a row's weights into probabilities: zero if it has nothing to attend."""
-    denominator = row_sum
-    if sinks is not None:
-        denominator += tl.exp(load_entry(sinks, head).to(tl.float32) - row_max * unit)
-    return tl.where(row_sum == 0, 0.0, 1 / denominator)
-
-
-@triton.jit
-def store_stats(stats_ptr, row, exists, row_max, factor):
-    """Each row's maximum and `normaliser`, if wanted. In one log-sum-exp, a huge maximum would hide the other."""
-    if stats_ptr is not None:
-        tl.store(stats_ptr + 2 * row, row_max, mask=exists)
-        tl.store(stats_ptr + 2 * row + 1, factor, mask=exists)
-
-
-@triton.jit
-def load_stats(stats_ptr, row, exists):
-    """Those of a row that does not exist give it probabilities of zero."""
-    row_max = tl.load(stats_ptr + 2 * row, mask=exists, other=float("inf"))
-    return row_max, tl.load(stats_ptr + 2 * row + 1, mask=exists, other=0)

@@ -10,8 +10,9 @@ from .._merge import merge_op
 from .._runtime.device_functions import wait_for_earlier_kernels
 from .._runtime.plan import Launch, Unspecialized
 from .._runtime.sizes import ceil_div
+from .online_softmax import finite_or_zero, reciprocal_or_one
 from .tiles import shards_tile
-from .vectors import Heads, finite_or_zero, heads_group, load_vectors, reciprocal_or_one, store_vectors, vector_pointers
+from .vectors import Heads, heads_group, load_vectors, store_vectors, vector_pointers
 
 
 class Lses(NamedTuple):

@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 
 from .._runtime.sizes import ceil_div
-from .vectors import finite_or_zero, load_vectors
+from .online_softmax import finite_or_zero
+from .vectors import load_vectors
 
 ROW_MAX, ROW_SUM = tl.constexpr(0), tl.constexpr(1)  # places after the sum of values
 WIDTH_STEP = tl.constexpr(8)  # a width is whole 32-byte sectors

@@ -143,18 +143,6 @@ def row_products(left, right, DIM: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def finite_or_zero(row_max):
-    """What to subtract from a row before `exp`: its maximum, unless it has nothing to attend."""
-    return tl.where(row_max == float("-inf"), 0.0, row_max)
-
-
-@triton.jit
-def reciprocal_or_one(row_sum):
-    """What to multiply a row by, so that one with nothing to attend stays zero."""
-    return 1.0 / tl.where(row_sum == 0.0, 1.0, row_sum)
-
-
-@triton.jit
 def beyond(start, end):
     """An end for a loop that runs at least once. Otherwise the ptxas of Triton 3.6 may wait for each wgmma in turn."""
     end = tl.maximum(end, start + 1)

@@ -9,19 +9,11 @@ import triton
 import triton.language as tl
 
 from ..._runtime.device_functions import LOG2_E, rounded_to, wait_for_earlier_kernels
-from ..logits import load_stats, normaliser, store_stats
+from ..online_softmax import load_stats, normaliser, store_stats
 from ..partials import ROW_MAX, ROW_SUM, merged
 from ..vectors import store_vectors, vector_pointers
 from .passes import online_softmax, softmax_stats, write_probs
-from .query_tile import load_query_tile, logit_rows, store_output
-
-
-@triton.jit
-def own_split(start, end, splits, CONFIG: tl.constexpr):
-    """This program's split, and its part of a range of keys."""
-    split = tl.program_id(0) // CONFIG.v_tiles % splits
-    size = tl.cdiv(end - start, splits * CONFIG.keys) * CONFIG.keys
-    return split, start + split * size, tl.minimum(start + (split + 1) * size, end)
+from .query_tile import load_query_tile, logit_rows, own_split, store_output
 
 
 @triton.jit

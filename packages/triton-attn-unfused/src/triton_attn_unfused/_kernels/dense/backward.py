@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 
 from ..._runtime.device_functions import LOG2_E, runtime_range, wait_for_earlier_kernels
-from ..logits import load_stats, logits_of, queries_that_see, softcap_slope
+from ..logits import logits_of, queries_that_see, softcap_slope
 from ..matrices import key_tile
-from ..statistics import load_sinks
+from ..online_softmax import load_sinks, load_stats
 from ..vectors import (
     Vectors,
     beyond,

@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 
 from ..._runtime.device_functions import aligned, runtime_range, wait_for_earlier_kernels
-from ..logits import load_stats, logits_of, queries_that_see, weight_of
+from ..logits import logits_of, queries_that_see
+from ..online_softmax import load_stats, weight_of
 from ..vectors import Vectors, dot_vectors, head_pointer, vector_pointers, vectors_at
 from .query_tile import rows_of_one_head
 

@@ -5,8 +5,9 @@ import triton.language as tl
 
 from ..._runtime.device_functions import LOG2_E, runtime_range
 from ..._runtime.gpu import TRITON_RELEASE
-from ..logits import LOWEST_MAX, is_kept, logits_of, normaliser, softmax_step
+from ..logits import is_kept, logits_of
 from ..matrices import key_order, key_tile, store_tile
+from ..online_softmax import LOWEST_MAX, normaliser, softmax_step
 from ..vectors import Vectors, beyond, dot, dot_vectors, has_nan, load_vectors
 from .dropout import times_survivor_scale, with_zeros_for_dropped
 

@@ -109,3 +109,11 @@ def rows_of_one_head(problem, batch, head, first_query, CONFIG: tl.constexpr):
 def store_output(out, result, tile, CONFIG: tl.constexpr):
     out_ptr = vector_pointers(out, tile.batch, tile.query, tile.head)
     store_vectors(out_ptr, result, tile.exists, tile.first_column, out.dim_stride, CONFIG.v_dim, CONFIG.v_block)
+
+
+@triton.jit
+def own_split(start, end, splits, CONFIG: tl.constexpr):
+    """This program's split, and its part of a range of keys."""
+    split = tl.program_id(0) // CONFIG.v_tiles % splits
+    size = tl.cdiv(end - start, splits * CONFIG.keys) * CONFIG.keys
+    return split, start + split * size, tl.minimum(start + (split + 1) * size, end)

@@ -9,12 +9,10 @@ import triton
 import triton.language as tl
 
 from ..._runtime.device_functions import LOG2_E, runtime_range, wait_for_earlier_kernels
-from ..logits import LOWEST_MAX, normaliser
-from ..statistics import load_sinks, with_sink
+from ..online_softmax import LOWEST_MAX, load_sinks, normaliser, with_sink
 from ..vectors import beyond
-from .attention import own_split
 from .passes import by_thread, tile_of_logits
-from .query_tile import load_query_tile, logit_rows
+from .query_tile import load_query_tile, logit_rows, own_split
 
 PARTIAL_WIDTH = tl.constexpr(3)
 _LEAST_EXPONENT = tl.constexpr(-200.0)  # its weight is zero, like that of -inf, but their product is not NaN

@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ..._runtime.device_gluon import arrive_together
 from .. import warp_group_tiles
-from .layouts import allocate_barriers
+from .buffers import allocate_barriers, allocate_tiles
 
 GROUP_ROWS, WARP_GROUPS = map(gl.constexpr, (warp_group_tiles.GROUP_ROWS, warp_group_tiles.WARP_GROUPS))
 FIRST_GROUP, SECOND_GROUP = gl.constexpr(0), gl.constexpr(1)
@@ -21,11 +21,6 @@ class Ring(NamedTuple):
     buffers: Any
     full: Any  # a barrier for each buffer
     free: Any
-
-
-@gluon.jit
-def allocate_tiles(dtype: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr):
-    return gl.allocate_shared_memory(dtype, [COUNT, ROWS, COLUMNS], gl.NVMMASharedLayout(128, 16))
 
 
 @gluon.jit

@@ -8,8 +8,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
 from ..._runtime.device_gluon import barrier
-from ..logits import LOWEST_MAX, logits_of, softmax_step
-from .layouts import least, rows_layout, wgmma_layout
+from ..logits import logits_of
+from ..online_softmax import LOWEST_MAX, softmax_step
+from .buffers import least
+from .layouts import rows_layout, wgmma_layout
 from .rings import GROUP_ROWS, buffer_of, release, stage_of, wait_until_full
 
 

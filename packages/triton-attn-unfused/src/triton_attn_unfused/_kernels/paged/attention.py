@@ -7,9 +7,11 @@ import triton.language as tl
 
 from ..._runtime.device_functions import runtime_range, wait_for_earlier_kernels
 from ..cache_rows import chunk_zeros, decode_rows, load_chunks, load_rows, scale_of
-from ..logits import LOWEST_MAX, logits_of, softmax_step
+from ..logits import logits_of
+from ..online_softmax import LOWEST_MAX, softmax_step
 from ..vectors import beyond, dot, query_pointers
-from .tasks import end_task, head_starts, load_pages, load_task, rows_at, slots_in, store_sums, task_bounds
+from .results import end_task, store_sums
+from .tasks import head_starts, load_pages, load_task, rows_at, slots_in, task_bounds
 
 
 class Config(NamedTuple):

@@ -9,7 +9,8 @@ import triton.language as tl
 
 from ..._runtime.device_functions import runtime_range, wait_for_earlier_kernels
 from ..cache_rows import decode_rows, load_chunks, load_rows
-from ..logits import load_stats, queries_that_see, weight_of
+from ..logits import queries_that_see
+from ..online_softmax import load_stats, weight_of
 from ..vectors import query_pointers
 from .attention import tile_of_logits
 from .tasks import Rows, head_starts, load_pages, load_task, logit_rows, slots_in

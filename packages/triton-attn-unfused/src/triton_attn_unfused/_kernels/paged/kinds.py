@@ -11,8 +11,9 @@ from ..._runtime.sizes import ceil_div, maximum, minimum
 from ..partials import partial_width
 from . import tiles
 from .choices import choose_kernel, group_of
+from .results import Partials, Results
 from .schedule import Schedule
-from .tasks import RECORD_SIZE, Partials, Problem, Results
+from .tasks import RECORD_SIZE, Problem
 from .tiles import FEW_ROWS, MergeConfig
 
 

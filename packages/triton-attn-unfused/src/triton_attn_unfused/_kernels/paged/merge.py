@@ -4,10 +4,11 @@ import triton
 import triton.language as tl
 
 from ..._runtime.device_functions import runtime_range, wait_for_earlier_kernels
-from ..logits import LOWEST_MAX, softmax_step
+from ..online_softmax import LOWEST_MAX, softmax_step
 from ..partials import ROW_MAX, ROW_SUM
+from .results import end_softmax, partial_pointers, store_output
 from .schedule import merge_list
-from .tasks import end_softmax, load_task, partial_pointers, rows_at, store_output
+from .tasks import load_task, rows_at
 
 
 @triton.jit

@@ -22,8 +22,9 @@ from .choices import group_of, portable_choice
 from .key_mass import paged_key_mass_kernel
 from .kinds import kinds_of
 from .merge import paged_merge_kernel
+from .results import Results
 from .schedule import Batch, paged_schedule_kernel
-from .tasks import RECORD_SIZE, CacheRows, PageTable, Problem, Results
+from .tasks import RECORD_SIZE, CacheRows, PageTable, Problem
 from .tiles import FEW_ROWS
 
 

@@ -1,4 +1,4 @@
-"""What an attention program takes from the schedule, where it finds its rows and keys, and where its results go.
+"""What an attention program takes from the schedule, and where it finds its rows and keys.
 
 A task is a tile of one request's rows and a split of the keys that they see. Each key head gets a program for it. Row r
 of a request is query `r // group` of head `r % group` in that key head's group.
@@ -11,14 +11,12 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..._runtime.device_functions import Matrix, Vector, rounded_to
+from ..._runtime.device_functions import Matrix
 from ..._runtime.device_pages import unsigned
 from ..._runtime.plan import Unspecialized
-from ..cache_rows import RowCache, names_a_row, scale_of
-from ..logits import LogitRows, normaliser, store_stats
-from ..partials import ROW_MAX, ROW_SUM
-from ..statistics import load_sinks, with_sink
-from ..vectors import QueryHeads, query_pointers
+from ..cache_rows import RowCache, names_a_row
+from ..logits import LogitRows
+from ..vectors import QueryHeads
 
 RECORD_SIZE = 16  # the int32s that hold a task. A list starts with a record that holds its length
 RECORD = tl.constexpr(RECORD_SIZE)
@@ -66,25 +64,6 @@ class Problem(NamedTuple):
     window: Unspecialized
     lookahead: Unspecialized
     kv_heads: Unspecialized
-
-
-class Results(NamedTuple):
-    """Either `out` and `lse_ptr`, or `stats_ptr` for each row's maximum and normaliser."""
-
-    out: QueryHeads | None
-    lse_ptr: Any
-    stats_ptr: Any
-    sinks: Vector | None
-    unit: float
-    empty_lse: float
-
-
-class Partials(NamedTuple):
-    """`[places, kv_heads, ROWS, WIDTH]`, with rows as partials.py describes them."""
-
-    ptr: Any
-    ROWS: int
-    WIDTH: int
 
 
 class Rows(NamedTuple):
@@ -196,57 +175,3 @@ def slots_in(page, problem, task, key):
     else:
         slot, is_real = key + task.shift, names_a_row(page, problem.rows.number)
     return tl.where(is_real, slot, -1)
-
-
-@triton.jit
-def partial_pointers(partials, place, kv_head, kv_heads, member):
-    return partials.ptr + ((place * kv_heads + kv_head.to(tl.int32)) * partials.ROWS + member) * partials.WIDTH
-
-
-@triton.jit
-def end_softmax(results, rows, is_stored, row_max, row_sum):
-    """Store the rows' statistics, and return their normaliser."""
-    factor = normaliser(row_max, row_sum, results.unit, results.sinks, rows.head)
-    if results.stats_ptr is not None:
-        store_stats(results.stats_ptr, rows.row, is_stored, row_max, factor)
-    else:
-        lse = tl.where(row_sum == 0, results.empty_lse, row_max * results.unit + tl.log(row_sum))
-        if results.sinks is not None:
-            lse = with_sink(lse, load_sinks(results.sinks, rows.head, is_stored))
-        tl.store(results.lse_ptr + rows.row, lse, mask=is_stored)
-    return factor
-
-
-@triton.jit
-def store_output(out, rows, vectors, column, V_DIM: tl.constexpr):
-    out_ptr = query_pointers(out, rows)[:, None] + column.to(tl.int64)[None, :] * out.dim_stride
-    mask = rows.exists[:, None] & (column < V_DIM)[None, :]
-    tl.store(out_ptr, rounded_to(vectors, out.ptr.dtype.element_ty), mask=mask)
-
-
-@triton.jit
-def end_task(problem, partials, results, task, kv_head, rows, row_max, row_sum, V_DIM: tl.constexpr):
-    """Store what is known of each row, and return the factor for its weighted sum of values."""
-    factor = rows.exists.to(tl.float32)
-    if task.splits > 1:
-        partial_ptr = partial_pointers(partials, task.partial, kv_head, problem.kv_heads, rows.member) + V_DIM
-        tl.store(partial_ptr + ROW_MAX, row_max, mask=rows.exists)
-        tl.store(partial_ptr + ROW_SUM, row_sum, mask=rows.exists)
-    else:
-        factor = end_softmax(results, rows, rows.exists, row_max, row_sum)
-    return factor * scale_of(problem.v_cache, kv_head)
-
-
-@triton.jit
-def store_partial(problem, partials, task, kv_head, rows, sums, column, V_DIM: tl.constexpr):
-    partial_ptr = partial_pointers(partials, task.partial, kv_head, problem.kv_heads, rows.member)
-    tl.store(partial_ptr[:, None] + column[None, :], sums, mask=rows.exists[:, None] & (column < V_DIM)[None, :])
-
-
-@triton.jit
-def store_sums(problem, partials, results, task, kv_head, rows, sums, column, V_DIM: tl.constexpr):
-    """These columns of the weighted sums, times `end_task`'s factor: to the output, or for the merge."""
-    if task.splits > 1:
-        store_partial(problem, partials, task, kv_head, rows, sums, column, V_DIM)
-    else:
-        store_output(results.out, rows, sums, column, V_DIM)

@@ -12,9 +12,9 @@ from ..._runtime.device_functions import LOG2_E, Vector, aligned, rounded_to, ru
 from ..._runtime.device_scales import head_scales
 from ..._runtime.plan import Unspecialized
 from ..cache_rows import RowCache, chunk_zeros, decode_rows, load_chunks, load_rows, names_a_row, prefetch_rows
+from ..online_softmax import finite_or_zero, load_sinks, normalizer_of, store_statistics
 from ..partials import ROW_MAX, ROW_SUM, WIDTH_STEP
-from ..statistics import load_sinks, normalizer_of, store_statistics
-from ..vectors import QueryHeads, beyond, dot, finite_or_zero, query_pointers, store_vectors
+from ..vectors import QueryHeads, beyond, dot, query_pointers, store_vectors
 from .merge import LARGEST, TILE_MAXIMA
 from .slots import (
     UNSCANNED_TILES,

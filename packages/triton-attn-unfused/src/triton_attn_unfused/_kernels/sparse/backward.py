@@ -11,7 +11,7 @@ import triton.language as tl
 
 from ..._runtime.device_functions import LOG2_E, rounded_to, runtime_range, wait_for_earlier_kernels
 from ..cache_rows import load_columns, names_a_row, scale_of
-from ..statistics import load_sinks
+from ..online_softmax import load_sinks
 from ..vectors import Vectors, chunk_of, dot, query_pointers, row_products
 from .attention import own_rows
 from .slots import end_of_real_slots, load_count, load_slots, slots_of

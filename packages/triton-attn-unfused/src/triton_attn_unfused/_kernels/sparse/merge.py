@@ -10,8 +10,8 @@ import triton.language as tl
 
 from ..._runtime.device_functions import aligned, rounded_to, runtime_range, wait_for_earlier_kernels
 from ..._runtime.plan import Unspecialized
+from ..online_softmax import load_sinks, normalizer_of, store_statistics
 from ..partials import WIDTH_STEP, merged
-from ..statistics import load_sinks, normalizer_of, store_statistics
 from .tiles import MERGE_PROBS
 
 LARGEST = TILE_MAXIMA = tl.constexpr(2)  # their place after the sum of values

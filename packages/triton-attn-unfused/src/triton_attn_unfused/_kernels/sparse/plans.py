@@ -17,9 +17,9 @@ from ..._sparse_sources import Source, check_sources
 from ..cache_rows import row_cache, values_lie_in_keys
 from ..cache_tiles import Tiling, key_and_value_widths, tiling_for
 from ..mla_tiles import MlaConfig, mla_config, suits_mla_kernel
+from ..online_softmax import Statistics
 from ..partials import partial_width
 from ..precision import dot_precision
-from ..statistics import Statistics
 from ..tiles import LARGE_BATCH, merge_tile
 from ..vectors import group_size, query_heads
 from .attention import (

@@ -19,9 +19,10 @@ from ..._runtime.device_functions import (
 from ..._runtime.plan import Launch, Unspecialized
 from ..._runtime.sizes import ceil_div, minimum
 from ..._stages import softmax_gradient_op, softmax_op
-from ..logits import biased, bounded, masked, normaliser
+from ..logits import biased, bounded, masked
 from ..matrices import ScoreMatrix, row_alignment, row_pointers, score_matrix
-from ..vectors import finite_or_zero, rows_from, tile_start
+from ..online_softmax import finite_or_zero, normaliser
+from ..vectors import rows_from, tile_start
 from .tiles import softmax_tile
 
 

@@ -6,17 +6,11 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ...._runtime.device_functions import wait_for_earlier_kernels
 from ...._runtime.device_gluon import uniform
-from ...hopper.rings import (
-    FIRST_GROUP,
-    GROUP_ROWS,
-    SECOND_GROUP,
-    WARP_GROUPS,
-    allocate_rings,
-    allocate_tiles,
-    wait_until_full,
-)
+from ...hopper.buffers import allocate_tiles
+from ...hopper.rings import FIRST_GROUP, GROUP_ROWS, SECOND_GROUP, WARP_GROUPS, allocate_rings, wait_until_full
 from ...hopper.softmax import by_row, online_softmax, own_rows, times_each_row
-from ...logits import LogitRows, normaliser, store_stats
+from ...logits import LogitRows
+from ...online_softmax import normaliser, store_stats
 from ...vectors import vector_pointers
 from ...warp_group_tiles import DENSE_LOADING_REGISTERS, DENSE_REGISTERS
 from .probs import write_probs

@@ -20,7 +20,7 @@ from ...hopper.softmax import (
     tile_of_logits,
     zero_sums,
 )
-from ...logits import normaliser, weight_of
+from ...online_softmax import normaliser, weight_of
 from .tasks import as_block
 
 

@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from ...._runtime import row_formats
 from ...._runtime.device_gluon import UNSWIZZLED_1D
 from ...mla_tiles import MLA_KEYS
-from ..layouts import allocate_barriers, least
+from ..buffers import allocate_barriers, least
 
 KEYS, LATENT_DIM, ROPE_DIM = map(gl.constexpr, (MLA_KEYS, row_formats.LATENT_DIM, row_formats.ROPE_DIM))
 

@@ -14,7 +14,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from ...._runtime.device_gluon import arrive_together, opaque_zero
-from ..layouts import least, wgmma_layout
+from ..buffers import least
+from ..layouts import wgmma_layout
 from .pipeline import KEYS, LATENT_DIM, tiles_after, wait_until_served
 
 # A row's maximum may lag this far behind, in base 2, so that most tiles rescale nothing. Weights then reach 256.

@@ -19,10 +19,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from ...._runtime.device_functions import LOG2_E, wait_for_earlier_kernels
 from ...._runtime.device_gluon import barrier, opaque_zero, reinterpret, uniform
 from ...cache_rows import scale_of
+from ...hopper.buffers import allocate_tiles
 from ...hopper.layouts import wgmma_layout
-from ...hopper.rings import allocate_tiles
-from ...logits import LOWEST_MAX, logits_of, softmax_step
-from ..tasks import end_task, load_pages, load_task, slots_in, store_sums, task_bounds
+from ...logits import logits_of
+from ...online_softmax import LOWEST_MAX, softmax_step
+from ..results import end_task, store_sums
+from ..tasks import load_pages, load_task, slots_in, task_bounds
 from .fp8_loads import CHUNK, ROWS, allocate_stages, keys_from, rows_like, stage_queries, start_tile
 
 _PRODUCTS = gl.constexpr(wgmma_layout(4, 1, 16))

@@ -11,8 +11,8 @@ from ...._runtime import row_formats
 from ...._runtime.device_gluon import BY_THREAD, async_load, copy_vectors
 from ...._runtime.device_pages import slot_offsets
 from ...._runtime.device_row_formats import rope_start, scales_start
-from ...hopper.layouts import allocate_numbers, rows_layout
-from ...hopper.rings import allocate_tiles
+from ...hopper.buffers import allocate_numbers, allocate_tiles
+from ...hopper.layouts import rows_layout
 from ...vectors import query_pointers
 from ..tasks import rows_at
 from ..tiles import FEW_ROWS, FP8_CHUNK

@@ -11,9 +11,11 @@ from ...hopper.mla.loads import by_row, copy_q, fill_stage, publish_stage
 from ...hopper.mla.pipeline import KEYS, LATENT_DIM, allocate
 from ...hopper.mla.products import SLACK, add_values, pass_weights_on, tile_of_logits, times_each_head, zero_sums
 from ...hopper.mla.row_formats import allocate_staging
-from ...logits import LOWEST_MAX, logits_of, weight_of
+from ...logits import logits_of
+from ...online_softmax import LOWEST_MAX, weight_of
 from ...vectors import query_pointers
-from ..tasks import end_task, key_tiles, load_pages, load_task, rows_at, slots_in, store_sums, task_bounds
+from ..results import end_task, store_sums
+from ..tasks import key_tiles, load_pages, load_task, rows_at, slots_in, task_bounds
 
 
 @gluon.jit

@@ -14,7 +14,8 @@ from ...._runtime.device_functions import wait_for_earlier_kernels
 from ...._runtime.device_gluon import BY_THREAD, UNSWIZZLED_2D, arrive_together, copy_vectors, uniform
 from ...._runtime.device_pages import slot_offsets
 from ...cache_rows import scale_of
-from ...hopper.layouts import allocate_numbers, least, rows_layout
+from ...hopper.buffers import allocate_numbers, least
+from ...hopper.layouts import rows_layout
 from ...hopper.rings import (
     FIRST_GROUP,
     GROUP_ROWS,
@@ -30,19 +31,8 @@ from ...hopper.rings import (
 from ...hopper.softmax import by_row, online_softmax, own_rows, times_each_row
 from ...vectors import query_pointers
 from ...warp_group_tiles import FP8_PREFILL_REGISTERS, PREFILL_REGISTERS
-from ..tasks import (
-    TAKEN,
-    end_task,
-    head_starts,
-    key_tiles,
-    load_pages,
-    load_task,
-    rows_at,
-    slots_in,
-    store_output,
-    store_partial,
-    task_bounds,
-)
+from ..results import end_task, store_output, store_partial
+from ..tasks import TAKEN, head_starts, key_tiles, load_pages, load_task, rows_at, slots_in, task_bounds
 
 _REGISTERS, _FP8_REGISTERS = map(gl.constexpr, (PREFILL_REGISTERS, FP8_PREFILL_REGISTERS))
 

@@ -6,10 +6,7 @@ multiplies those weights by the rows' latents.
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    mbarrier,
-)
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from ...._runtime.device_functions import LOG2_E, aligned, wait_for_earlier_kernels
 from ...._runtime.device_gluon import arrive_together, barrier
@@ -24,9 +21,8 @@ from ...hopper.mla.products import (
     times_each_head,
     zero_sums,
 )
+from ...online_softmax import finite_or_zero, load_sinks, normalizer_of, store_statistics
 from ...partials import ROW_MAX, ROW_SUM, WIDTH_STEP
-from ...statistics import load_sinks, normalizer_of, store_statistics
-from ...vectors import finite_or_zero
 from ..merge import LARGEST, TILE_MAXIMA
 from ..slots import probs_columns
 from .rows import load_rows
