@@ -169,7 +169,7 @@ def paged_key_mass_op(
         q, k_cache, page_table, context_lens, cu_seqlens, format, k_scale, cache_dtype,
         causal=causal, scale=scale, window=window, alibi=alibi, softcap=softcap, sinks=sinks,
     )  # fmt: skip
-    return Result("mass", (call.requests.number, q.shape[1], call.requests.capacity(call.keys)), torch.float32)
+    return Result("mass", (call.requests.num_requests, q.shape[1], call.requests.capacity(call.keys)), torch.float32)
 
 
 def paged_key_mass(

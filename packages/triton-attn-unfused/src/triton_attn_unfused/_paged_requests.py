@@ -12,7 +12,7 @@ from ._runtime.checks import INDEX_DTYPES, check_tensor
 class Requests(NamedTuple):
     """Request r has the keys from `starts[r]` to `ends[r] + appended`, along its row of the table.
 
-    With `in_rows`, a context is one page of any length: the one that the table names, or without a table page r.
+    With `unpaged`, a context is one page of any length: the one that the table names, or without a table page r.
     """
 
     page_table: torch.Tensor | None
@@ -21,10 +21,10 @@ class Requests(NamedTuple):
     queries_each: int = 1  # without `cu_seqlens`
     starts: torch.Tensor | None = None  # zeros by default
     appended: int = 0
-    in_rows: bool = False
+    unpaged: bool = False
 
     @property
-    def number(self) -> int:
+    def num_requests(self) -> int:
         return self.ends.shape[0]
 
     def capacity(self, keys: Stored) -> int:
@@ -38,7 +38,7 @@ def check_indices(name: str, indices: torch.Tensor, q: torch.Tensor, *shape: int
 
 def check_requests(q: torch.Tensor, keys: Stored, requests: Requests) -> Requests:
     """Its `ends` have been checked."""
-    number, each, table = requests.number, requests.queries_each, requests.page_table
+    number, each, table = requests.num_requests, requests.queries_each, requests.page_table
     if requests.cu_seqlens is not None:
         check_indices("cu_seqlens", requests.cu_seqlens, q, "requests + 1")
         if (entries := requests.cu_seqlens.shape[0]) != number + 1:
@@ -48,7 +48,7 @@ def check_requests(q: torch.Tensor, keys: Stored, requests: Requests) -> Request
             f"q must have {number * each} queries, {each} for each of the {number} requests, got {q.shape[0]}"
         )
     if table is not None:
-        check_indices("page_table", table, q, "requests", 1 if requests.in_rows else "pages")
+        check_indices("page_table", table, q, "requests", 1 if requests.unpaged else "pages")
     name, rows = ("k_cache", keys.cache) if table is None else ("page_table", table)
     if rows.shape[0] < number:
         raise ValueError(f"{name} must have a row for each of the {number} requests, got {rows.shape[0]}")

@@ -66,7 +66,7 @@ def moves_in_vectors(q: torch.Tensor, stored: Stored) -> bool:
 
 
 @triton.jit
-def names_a_row(slot, num_slots):
+def is_real_slot(slot, num_slots):
     if slot.dtype == tl.int32 and num_slots.dtype == tl.int32:  # one comparison, in the busiest part of the loop
         real = slot.to(tl.uint32) < num_slots.to(tl.uint32)
     else:
@@ -101,7 +101,7 @@ def _load_codes(cache, row_ptr, slot, real, first, WIDTH: tl.constexpr):
 @triton.jit
 def load_rows(cache, head_ptr, slot, WIDTHS: tl.constexpr):
     """What `decode_rows` takes: the chunks, with zeros for padding, and after them the scales of those in groups."""
-    row_ptr, real = head_ptr + slot_offsets(slot, cache.pages), names_a_row(slot, cache.pages.num_slots)
+    row_ptr, real = head_ptr + slot_offsets(slot, cache.pages), is_real_slot(slot, cache.pages.num_slots)
     if cache.ROW is None:
         loaded = load_chunks(row_ptr, real, cache.dim_stride, cache.DIM, WIDTHS)
     else:
@@ -117,14 +117,14 @@ def load_rows(cache, head_ptr, slot, WIDTHS: tl.constexpr):
 
 
 @triton.jit
-def decode_rows(cache, loaded, dtype: tl.constexpr, WIDTHS: tl.constexpr, E4M3: tl.constexpr):
+def decode_rows(cache, loaded, dtype: tl.constexpr, WIDTHS: tl.constexpr, FORMAT: tl.constexpr):
     """The chunks in `dtype`. A scale for the whole cache is left to the caller, who can apply it to fewer numbers."""
     chunks = ()
     for i in tl.static_range(len(WIDTHS)):
         if cache.scaling is not None:
             chunks += (decode(loaded[i], cache.scaling.FORMAT).to(dtype),)
         elif cache.ROW is not None and i * WIDTHS[0] < cache.ROW.quantized:
-            groups = decode_groups(loaded[i], loaded[len(WIDTHS) + i], cache.ROW, E4M3)
+            groups = decode_groups(loaded[i], loaded[len(WIDTHS) + i], cache.ROW, FORMAT)
             chunks += (tl.reshape(groups, [groups.shape[0], groups.shape[1] * groups.shape[2]]),)
         else:
             chunks += (loaded[i],)
@@ -132,16 +132,16 @@ def decode_rows(cache, loaded, dtype: tl.constexpr, WIDTHS: tl.constexpr, E4M3: 
 
 
 @triton.jit
-def load_columns(cache, head_ptr, slot, first, dtype: tl.constexpr, WIDTH: tl.constexpr, E4M3: tl.constexpr):
+def load_columns(cache, head_ptr, slot, first, dtype: tl.constexpr, WIDTH: tl.constexpr, FORMAT: tl.constexpr):
     """One chunk of `decode_rows`, for a loop over chunks: the elements from `first`, which is a multiple of WIDTH."""
-    row_ptr, real = head_ptr + slot_offsets(slot, cache.pages), names_a_row(slot, cache.pages.num_slots)
+    row_ptr, real = head_ptr + slot_offsets(slot, cache.pages), is_real_slot(slot, cache.pages.num_slots)
     if cache.ROW is None:
         chunk = load_vectors(row_ptr, real, first, cache.dim_stride, cache.DIM, WIDTH)
         if cache.scaling is not None:
             chunk = decode(chunk, cache.scaling.FORMAT).to(dtype)
     elif first < cache.ROW.quantized:
         codes, scales = _load_codes(cache, row_ptr, slot, real, first, WIDTH)
-        chunk = tl.reshape(decode_groups(codes, scales, cache.ROW, E4M3), [slot.shape[0], WIDTH])
+        chunk = tl.reshape(decode_groups(codes, scales, cache.ROW, FORMAT), [slot.shape[0], WIDTH])
     else:
         chunk = load_vectors(rope_start(row_ptr, cache.ROW), real, 0, 1, cache.ROW.rope, WIDTH)
     return chunk

@@ -139,7 +139,7 @@ def logits_of(products, first, column, rows, problem, CONFIG: tl.constexpr, RUN:
     if problem.mask is not None:
         mask_ptr, stride = rows.mask_ptr, problem.mask.key_stride
         if not CONFIG.scans_mask or (first < rows.unmasked_start) | (first + KEYS > rows.unmasked_end):
-            logits = masked(logits, first, mask_ptr, rows.mask_exists, rows.k_len, stride, RUN, CONFIG.padding)
+            logits = masked(logits, first, mask_ptr, rows.mask_exists, rows.k_len, stride, RUN, CONFIG.has_padding_mask)
     if CONFIG.causal or not CONFIG.whole_tiles:
         # Most tiles lie within every row's bounds.
         on_an_edge = first + KEYS > (rows.lowest + 1 if CONFIG.causal else rows.k_len)

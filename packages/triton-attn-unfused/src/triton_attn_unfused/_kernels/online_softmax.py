@@ -17,9 +17,9 @@ LOWEST_MAX = tl.constexpr(-MAX_FLOAT32)
 _MAX_SINK = tl.constexpr(MAX_SINK)
 
 
-class Statistics(NamedTuple):
+class LseOutputs(NamedTuple):
     lse_ptr: Any
-    max_logits_ptr: Any  # None, unless the statistics are FlashMLA's
+    max_logits_ptr: Any  # None, except for FlashMLA's drop-ins
     UNIT: float  # of the results, for 1 in base 2
 
 
@@ -49,7 +49,7 @@ def softmax_step(logits, row_max, unit):
 
 
 @triton.jit
-def normaliser(row_max, row_sum, unit, sinks, head):
+def normalizer_of(row_max, row_sum, unit, sinks, head):
     """What turns a row's weights into probabilities: zero if it has nothing to attend."""
     denominator = row_sum
     if sinks is not None:
@@ -58,8 +58,8 @@ def normaliser(row_max, row_sum, unit, sinks, head):
 
 
 @triton.jit
-def normalizer_of(row_max, row_sum, sinks, sink):
-    """What turns weights into probabilities."""
+def base_2_normalizer_of(row_max, row_sum, sinks, sink):
+    """The same for a maximum in base 2, and a `sink` from `load_sinks`. With nothing to attend, it need not be zero."""
     if sinks is not None:
         row_sum += tl.exp2(sink * LOG2_E - finite_or_zero(row_max))
     return reciprocal_or_one(row_sum)
@@ -83,11 +83,11 @@ def with_sink(lse, sink):
 
 
 @triton.jit
-def store_stats(stats_ptr, row, exists, row_max, factor):
-    """Each row's maximum and `normaliser`, if wanted. In one log-sum-exp, a huge maximum would hide the other."""
+def store_stats(stats_ptr, row, exists, row_max, normalizer):
+    """Each row's maximum and normaliser, if wanted. In one log-sum-exp, a huge maximum would hide the other."""
     if stats_ptr is not None:
         tl.store(stats_ptr + 2 * row, row_max, mask=exists)
-        tl.store(stats_ptr + 2 * row + 1, factor, mask=exists)
+        tl.store(stats_ptr + 2 * row + 1, normalizer, mask=exists)
 
 
 @triton.jit
@@ -98,12 +98,12 @@ def load_stats(stats_ptr, row, exists):
 
 
 @triton.jit
-def store_statistics(statistics, row, exists, row_max, row_sum, largest, sinks, sink):
+def store_lse(lse_outputs, row, exists, row_max, row_sum, largest, sinks, sink):
     """`largest` is the largest logit, which `row_max` may lag behind."""
-    lse = (row_max + tl.log2(row_sum)) * statistics.UNIT
-    if statistics.max_logits_ptr is not None:
+    lse = (row_max + tl.log2(row_sum)) * lse_outputs.UNIT
+    if lse_outputs.max_logits_ptr is not None:
         lse = tl.where(row_sum == 0, float("inf"), lse)
-        tl.store(statistics.max_logits_ptr + row, largest * statistics.UNIT, mask=exists)
+        tl.store(lse_outputs.max_logits_ptr + row, largest * lse_outputs.UNIT, mask=exists)
     elif sinks is not None:
         lse = with_sink(lse, sink)
-    tl.store(statistics.lse_ptr + row, lse, mask=exists)
+    tl.store(lse_outputs.lse_ptr + row, lse, mask=exists)

@@ -23,9 +23,9 @@ def merged(row_ptr, splits, width, first_column, to_base_2, V_DIM: tl.constexpr,
     """A row's maximum, and against it the sum of its weights and some columns of its weighted sum of values."""
     split = tl.arange(0, TILE.splits)
     partial_ptr, exists = row_ptr + split * width, split < splits
-    partial_sums = load_vectors(partial_ptr, exists, first_column, 1, V_DIM, TILE.columns)
+    partial_acc = load_vectors(partial_ptr, exists, first_column, 1, V_DIM, TILE.columns)
     maxima = tl.load(partial_ptr + V_DIM + ROW_MAX, mask=exists, other=float("-inf"))
     row_sums = tl.load(partial_ptr + V_DIM + ROW_SUM, mask=exists, other=0)
     row_max = finite_or_zero(tl.max(maxima))
     weights = tl.exp2((maxima - row_max) * to_base_2)
-    return row_max, tl.sum(row_sums * weights), tl.sum(partial_sums * weights[:, None], 0)
+    return row_max, tl.sum(row_sums * weights), tl.sum(partial_acc * weights[:, None], 0)

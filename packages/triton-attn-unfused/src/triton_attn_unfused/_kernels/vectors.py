@@ -143,7 +143,7 @@ def row_products(left, right, DIM: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def beyond(start, end):
+def nonempty_end(start, end):
     """An end for a loop that runs at least once. Otherwise the ptxas of Triton 3.6 may wait for each wgmma in turn."""
     end = tl.maximum(end, start + 1)
     tl.assume(end > start)

@@ -33,7 +33,7 @@ class WarpGroupConfig(NamedTuple):
     stages: int  # of keys, and of values
     paged: bool
     whole_tiles: bool  # no key past the last needs a bound of its own
-    boost: int  # probabilities meet the values times 2 to this power
+    probs_scale_log2: int  # probabilities meet the values times 2 to this power
 
 
 def suits_warp_groups(q: torch.Tensor, v_dim: int) -> bool:
@@ -51,7 +51,7 @@ def dense_call_gains(q: torch.Tensor, k_len: int, causal: bool, writes_probs: bo
 
 
 def warp_group_config(
-    dim: int, v_dim: int, group: int, causal: bool, k_len: int | None = None, boost: int = 0
+    dim: int, v_dim: int, group: int, causal: bool, k_len: int | None = None, probs_scale_log2: int = 0
 ) -> WarpGroupConfig:
     """Without `k_len`, it is for a paged cache."""
     block = dim_block(dim, WIDEST)
@@ -69,7 +69,7 @@ def warp_group_config(
         stages=4 if block == NARROWEST else 2,
         paged=k_len is None,
         whole_tiles=k_len is None or causal or k_len % keys == 0,
-        boost=boost,
+        probs_scale_log2=probs_scale_log2,
     )
 
 

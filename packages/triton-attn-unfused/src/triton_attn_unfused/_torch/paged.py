@@ -38,7 +38,7 @@ def _query_spans(requests: Requests, queries: int) -> Iterator[tuple[int, int, i
     """Each request that has queries, with its first packed row and the one past its last."""
     each, owned = requests.queries_each, 0
     given = requests.cu_seqlens
-    totals = [request * each for request in range(requests.number + 1)] if given is None else given.tolist()
+    totals = [request * each for request in range(requests.num_requests + 1)] if given is None else given.tolist()
     for request, (start, end) in enumerate(pairwise(totals)):
         owned = max(owned, start) if start <= queries else owned
         if start == owned < end <= queries:
@@ -56,7 +56,7 @@ def _slots_of(cache: torch.Tensor, requests: Requests, request: torch.Tensor, in
 def paged_chunks(call: PagedCall) -> Iterator[Chunk]:
     q, requests, capacity = call.q, call.requests, call.requests.capacity(call.keys)
     starts, ends = (
-        [0] * requests.number if requests.starts is None else requests.starts.tolist(),
+        [0] * requests.num_requests if requests.starts is None else requests.starts.tolist(),
         requests.ends.tolist(),
     )
     for request, first_query, end_query in _query_spans(requests, len(q)) if q.shape[1] else ():

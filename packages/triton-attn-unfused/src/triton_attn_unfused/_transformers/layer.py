@@ -14,7 +14,7 @@ from .._runtime.backend import Backend
 from .._stages import weighted_sum
 from .hooks import probs_from_hooks
 from .inputs import Inputs, dense_options, output_of
-from .masks import LazyMask, biased, options_of
+from .masks import LazyMask, mask_with_bias, options_of
 
 USE_EAGER = 'load the model with attn_implementation="eager"'
 
@@ -66,7 +66,7 @@ def _with_sink_key(inputs: Inputs, sinks: torch.Tensor) -> Inputs:
     """A sink for each query, `[batch, heads, q_len, 1]`, is one more key whose logit is all in the mask."""
     zeros = sinks.new_zeros(()).expand(*sinks.shape[:3], inputs.k.shape[1])
     options = dense_options(inputs)
-    options["mask"] = torch.cat([biased(options["mask"], zeros), sinks], 3)
+    options["mask"] = torch.cat([mask_with_bias(options["mask"], zeros), sinks], 3)
     k, v = (pad(each, (0, 0, 0, 0, 0, 1)) for each in (inputs.k, inputs.v))
     return Inputs(inputs.q, k, v, options, None, None)
 

@@ -134,7 +134,7 @@ def make_mask(
     return mask
 
 
-def biased(mask: torch.Tensor | None, bias: torch.Tensor) -> torch.Tensor:
+def mask_with_bias(mask: torch.Tensor | None, bias: torch.Tensor) -> torch.Tensor:
     if mask is None:
         return bias
     return bias.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else bias + mask
@@ -157,4 +157,4 @@ def options_of(
             f"attention_mask must cover this layer's {k_len} keys, got {mask.shape[-1]}: "
             "if the layers' caches differ in length, use a dynamic cache and a batch without padding"
         )
-    return options | {"mask": mask if position_bias is None else biased(mask, position_bias)}, packing
+    return options | {"mask": mask if position_bias is None else mask_with_bias(mask, position_bias)}, packing

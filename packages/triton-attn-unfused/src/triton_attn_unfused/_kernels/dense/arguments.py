@@ -16,7 +16,10 @@ from ..tiles import LARGE_BATCH, Tile
 from ..vectors import Heads, group_size, heads_group
 from .tiles import attention_tile, dense_splits, for_probs, vector_blocks
 
-BOOST, BOOSTED_LENGTH = 14, 1024  # the probabilities of longer rows near float16's least normal number, 2^-14
+PROBS_SCALE_LOG2, MAX_UNSCALED_KEYS = (
+    14,
+    1024,
+)  # the probabilities of longer rows near float16's least normal number, 2^-14
 
 
 class Problem(NamedTuple):
@@ -53,7 +56,7 @@ class Config(NamedTuple):
     stages: int | None  # given them, Triton also reads ahead what no product takes, such as a mask
     precision: str
     whole_tiles: bool  # k_len is a multiple of `first_keys`
-    padding: bool = False  # the mask is one row for each batch entry
+    has_padding_mask: bool = False  # the mask is one row for each batch entry
     scans_mask: bool = False  # before the loop, to find the tiles that it hides or leaves alone
     v_dim: int = 0
     v_block: int = 0
@@ -63,7 +66,7 @@ class Config(NamedTuple):
     mask_run: int = 2
     probs_run: int = 2
     sums_in_order: bool = False  # so that all variants of a kernel round alike
-    boost: int = 0  # probabilities meet the values times 2 to this power
+    probs_scale_log2: int = 0  # probabilities meet the values times 2 to this power
 
 
 @dataclass
@@ -92,12 +95,12 @@ class DenseCall:
         self.problem = self._problem()
 
         mask = self.problem.mask
-        self.padding = bool(mask is not None and (mask.head_stride == 0) & (mask.query_stride == 0))
+        self.has_padding_mask = bool(mask is not None and (mask.head_stride == 0) & (mask.query_stride == 0))
         # A boolean padding mask is read once, ahead of the loop, unless the keys are split. Any other, with each tile.
         is_boolean = self.mask is not None and self.mask.dtype == torch.bool
         self._choose_tiling(
             scans_mask=bool(
-                self.padding and is_boolean and not self.batch_invariant and self.q_len * self.group > MIN_DOT
+                self.has_padding_mask and is_boolean and not self.batch_invariant and self.q_len * self.group > MIN_DOT
             )
         )
         if self.scans_mask and self.splits is not None:
@@ -139,9 +142,9 @@ class DenseCall:
     def alignment(self, writes_probs: bool) -> int:
         return row_alignment(self.k_len, [self.problem.mask]) if writes_probs or self.mask is not None else 1
 
-    def boost(self, writes_probs: bool) -> int:
+    def probs_scale_log2(self, writes_probs: bool) -> int:
         is_needed = self.v_dim and writes_probs and self.q.dtype == torch.float16
-        return BOOST if is_needed and (self.batch_invariant or self.k_len > BOOSTED_LENGTH) else 0
+        return PROBS_SCALE_LOG2 if is_needed and (self.batch_invariant or self.k_len > MAX_UNSCALED_KEYS) else 0
 
     def config(self, tile: Tile, **others: Any) -> Config:
         return Config(
@@ -151,7 +154,7 @@ class DenseCall:
             rows=tile.rows,
             keys=tile.keys,
             precision=dot_precision(self.q),
-            padding=self.padding,
+            has_padding_mask=self.has_padding_mask,
             **others,
         )
 
@@ -180,7 +183,7 @@ class DenseCall:
             mask_run=key_run(tile, q, run_align, 8 if self.mask_bytes == 1 else 2),
             probs_run=key_run(tile, q, run_align, 2 if probs is None else 16 // probs.element_size()),
             sums_in_order=self.batch_invariant,
-            boost=self.boost(writes_probs=probs is not None) if v_dim else 0,
+            probs_scale_log2=self.probs_scale_log2(writes_probs=probs is not None) if v_dim else 0,
         )
         programs = self.row_tiles * config.v_tiles * (1 if self.splits is None else self.splits)
         # Which products are fused with a sum can differ between the variants of a kernel, such as with a mask.

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from ..._runtime.device_functions import LOG2_E, rounded_to, wait_for_earlier_kernels
-from ..online_softmax import load_stats, normaliser, store_stats
+from ..online_softmax import load_stats, normalizer_of, store_stats
 from ..partials import ROW_MAX, ROW_SUM, merged
 from ..vectors import store_vectors, vector_pointers
 from .passes import online_softmax, softmax_stats, write_probs
@@ -22,9 +22,9 @@ def attention_kernel(problem, out, stats_ptr, CONFIG: tl.constexpr, OVERLAP: tl.
     tile = load_query_tile(problem, None, CONFIG)
     rows = logit_rows(problem, tile, CONFIG)
     row_max, row_sum, acc = online_softmax(rows.start, rows.end, problem, tile, rows, CONFIG)
-    factor = normaliser(row_max, row_sum, problem.unit, problem.sinks, tile.head)
-    store_output(out, acc * factor[:, None], tile, CONFIG)
-    store_stats(stats_ptr, tile.row, tile.is_owned, row_max, factor)
+    normalizer = normalizer_of(row_max, row_sum, problem.unit, problem.sinks, tile.head)
+    store_output(out, acc * normalizer[:, None], tile, CONFIG)
+    store_stats(stats_ptr, tile.row, tile.is_owned, row_max, normalizer)
 
 
 @triton.jit
@@ -32,8 +32,10 @@ def attention_probs_kernel(problem, out, probs_ptr, CONFIG: tl.constexpr, OVERLA
     wait_for_earlier_kernels(OVERLAP)
     tile = load_query_tile(problem, None, CONFIG)
     rows = logit_rows(problem, tile, CONFIG)
-    row_max, factor, max_is_zero = softmax_stats(problem, tile, rows, CONFIG)
-    acc = write_probs(rows.k_len * 0, rows.k_len, probs_ptr, problem, tile, rows, row_max, factor, max_is_zero, CONFIG)
+    row_max, normalizer, max_is_zero = softmax_stats(problem, tile, rows, CONFIG)
+    acc = write_probs(
+        rows.k_len * 0, rows.k_len, probs_ptr, problem, tile, rows, row_max, normalizer, max_is_zero, CONFIG
+    )
     if out is not None:
         store_output(out, acc, tile, CONFIG)
 
@@ -42,8 +44,8 @@ def attention_probs_kernel(problem, out, probs_ptr, CONFIG: tl.constexpr, OVERLA
 def softmax_stats_kernel(problem, stats_ptr, CONFIG: tl.constexpr, OVERLAP: tl.constexpr):
     wait_for_earlier_kernels(OVERLAP)
     tile = load_query_tile(problem, None, CONFIG)
-    row_max, factor, _ = softmax_stats(problem, tile, logit_rows(problem, tile, CONFIG), CONFIG)
-    store_stats(stats_ptr, tile.row, tile.exists, row_max, factor)
+    row_max, normalizer, _ = softmax_stats(problem, tile, logit_rows(problem, tile, CONFIG), CONFIG)
+    store_stats(stats_ptr, tile.row, tile.exists, row_max, normalizer)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -71,12 +73,12 @@ def attention_merge_kernel(
     batch, head, query = (row // q_len // heads).to(tl.int64), (row // q_len % heads).to(tl.int64), row % q_len
     row_ptr = partials_ptr + row.to(tl.int64) * splits * WIDTH
     row_max, row_sum, acc = merged(row_ptr, splits, WIDTH, first_column, unit * LOG2_E, V_DIM, TILE)
-    factor = normaliser(row_max, row_sum, unit, sinks, head)
+    normalizer = normalizer_of(row_max, row_sum, unit, sinks, head)
     if V_DIM:
         column = first_column + tl.arange(0, TILE.columns).to(tl.int64)
         out_ptr = vector_pointers(out, batch, query.to(tl.int64), head) + column * out.dim_stride
-        tl.store(out_ptr, rounded_to(acc * factor, out.ptr.dtype.element_ty), mask=column < V_DIM)
-    store_stats(stats_ptr, row, first_column == 0, row_max, factor)
+        tl.store(out_ptr, rounded_to(acc * normalizer, out.ptr.dtype.element_ty), mask=column < V_DIM)
+    store_stats(stats_ptr, row, first_column == 0, row_max, normalizer)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -84,6 +86,6 @@ def probs_from_stats_kernel(problem, splits, stats_ptr, probs_ptr, CONFIG: tl.co
     wait_for_earlier_kernels(OVERLAP)
     tile = load_query_tile(problem, splits, CONFIG)
     rows = logit_rows(problem, tile, CONFIG)
-    row_max, factor = load_stats(stats_ptr, tile.row, tile.exists)
+    row_max, normalizer = load_stats(stats_ptr, tile.row, tile.exists)
     _, low, high = own_split(rows.k_len * 0, rows.k_len, splits, CONFIG)
-    write_probs(low, high, probs_ptr, problem, tile, rows, row_max, factor, False, CONFIG)
+    write_probs(low, high, probs_ptr, problem, tile, rows, row_max, normalizer, False, CONFIG)

@@ -16,12 +16,12 @@ from ..matrices import key_tile
 from ..online_softmax import load_sinks, load_stats
 from ..vectors import (
     Vectors,
-    beyond,
     chunk_of,
     dot,
     dot_vectors,
     has_nan,
     head_pointer,
+    nonempty_end,
     row_products,
     store_vectors,
     vector_pointers,
@@ -36,7 +36,7 @@ class RowTerms(NamedTuple):
     """Four numbers for each row, which the first kernel stores for the second."""
 
     row_max: Any
-    log_factor: Any
+    log_normalizer: Any
     delta: Any
     seeds: Any
 
@@ -47,7 +47,7 @@ TERMS = tl.constexpr(len(RowTerms._fields))
 @triton.jit
 def _store_terms(terms_ptr, row, exists, terms):
     seeds = (terms.seeds + tl.zeros(row.shape, tl.uint32)).to(tl.float32, bitcast=True)
-    in_order = terms.row_max, terms.log_factor, terms.delta, seeds
+    in_order = terms.row_max, terms.log_normalizer, terms.delta, seeds
     for i in tl.static_range(TERMS):
         tl.store(terms_ptr + row * TERMS + i, in_order[i], mask=exists)
 
@@ -58,8 +58,8 @@ def _load_terms(terms_ptr, exists):
     offsets = tl.arange(0, exists.shape[0])[:, None] * TERMS + tl.arange(0, TERMS)[None, :]
     even, odd = tl.load(terms_ptr + offsets, mask=exists[:, None], other=0).reshape(exists.shape[0], 2, 2).split()
     row_max, delta = even.split()
-    log_factor, seeds = odd.split()
-    return RowTerms(row_max, log_factor, delta, seeds.to(tl.uint32, bitcast=True))
+    log_normalizer, seeds = odd.split()
+    return RowTerms(row_max, log_normalizer, delta, seeds.to(tl.uint32, bitcast=True))
 
 
 @triton.jit
@@ -80,7 +80,7 @@ def _tile_gradients(products, probs_grad, first, rows, terms, problem, CONFIG: t
     logits = logits_of(products, first, column, rows, problem, CONFIG)
     # A huge logit can round differently here, and so exceed the maximum of the forward pass.
     probs = tl.exp2(
-        tl.minimum(logits - terms.row_max[:, None], 0) * (problem.unit * LOG2_E) + terms.log_factor[:, None]
+        tl.minimum(logits - terms.row_max[:, None], 0) * (problem.unit * LOG2_E) + terms.log_normalizer[:, None]
     )
     probs_grad = times_survivor_scale(with_zeros_for_dropped(probs_grad, terms.seeds, first + column, problem), problem)
     grad = probs * (probs_grad - terms.delta[:, None])
@@ -99,7 +99,7 @@ def _q_gradient(problem, tile, rows, out_grads, terms, first_column, SKIPS_PADDI
     queries = Vectors(tile.q_ptr, tile.exists, problem.q.dim_stride, tile.q)
     acc = tl.zeros([CONFIG.rows, CONFIG.dim_block], tl.float32)
     STAGES: tl.constexpr = 1 if SKIPS_PADDING else CONFIG.stages
-    for done in runtime_range(0, beyond(0, rows.end - rows.start), CONFIG.keys, num_stages=STAGES):
+    for done in runtime_range(0, nonempty_end(0, rows.end - rows.start), CONFIG.keys, num_stages=STAGES):
         first = rows.start + done
         key_ptr, value_ptr, exists = _keys_and_values(
             problem, tile.batch, tile.k_ptr, tile.v_ptr, first, SKIPS_PADDING, CONFIG.whole_tiles, CONFIG
@@ -123,15 +123,19 @@ def q_gradient_kernel(
     out_grad_ptr = vector_pointers(out_grad, tile.batch, tile.query, tile.head)
     out_grads = vectors_at(out_grad_ptr, tile.exists, out_grad.dim_stride, CONFIG.v_dim, CONFIG.v_block)
     outs = Vectors(vector_pointers(out, tile.batch, tile.query, tile.head), tile.exists, out.dim_stride, None)
-    row_max, factor = load_stats(stats_ptr, tile.row, tile.exists)
-    terms = RowTerms(row_max, tl.log2(factor), row_products(out_grads, outs, CONFIG.v_dim, CONFIG.v_block), tile.seeds)
+    row_max, normalizer = load_stats(stats_ptr, tile.row, tile.exists)
+    terms = RowTerms(
+        row_max, tl.log2(normalizer), row_products(out_grads, outs, CONFIG.v_dim, CONFIG.v_block), tile.seeds
+    )
     _store_terms(terms_ptr, tile.row, tile.is_owned, terms)
     if problem.sinks is not None:
-        sink_probs = tl.exp(load_sinks(problem.sinks, tile.head, tile.exists) - row_max * problem.unit) * factor
-        tl.store(sink_terms_ptr + tile.row, tl.where(factor == 0, 0.0, -sink_probs * terms.delta), mask=tile.is_owned)
+        sink_probs = tl.exp(load_sinks(problem.sinks, tile.head, tile.exists) - row_max * problem.unit) * normalizer
+        tl.store(
+            sink_terms_ptr + tile.row, tl.where(normalizer == 0, 0.0, -sink_probs * terms.delta), mask=tile.is_owned
+        )
 
     grad = _q_gradient(problem, tile, rows, out_grads, terms, first_column, False, CONFIG)
-    if CONFIG.padding and has_nan(grad):  # as in `online_softmax`
+    if CONFIG.has_padding_mask and has_nan(grad):  # as in `online_softmax`
         grad = _q_gradient(problem, tile, rows, out_grads, terms, first_column, True, CONFIG)
     q_grad_ptr = vector_pointers(q_grad, tile.batch, tile.query, tile.head)
     store_vectors(q_grad_ptr, grad, tile.exists, first_column, 1, CONFIG.dim, CONFIG.dim_block)
@@ -174,16 +178,20 @@ def kv_gradient_kernel(
     part = tl.program_id(0) % CONFIG.v_tiles
     k_column, v_column = part * CONFIG.dim_block, part * CONFIG.v_block
     k_ptr, v_ptr = head_pointer(problem.k, batch, kv_head), head_pointer(problem.v, batch, kv_head)
-    key_ptr, value_ptr, exists = _keys_and_values(problem, batch, k_ptr, v_ptr, first, CONFIG.padding, False, CONFIG)
+    key_ptr, value_ptr, exists = _keys_and_values(
+        problem, batch, k_ptr, v_ptr, first, CONFIG.has_padding_mask, False, CONFIG
+    )
     keys = vectors_at(key_ptr, exists, problem.k.dim_stride, CONFIG.dim, CONFIG.dim_block)
     values = vectors_at(value_ptr, exists, problem.v.dim_stride, CONFIG.v_dim, CONFIG.v_block)
     start, end = queries_that_see(first, problem.q_len, problem.offset, problem.window, CONFIG.causal, CONFIG.keys)
-    if CONFIG.padding:
+    if CONFIG.has_padding_mask:
         end = tl.where(tl.max(exists.to(tl.int32)) > 0, end, 0)
 
     k_acc = tl.zeros([CONFIG.keys, CONFIG.dim_block], tl.float32)
     v_acc = tl.zeros([CONFIG.keys, CONFIG.v_block], tl.float32)
-    for step in runtime_range(0, beyond(0, tl.cdiv(end - start, CONFIG.rows) * CONFIG.group), num_stages=CONFIG.stages):
+    for step in runtime_range(
+        0, nonempty_end(0, tl.cdiv(end - start, CONFIG.rows) * CONFIG.group), num_stages=CONFIG.stages
+    ):
         head, first_query = kv_head * CONFIG.group + step % CONFIG.group, start + step // CONFIG.group * CONFIG.rows
         queries = _tile_of_head(
             problem.q, batch, head, first_query, problem.q_len, CONFIG.rows, CONFIG.dim, CONFIG.dim_block

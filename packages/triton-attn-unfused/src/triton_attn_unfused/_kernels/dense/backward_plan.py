@@ -23,7 +23,7 @@ def plan_fused_gradients(
     if output.numel() * call.k_len == 0:
         return [Fill(pointer(each), 0) for each in (q_grad, k_grad, v_grad, sink_terms)]
     q, (block, v_block) = call.q, gradient_blocks(call.q, call.v_dim)
-    scans_mask = call.mask is not None and call.mask.dtype == torch.bool and call.padding
+    scans_mask = call.mask is not None and call.mask.dtype == torch.bool and call.has_padding_mask
     mask_bytes = 0 if call.mask is None or scans_mask else call.mask.element_size()
     q_tile, kv_tile = backward_tiles(q, call.k, inputs["v"], out_grad, mask_bytes)
     q_parts, rows = max(ceil_div(q.shape[3], block), 1), call.q_len * call.group

@@ -34,12 +34,12 @@ def key_mass_kernel(problem, weights, stats_ptr, mass_ptr, CONFIG: tl.constexpr,
     for first_query in runtime_range(start, end, ROWS, num_stages=CONFIG.stages):
         query = (first_query + tl.arange(0, ROWS)).to(tl.int64)
         exists = query < q_len
-        row_max, factor = load_stats(stats_ptr, query, exists)
+        row_max, normalizer = load_stats(stats_ptr, query, exists)
         rows = rows_of_one_head(problem, batch, head, first_query, CONFIG)
         queries = Vectors(q_ptr + query * problem.q.seq_stride, exists, problem.q.dim_stride, None)
         products = dot_vectors(queries, keys, CONFIG.dim, CONFIG.dim_block, CONFIG.precision)
         logits = logits_of(products, first, tl.arange(0, KEYS), rows, problem, CONFIG)
-        probs = weight_of(logits, row_max[:, None], problem.unit) * factor[:, None]
+        probs = weight_of(logits, row_max[:, None], problem.unit) * normalizer[:, None]
         if weights is not None:
             weight_ptr = weights.ptr + batch * weights.row_stride + query * weights.column_stride
             weight = tl.load(weight_ptr, mask=exists, other=0).to(tl.float32)[:, None]

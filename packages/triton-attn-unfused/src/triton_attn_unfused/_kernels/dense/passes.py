@@ -7,8 +7,8 @@ from ..._runtime.device_functions import LOG2_E, runtime_range
 from ..._runtime.gpu import TRITON_RELEASE
 from ..logits import is_kept, logits_of
 from ..matrices import key_order, key_tile, store_tile
-from ..online_softmax import LOWEST_MAX, normaliser, softmax_step
-from ..vectors import Vectors, beyond, dot, dot_vectors, has_nan, load_vectors
+from ..online_softmax import LOWEST_MAX, normalizer_of, softmax_step
+from ..vectors import Vectors, dot, dot_vectors, has_nan, load_vectors, nonempty_end
 from .dropout import times_survivor_scale, with_zeros_for_dropped
 
 # Weights that sum to within this range neither overflowed nor lost anything that counts.
@@ -41,7 +41,7 @@ def _tile_of_values(first, problem, tile, k_len, RUN: tl.constexpr, SKIPS_PADDIN
 
 
 @triton.jit
-def by_thread(tile):
+def split_by_thread(tile):
     """Four threads share a row. Each keeps a sum of its own, so that a loop need not add across them."""
     return tile.reshape(tile.shape[0], tile.shape[1] // 8, 4, 2)
 
@@ -62,14 +62,14 @@ def _softmax_pass(
     row_max, row_sums = tl.full([CONFIG.rows], LOWEST_MAX, tl.float32), tl.zeros([CONFIG.rows, 4], tl.float32)
     acc = tl.zeros([CONFIG.rows, CONFIG.v_block], tl.float32)
     STAGES: tl.constexpr = 1 if SKIPS_PADDING else CONFIG.stages
-    for done in runtime_range(0, beyond(0, end - start), CONFIG.keys, num_stages=STAGES):
+    for done in runtime_range(0, nonempty_end(0, end - start), CONFIG.keys, num_stages=STAGES):
         first = start + done
         logits = tile_of_logits(first, problem, tile, rows, CONFIG.keys, CONFIG.mask_run, CONFIG)
         row_max, weights, rescale = softmax_step(logits, row_max, problem.unit)
         per_thread = rescale[:, None]
         if _BEFORE_3_6:  # the same values, reshaped as the sums are, or they would pass through shared memory
-            per_thread = tl.max(tl.max(by_thread(tl.broadcast_to(per_thread, CONFIG.rows, CONFIG.keys)), 3), 1)
-        added = _sum_by_halves(weights) if CONFIG.sums_in_order else tl.sum(tl.sum(by_thread(weights), 3), 1)
+            per_thread = tl.max(tl.max(split_by_thread(tl.broadcast_to(per_thread, CONFIG.rows, CONFIG.keys)), 3), 1)
+        added = _sum_by_halves(weights) if CONFIG.sums_in_order else tl.sum(tl.sum(split_by_thread(weights), 3), 1)
         row_sums = row_sums * per_thread + added
         if WEIGH_VALUES and CONFIG.v_dim:
             values = _tile_of_values(first, problem, tile, rows.k_len, CONFIG.mask_run, SKIPS_PADDING, CONFIG)
@@ -85,7 +85,7 @@ def online_softmax(start, end, problem, tile, rows, CONFIG: tl.constexpr):
     """Each row's largest logit, and against it the sum of its weights and their weighted sum of values."""
     row_max, row_sum, acc = _softmax_pass(start, end, problem, tile, rows, True, False, CONFIG)
     # A weight of zero does not hide NaN. Skipping padded values costs a fifth more, so it is left to a second try.
-    if CONFIG.padding and CONFIG.v_dim > 0 and has_nan(acc):
+    if CONFIG.has_padding_mask and CONFIG.v_dim > 0 and has_nan(acc):
         row_max, row_sum, acc = _softmax_pass(start, end, problem, tile, rows, True, True, CONFIG)
     return row_max, row_sum, times_survivor_scale(acc, problem)
 
@@ -94,9 +94,9 @@ def online_softmax(start, end, problem, tile, rows, CONFIG: tl.constexpr):
 def _sum_against_zero(problem, tile, rows, CONFIG: tl.constexpr):
     """Each row's sum of weights against a maximum of zero, and whether that will do for all."""
     row_sums = tl.zeros([CONFIG.rows, 4], tl.float32)
-    for done in runtime_range(0, beyond(0, rows.end - rows.start), CONFIG.first_keys, num_stages=CONFIG.stages):
+    for done in runtime_range(0, nonempty_end(0, rows.end - rows.start), CONFIG.first_keys, num_stages=CONFIG.stages):
         logits = tile_of_logits(rows.start + done, problem, tile, rows, CONFIG.first_keys, CONFIG.mask_run, CONFIG)
-        row_sums += tl.sum(tl.sum(by_thread(tl.exp2(logits * (problem.unit * LOG2_E))), 3), 1)
+        row_sums += tl.sum(tl.sum(split_by_thread(tl.exp2(logits * (problem.unit * LOG2_E))), 3), 1)
     row_sum = tl.sum(row_sums, 1)
     in_range = (row_sum > _LEAST_SUM) & (row_sum < _GREATEST_SUM)
     return row_sum, tl.min(tl.where(tile.exists, in_range, True).to(tl.int32)) > 0
@@ -113,7 +113,7 @@ def softmax_stats(problem, tile, rows, CONFIG: tl.constexpr):
         row_sum, max_is_zero = _sum_against_zero(problem, tile, rows, CONFIG)
     if not max_is_zero:
         row_max, row_sum, _ = _softmax_pass(rows.start, rows.end, problem, tile, rows, False, False, CONFIG)
-    return row_max, normaliser(row_max, row_sum, problem.unit, problem.sinks, tile.head), max_is_zero
+    return row_max, normalizer_of(row_max, row_sum, problem.unit, problem.sinks, tile.head), max_is_zero
 
 
 @triton.jit
@@ -127,11 +127,11 @@ def _write_zeros(start, end, probs_ptr, tile, k_len, CONFIG: tl.constexpr):
 
 @triton.jit
 def _probs_pass(
-    start, end, probs_ptr, problem, tile, rows, row_max, factor, max_is_zero, SKIPS_PADDING: tl.constexpr,
+    start, end, probs_ptr, problem, tile, rows, row_max, normalizer, max_is_zero, SKIPS_PADDING: tl.constexpr,
     CONFIG: tl.constexpr,
 ):  # fmt: skip
     offsets, acc = tile.row * rows.k_len, tl.zeros([CONFIG.rows, CONFIG.v_block], tl.float32)
-    log_factor = tl.log2(factor)[:, None] + CONFIG.boost
+    log_normalizer = tl.log2(normalizer)[:, None] + CONFIG.probs_scale_log2
     STAGES: tl.constexpr = 1 if SKIPS_PADDING else CONFIG.stages
     for done in runtime_range(0, end - start, CONFIG.keys, num_stages=STAGES):
         first = tl.multiple_of(start + done, CONFIG.keys)
@@ -139,27 +139,27 @@ def _probs_pass(
         if not max_is_zero:
             logits -= row_max[:, None]
         if probs_ptr.dtype.element_ty == tl.float32:
-            probs = tl.exp2(logits * (problem.unit * LOG2_E)) * factor[:, None]
+            probs = tl.exp2(logits * (problem.unit * LOG2_E)) * normalizer[:, None]
         else:  # one instruction fewer, and exact enough
-            probs = tl.exp2(logits * (problem.unit * LOG2_E) + log_factor)
+            probs = tl.exp2(logits * (problem.unit * LOG2_E) + log_normalizer)
         probs = with_zeros_for_dropped(probs, tile.seeds, first + key_order(CONFIG.keys, CONFIG.probs_run), problem)
         if CONFIG.v_dim:
             values = _tile_of_values(first, problem, tile, rows.k_len, CONFIG.probs_run, SKIPS_PADDING, CONFIG)
             acc = dot(probs, values, acc, CONFIG.precision)
-        if CONFIG.boost:
-            probs *= 0.5**CONFIG.boost
+        if CONFIG.probs_scale_log2:
+            probs *= 0.5**CONFIG.probs_scale_log2
         probs = times_survivor_scale(probs, problem)
         store_tile(probs_ptr, offsets, tile.is_owned, first, rows.k_len, probs, CONFIG.probs_run, CONFIG.align)
-    return times_survivor_scale(acc * 0.5**CONFIG.boost, problem)
+    return times_survivor_scale(acc * 0.5**CONFIG.probs_scale_log2, problem)
 
 
 @triton.jit
-def write_probs(low, high, probs_ptr, problem, tile, rows, row_max, factor, max_is_zero, CONFIG: tl.constexpr):
+def write_probs(low, high, probs_ptr, problem, tile, rows, row_max, normalizer, max_is_zero, CONFIG: tl.constexpr):
     """Store the probabilities of keys `low:high`, given `softmax_stats`, and return their weighted sum of values."""
     start, end = tl.minimum(tl.maximum(rows.start, low), high), tl.minimum(tl.maximum(rows.end, low), high)
-    acc = _probs_pass(start, end, probs_ptr, problem, tile, rows, row_max, factor, max_is_zero, False, CONFIG)
-    if CONFIG.padding and CONFIG.v_dim > 0 and has_nan(acc):
-        acc = _probs_pass(start, end, probs_ptr, problem, tile, rows, row_max, factor, max_is_zero, True, CONFIG)
+    acc = _probs_pass(start, end, probs_ptr, problem, tile, rows, row_max, normalizer, max_is_zero, False, CONFIG)
+    if CONFIG.has_padding_mask and CONFIG.v_dim > 0 and has_nan(acc):
+        acc = _probs_pass(start, end, probs_ptr, problem, tile, rows, row_max, normalizer, max_is_zero, True, CONFIG)
     if problem.window is not None or CONFIG.scans_mask:
         _write_zeros(low, start, probs_ptr, tile, rows.k_len, CONFIG)
     if CONFIG.causal or CONFIG.scans_mask:

@@ -95,7 +95,7 @@ def rows_of_one_head(problem, batch, head, first_query, CONFIG: tl.constexpr):
     slope, mask_ptr, mask_exists = 0, 0, query < problem.q_len
     if problem.alibi is not None:
         slope = tl.load(problem.alibi.ptr + head * problem.alibi.stride + tl.zeros([1], tl.int32)).to(tl.float32)
-    if CONFIG.padding:  # one row serves all
+    if CONFIG.has_padding_mask:  # one row serves all
         mask_ptr = problem.mask.ptr + batch * problem.mask.batch_stride + tl.zeros([1], tl.int32)
         mask_exists = tl.full([1], 1, tl.int1)
     elif problem.mask is not None:

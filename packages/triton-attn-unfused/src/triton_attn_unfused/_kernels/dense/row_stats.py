@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 
 from ..._runtime.device_functions import LOG2_E, runtime_range, wait_for_earlier_kernels
-from ..online_softmax import LOWEST_MAX, load_sinks, normaliser, with_sink
-from ..vectors import beyond
-from .passes import by_thread, tile_of_logits
+from ..online_softmax import LOWEST_MAX, load_sinks, normalizer_of, with_sink
+from ..vectors import nonempty_end
+from .passes import split_by_thread, tile_of_logits
 from .query_tile import load_query_tile, logit_rows, own_split
 
 PARTIAL_WIDTH = tl.constexpr(3)
@@ -35,23 +35,23 @@ def _rebased(old_max, new_max, row_sum, moment, unit):
 def _sums(start, end, problem, tile, rows, CONFIG: tl.constexpr):
     row_max = tl.full([CONFIG.rows], LOWEST_MAX, tl.float32)
     row_sums, moments = tl.zeros([CONFIG.rows, 4], tl.float32), tl.zeros([CONFIG.rows, 4], tl.float32)
-    for done in runtime_range(0, beyond(0, end - start), CONFIG.keys, num_stages=CONFIG.stages):
+    for done in runtime_range(0, nonempty_end(0, end - start), CONFIG.keys, num_stages=CONFIG.stages):
         logits = tile_of_logits(start + done, problem, tile, rows, CONFIG.keys, CONFIG.mask_run, CONFIG)
         new_max = tl.maximum(row_max, tl.max(logits, 1))
         row_sums, moments = _rebased(row_max[:, None], new_max[:, None], row_sums, moments, problem.unit)
         exponents = (logits - new_max[:, None]) * (problem.unit * LOG2_E)
         row_max, weights = new_max, tl.exp2(exponents)
-        row_sums += tl.sum(tl.sum(by_thread(weights), 3), 1)
-        moments += tl.sum(tl.sum(by_thread(weights * tl.maximum(exponents, _LEAST_EXPONENT)), 3), 1)
+        row_sums += tl.sum(tl.sum(split_by_thread(weights), 3), 1)
+        moments += tl.sum(tl.sum(split_by_thread(weights * tl.maximum(exponents, _LEAST_EXPONENT)), 3), 1)
     return row_max, tl.sum(row_sums, 1), tl.sum(moments, 1)
 
 
 @triton.jit
 def _store(results, row, exists, row_max, row_sum, moment, unit, sinks, head):
-    lse, factor = row_max * unit + tl.log(row_sum), normaliser(row_max, row_sum, unit, sinks, head)
+    lse, normalizer = row_max * unit + tl.log(row_sum), normalizer_of(row_max, row_sum, unit, sinks, head)
     if sinks is not None:
         lse = with_sink(lse, load_sinks(sinks, head, exists))
-    entropy = tl.where(factor == 0, 0.0, -factor * (moment / LOG2_E + row_sum * tl.log(factor)))
+    entropy = tl.where(normalizer == 0, 0.0, -normalizer * (moment / LOG2_E + row_sum * tl.log(normalizer)))
     max_logit = tl.where(row_sum > 0, row_max * unit, tl.log(row_sum))  # -inf with nothing to attend, and NaN for NaN
     tl.store(results.lse_ptr + row, lse, mask=exists)
     tl.store(results.entropy_ptr + row, entropy, mask=exists)

@@ -41,8 +41,8 @@ def warp_group_launch(
     from .hopper.attention import hopper_attention_kernel, hopper_attention_probs_kernel
     from .hopper.tasks import descriptor
 
-    boost = call.boost(writes_probs=probs is not None)
-    config = tiles.warp_group_config(q.shape[3], call.v_dim, call.group, call.causal, call.k_len, boost)
+    probs_scale_log2 = call.probs_scale_log2(writes_probs=probs is not None)
+    config = tiles.warp_group_config(q.shape[3], call.v_dim, call.group, call.causal, call.k_len, probs_scale_log2)
     programs, paired = tiles.dense_programs(tasks, call.causal, q.device)
     tensors: dict[str, Any] = {
         "q": descriptor(q, _BY_HEAD, tiles.GROUP_ROWS, config.dim_block),

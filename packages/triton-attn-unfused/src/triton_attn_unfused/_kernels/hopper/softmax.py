@@ -27,18 +27,18 @@ def lowest_max(CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def zero_sums(CONFIG: gl.constexpr):
+def zero_acc(CONFIG: gl.constexpr):
     return gl.zeros([GROUP_ROWS, CONFIG.v_block], gl.float32, wgmma_layout(4, 1, CONFIG.v_block))
 
 
 @gluon.jit
-def times_each_row(sums, factors):
-    return sums * gl.convert_layout(factors, gl.SliceLayout(1, sums.type.layout))[:, None]
+def times_each_row(acc, factors):
+    return acc * gl.convert_layout(factors, gl.SliceLayout(1, acc.type.layout))[:, None]
 
 
 @gluon.jit
-def as_operand(weights, sums, dtype: gl.constexpr):
-    return gl.convert_layout(weights.to(dtype), gl.DotOperandLayout(0, sums.type.layout, 2))
+def as_operand(weights, acc, dtype: gl.constexpr):
+    return gl.convert_layout(weights.to(dtype), gl.DotOperandLayout(0, acc.type.layout, 2))
 
 
 @gluon.jit
@@ -57,10 +57,10 @@ def start_products(q, keys, step, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def finish_sums(pending, weights, values, step):
-    sums, _ = warpgroup_mma_wait(0, deps=[pending, weights])
+def finish_acc(pending, weights, values, step):
+    acc, _ = warpgroup_mma_wait(0, deps=[pending, weights])
     release(values, step)
-    return sums
+    return acc
 
 
 @gluon.jit
@@ -93,40 +93,40 @@ def online_softmax(q, keys, values, step, tiles, rows, problem, CONFIG: gl.const
     It takes `tiles` of keys from `rows.start`, and at least one. For a paged cache, `real` marks those that are not
     padding, and `k_scale` multiplies them.
     """
-    pending, sums = start_products(q, keys, step, CONFIG), zero_sums(CONFIG)
+    pending, acc = start_products(q, keys, step, CONFIG), zero_acc(CONFIG)
     logits = _finish_logits(pending, 0, keys, real, step, rows.start, rows, problem, k_scale, CONFIG)
     row_max, weights, _ = softmax_step(logits, lowest_max(CONFIG), problem.unit)
     row_sum = gl.sum(weights, 1)
     for tile in range(1, tiles):
-        first, earlier, operand = rows.start + tile * CONFIG.keys, step + tile - 1, as_operand(weights, sums, q.dtype)
+        first, earlier, operand = rows.start + tile * CONFIG.keys, step + tile - 1, as_operand(weights, acc, q.dtype)
         wait_until_full(values, earlier)
         next_products = start_products(q, keys, step + tile, CONFIG)
-        next_sums = warpgroup_mma(operand, buffer_of(values, earlier), sums, is_async=True)
+        next_acc = warpgroup_mma(operand, buffer_of(values, earlier), acc, is_async=True)
         logits = _finish_logits(next_products, 1, keys, real, step + tile, first, rows, problem, k_scale, CONFIG)
         row_max, weights, rescale = softmax_step(logits, row_max, problem.unit)
         row_sum = row_sum * rescale + gl.sum(weights, 1)
         keep_in_order(values, earlier)
-        sums = times_each_row(finish_sums(next_sums, operand, values, earlier), rescale)
-    last, operand = step + tiles - 1, as_operand(weights, sums, q.dtype)
+        acc = times_each_row(finish_acc(next_acc, operand, values, earlier), rescale)
+    last, operand = step + tiles - 1, as_operand(weights, acc, q.dtype)
     last_values = wait_until_full(values, last)
     if CONFIG.paged:
         fence_async_shared()
     return (
         row_max,
         row_sum,
-        finish_sums(warpgroup_mma(operand, last_values, sums, is_async=True), operand, values, last),
+        finish_acc(warpgroup_mma(operand, last_values, acc, is_async=True), operand, values, last),
     )
 
 
 @gluon.jit
-def by_row(result, queries, q_step):
+def to_store_layout_and_release(result, queries, q_step):
     """A result in q's dtype, laid out for stores of 16 bytes. It passes through the queries' buffer, and frees that."""
-    passage = buffer_of(queries, q_step)
-    if result.shape[1] < passage.shape[1]:
-        passage = passage.slice(0, result.shape[1], 1)
-    passage.store(result.to(passage.dtype))
+    staging = buffer_of(queries, q_step)
+    if result.shape[1] < staging.shape[1]:
+        staging = staging.slice(0, result.shape[1], 1)
+    staging.store(result.to(staging.dtype))
     barrier()
-    vectors = passage.load(rows_layout(8, 8, 4))
+    vectors = staging.load(rows_layout(8, 8, 4))
     fence_async_shared()
     release(queries, q_step)
     return vectors

@@ -73,7 +73,7 @@ def portable_choice(call: PagedCall, many_rows: bool) -> Choice:
         widths=widths,
         v_widths=v_widths if v_dim else (),
         v_in_k=v_in_k,
-        e4m3=fp8_format(torch.float8_e4m3fn, q.device),
+        e4m3_format=fp8_format(torch.float8_e4m3fn, q.device),
         read_ahead=read_ahead,
         precision=dot_precision(q, on_tensor_cores=False),
     )
@@ -121,7 +121,7 @@ def _prefill_choice(call: PagedCall, keys: Stored, values: Stored) -> Choice | N
 
 def _mla_choice(call: PagedCall, keys: Stored, values: Stored) -> Choice | None:
     is_only_scaled = logit_options(keys.dim, call.scale, call.alibi, call.softcap)["scale"] is None
-    if not (is_only_scaled and suits_mla_kernel(call.q, keys, values)) or call.requests.in_rows:
+    if not (is_only_scaled and suits_mla_kernel(call.q, keys, values)) or call.requests.unpaged:
         return None
     from .hopper.mla import hopper_paged_mla_kernel
 

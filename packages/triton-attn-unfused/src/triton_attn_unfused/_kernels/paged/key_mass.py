@@ -23,7 +23,7 @@ def _add_up(problem, task, stats_ptr, kv_head, first_member, first, MEMBERS: tl.
     key, place = first + tl.arange(0, CONFIG.keys), tl.arange(0, CONFIG.rows)
     slot = slots_in(load_pages(problem, task, key), problem, task, key)
     keys = load_rows(problem.k_cache, head_starts(problem, task, kv_head)[0], slot, CONFIG.widths)
-    keys = decode_rows(problem.k_cache, keys, problem.q.ptr.dtype.element_ty, CONFIG.widths, CONFIG.e4m3)
+    keys = decode_rows(problem.k_cache, keys, problem.q.ptr.dtype.element_ty, CONFIG.widths, CONFIG.e4m3_format)
     member, mass = first_member + place % MEMBERS, tl.zeros([CONFIG.rows, CONFIG.keys], tl.float32)
     head = kv_head * CONFIG.group + member
     start, end = queries_that_see(first, task.q_len, task.offset, problem.window, CONFIG.causal, CONFIG.keys)
@@ -31,13 +31,13 @@ def _add_up(problem, task, stats_ptr, kv_head, first_member, first, MEMBERS: tl.
         exists = (lowest + place // MEMBERS < end) & (member < CONFIG.group)
         query = (task.first_query + lowest + place // MEMBERS).to(tl.int64)
         rows = Rows(member, head, query, query * problem.kv_heads * CONFIG.group + head, exists)
-        row_max, factor = load_stats(stats_ptr, rows.row, exists)
+        row_max, normalizer = load_stats(stats_ptr, rows.row, exists)
         q = load_chunks(
             query_pointers(problem.q, rows), exists, problem.q.dim_stride, problem.k_cache.DIM, CONFIG.widths
         )
         bounds = logit_rows(problem, task, rows, lowest, lowest + QUERIES - 1, CONFIG.keys)
         logits = tile_of_logits(q, keys, slot, first, bounds, problem, kv_head, CONFIG)
-        mass += tl.where(exists[:, None], weight_of(logits, row_max[:, None], problem.unit) * factor[:, None], 0.0)
+        mass += tl.where(exists[:, None], weight_of(logits, row_max[:, None], problem.unit) * normalizer[:, None], 0.0)
     return tl.sum(mass.reshape(QUERIES, MEMBERS, CONFIG.keys), 0)
 
 

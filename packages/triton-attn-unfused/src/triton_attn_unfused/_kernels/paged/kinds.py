@@ -30,9 +30,9 @@ class Kind:
         self.kv_heads, self.group, self.choice = call.keys.kv_heads, group_of(call), choose_kernel(call, self.many_rows)
         rows, least_rows = self.choice.config.rows, 1 if self.is_alone or not self.many_rows else FEW_ROWS + 1
         if requests.cu_seqlens is None:
-            row_tiles = requests.number * ceil_div(requests.queries_each * self.group, rows)
+            row_tiles = requests.num_requests * ceil_div(requests.queries_each * self.group, rows)
         else:  # two more requests own the queries that are left over
-            owners = minimum(requests.number + 2, queries // ceil_div(least_rows, self.group))
+            owners = minimum(requests.num_requests + 2, queries // ceil_div(least_rows, self.group))
             row_tiles = queries * self.group // rows * self.many_rows + owners
         # The host cannot see the lengths, so every size from here on is the most that the schedule can need.
         wave = max(self.choice.resident * multiprocessors(call.q.device) // self.kv_heads, 1)
@@ -76,7 +76,7 @@ class Kind:
         requests, rows = self.call.requests, self.choice.config.rows
         if requests.cu_seqlens is None and requests.queries_each == 1:
             rows = min(rows, self.group)
-        many_splits = not self.many_rows and tiles.MANY_SPLITS * requests.number < self.schedule.wave
+        many_splits = not self.many_rows and tiles.MANY_SPLITS * requests.num_requests < self.schedule.wave
         config = tiles.merge_config(self.group, self.choice.config.v_dim, rows, bool(many_splits))
         return config, self.merges * self.kv_heads * config.row_blocks * config.column_blocks
 

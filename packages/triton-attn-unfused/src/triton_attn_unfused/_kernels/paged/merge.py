@@ -21,21 +21,21 @@ def _merge(schedule, partials, results, kv_heads, program, CONFIG: tl.constexpr)
         rows = rows_at(task, kv_head, kv_heads, member, CONFIG.group, partials.ROWS)
         column = first_column + tl.arange(0, CONFIG.columns)
         row_max, row_sum = tl.full([CONFIG.rows], LOWEST_MAX, tl.float32), tl.zeros([CONFIG.rows], tl.float32)
-        sums = tl.zeros([CONFIG.rows, CONFIG.columns], tl.float32)
+        acc = tl.zeros([CONFIG.rows, CONFIG.columns], tl.float32)
         for first in runtime_range(0, task.splits, CONFIG.splits):
             split = first + tl.arange(0, CONFIG.splits)[None, :]
             partial_ptr = partial_pointers(partials, task.partial + split, kv_head, kv_heads, member[:, None])
             exists = rows.exists[:, None] & (split < task.splits)
             is_loaded = exists[:, :, None] & (column < CONFIG.v_dim)[None, None, :]
-            each_sums = tl.load(partial_ptr[:, :, None] + column[None, None, :], mask=is_loaded, other=0)
+            each_acc = tl.load(partial_ptr[:, :, None] + column[None, None, :], mask=is_loaded, other=0)
             each_max = tl.load(partial_ptr + CONFIG.v_dim + ROW_MAX, mask=exists, other=float("-inf"))
             each_sum = tl.load(partial_ptr + CONFIG.v_dim + ROW_SUM, mask=exists, other=0)
             row_max, weights, rescale = softmax_step(each_max, row_max, results.unit)
             row_sum = row_sum * rescale + tl.sum(each_sum * weights, 1)
-            sums = sums * rescale[:, None] + tl.sum(each_sums * weights[:, :, None], 1)
-        factor = end_softmax(results, rows, tl.where(first_column == 0, rows.exists, False), row_max, row_sum)
+            acc = acc * rescale[:, None] + tl.sum(each_acc * weights[:, :, None], 1)
+        normalizer = end_softmax(results, rows, tl.where(first_column == 0, rows.exists, False), row_max, row_sum)
         if CONFIG.v_dim:
-            store_output(results.out, rows, sums * factor[:, None], column, CONFIG.v_dim)
+            store_output(results.out, rows, acc * normalizer[:, None], column, CONFIG.v_dim)
 
 
 @triton.jit(do_not_specialize=["kv_heads", "programs"])

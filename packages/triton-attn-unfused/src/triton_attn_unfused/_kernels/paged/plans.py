@@ -24,24 +24,24 @@ from .kinds import kinds_of
 from .merge import paged_merge_kernel
 from .results import Results
 from .schedule import Batch, paged_schedule_kernel
-from .tasks import RECORD_SIZE, CacheRows, PageTable, Problem
+from .tasks import RECORD_SIZE, Problem, TablePointer, UnpagedCache
 from .tiles import FEW_ROWS
 
 
-def _cache(stored: Stored, in_rows: bool) -> RowCache:
+def _cache(stored: Stored, unpaged: bool) -> RowCache:
     cache = row_cache(stored)
-    return cache._replace(pages=Pages(stored.cache.shape[1], 1, stored.cache.stride(1), 0)) if in_rows else cache
+    return cache._replace(pages=Pages(stored.cache.shape[1], 1, stored.cache.stride(1), 0)) if unpaged else cache
 
 
 def _problem(call: PagedCall) -> Problem:
-    keys, values, in_rows = call.keys, call.values or call.keys, call.requests.in_rows
+    keys, values, unpaged = call.keys, call.values or call.keys, call.requests.unpaged
     q, table, alibi = call.q, call.requests.page_table, call.alibi
     return Problem(
         q=query_heads(q),
-        k_cache=_cache(keys, in_rows),
-        v_cache=_cache(values, in_rows),
-        rows=CacheRows(keys.cache.shape[0], keys.cache.stride(0), values.cache.stride(0)) if in_rows else None,
-        table=None if table is None else PageTable(table, *table.stride()),
+        k_cache=_cache(keys, unpaged),
+        v_cache=_cache(values, unpaged),
+        unpaged=UnpagedCache(keys.cache.shape[0], keys.cache.stride(0), values.cache.stride(0)) if unpaged else None,
+        table=None if table is None else TablePointer(table, *table.stride()),
         alibi=None if alibi is None else Matrix(alibi, alibi.stride(0) if alibi.ndim == 2 else 0, alibi.stride(-1)),
         mask=None,
         window=None if call.window is None else minimum(call.window, MAX_LENGTH + call.lookahead),
@@ -58,7 +58,7 @@ def _attend(call: PagedCall, problem: Problem, results: Results, requests_ptr: R
         ends=Indices(requests.ends, requests.ends.stride(0)),
         starts=indices_group(requests.starts),
         cu_seqlens=indices_group(requests.cu_seqlens),
-        requests=requests.number,
+        requests=requests.num_requests,
         queries=call.q.shape[0],
         queries_each=requests.queries_each,
         appended=requests.appended,
@@ -69,7 +69,7 @@ def _attend(call: PagedCall, problem: Problem, results: Results, requests_ptr: R
         GROUP=first.group,
     )
     schedules = {"schedule": first.schedule, "other_schedule": other and other.schedule}
-    block, num_warps = tiles.schedule_block(requests.number)
+    block, num_warps = tiles.schedule_block(requests.num_requests)
     schedule = Launch(
         paged_schedule_kernel,
         sum(ceil_div(kind.schedule.max_tasks, tiles.SCHEDULE_TASKS) for kind in kinds),

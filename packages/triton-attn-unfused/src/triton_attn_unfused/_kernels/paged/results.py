@@ -10,7 +10,7 @@ import triton.language as tl
 
 from ..._runtime.device_functions import Vector, rounded_to
 from ..cache_rows import scale_of
-from ..online_softmax import load_sinks, normaliser, store_stats, with_sink
+from ..online_softmax import load_sinks, normalizer_of, store_stats, with_sink
 from ..partials import ROW_MAX, ROW_SUM
 from ..vectors import QueryHeads, query_pointers
 
@@ -41,16 +41,16 @@ def partial_pointers(partials, place, kv_head, kv_heads, member):
 
 @triton.jit
 def end_softmax(results, rows, is_stored, row_max, row_sum):
-    """Store the rows' statistics, and return their normaliser."""
-    factor = normaliser(row_max, row_sum, results.unit, results.sinks, rows.head)
+    """Store the rows' stats or log-sum-exp, and return their normaliser."""
+    normalizer = normalizer_of(row_max, row_sum, results.unit, results.sinks, rows.head)
     if results.stats_ptr is not None:
-        store_stats(results.stats_ptr, rows.row, is_stored, row_max, factor)
+        store_stats(results.stats_ptr, rows.row, is_stored, row_max, normalizer)
     else:
         lse = tl.where(row_sum == 0, results.empty_lse, row_max * results.unit + tl.log(row_sum))
         if results.sinks is not None:
             lse = with_sink(lse, load_sinks(results.sinks, rows.head, is_stored))
         tl.store(results.lse_ptr + rows.row, lse, mask=is_stored)
-    return factor
+    return normalizer
 
 
 @triton.jit
@@ -74,15 +74,15 @@ def end_task(problem, partials, results, task, kv_head, rows, row_max, row_sum, 
 
 
 @triton.jit
-def store_partial(problem, partials, task, kv_head, rows, sums, column, V_DIM: tl.constexpr):
+def store_partial(problem, partials, task, kv_head, rows, acc, column, V_DIM: tl.constexpr):
     partial_ptr = partial_pointers(partials, task.partial, kv_head, problem.kv_heads, rows.member)
-    tl.store(partial_ptr[:, None] + column[None, :], sums, mask=rows.exists[:, None] & (column < V_DIM)[None, :])
+    tl.store(partial_ptr[:, None] + column[None, :], acc, mask=rows.exists[:, None] & (column < V_DIM)[None, :])
 
 
 @triton.jit
-def store_sums(problem, partials, results, task, kv_head, rows, sums, column, V_DIM: tl.constexpr):
+def store_acc(problem, partials, results, task, kv_head, rows, acc, column, V_DIM: tl.constexpr):
     """These columns of the weighted sums, times `end_task`'s factor: to the output, or for the merge."""
     if task.splits > 1:
-        store_partial(problem, partials, task, kv_head, rows, sums, column, V_DIM)
+        store_partial(problem, partials, task, kv_head, rows, acc, column, V_DIM)
     else:
-        store_output(results.out, rows, sums, column, V_DIM)
+        store_output(results.out, rows, acc, column, V_DIM)

@@ -14,7 +14,7 @@ import triton.language as tl
 from ..._runtime.device_functions import Matrix
 from ..._runtime.device_pages import unsigned
 from ..._runtime.plan import Unspecialized
-from ..cache_rows import RowCache, names_a_row
+from ..cache_rows import RowCache, is_real_slot
 from ..logits import LogitRows
 from ..vectors import QueryHeads
 
@@ -36,16 +36,16 @@ class Task(NamedTuple):
     partial: Any  # its place among the partial results, if there are several splits
 
 
-class PageTable(NamedTuple):
+class TablePointer(NamedTuple):
     ptr: Unspecialized
     row_stride: Unspecialized
     column_stride: int
 
 
-class CacheRows(NamedTuple):
+class UnpagedCache(NamedTuple):
     """For caches that hold each context in one row, whose length may change from call to call."""
 
-    number: Unspecialized
+    num_rows: Unspecialized
     k_stride: int
     v_stride: int
 
@@ -54,8 +54,8 @@ class Problem(NamedTuple):
     q: QueryHeads
     k_cache: RowCache
     v_cache: RowCache
-    table: PageTable | None
-    rows: CacheRows | None  # with them, any table has one column, and the caches are those of one row
+    table: TablePointer | None
+    unpaged: UnpagedCache | None  # with it, any table has one column, and the caches are those of one row
     alibi: Matrix | None
     mask: None
     scale: float | None  # logits.py explains this and `unit`
@@ -151,16 +151,16 @@ def head_starts(problem, task, kv_head):
     """Pointers to a key head's slot 0, in the keys and in the values."""
     k_ptr = problem.k_cache.ptr + kv_head * problem.k_cache.head_stride
     v_ptr = problem.v_cache.ptr + kv_head * problem.v_cache.head_stride
-    if problem.rows is not None:
+    if problem.unpaged is not None:
         row = _table_entry(problem, task, task.end * 0, task.end > 0).to(tl.int64)
-        k_ptr, v_ptr = k_ptr + row * problem.rows.k_stride, v_ptr + row * problem.rows.v_stride
+        k_ptr, v_ptr = k_ptr + row * problem.unpaged.k_stride, v_ptr + row * problem.unpaged.v_stride
     return k_ptr, v_ptr
 
 
 @triton.jit
 def load_pages(problem, task, key):
     """The page or the row of each of these positions, or -1 for one that the task does not read."""
-    column = unsigned(key + task.shift) // problem.k_cache.pages.PAGE_SIZE if problem.rows is None else key * 0
+    column = unsigned(key + task.shift) // problem.k_cache.pages.PAGE_SIZE if problem.unpaged is None else key * 0
     return _table_entry(problem, task, column, (key >= task.start) & (key < task.end))
 
 
@@ -169,9 +169,9 @@ def slots_in(page, problem, task, key):
     """The slot of each position, given `load_pages`, or -1."""
     SIZE: tl.constexpr = problem.k_cache.pages.PAGE_SIZE
     num_slots = problem.k_cache.pages.num_slots
-    if problem.rows is None:
+    if problem.unpaged is None:
         slot = page.to(num_slots.dtype) * SIZE + (unsigned(key + task.shift) % SIZE).to(num_slots.dtype)
-        is_real = names_a_row(page, num_slots // SIZE)
+        is_real = is_real_slot(page, num_slots // SIZE)
     else:
-        slot, is_real = key + task.shift, names_a_row(page, problem.rows.number)
+        slot, is_real = key + task.shift, is_real_slot(page, problem.unpaged.num_rows)
     return tl.where(is_real, slot, -1)

@@ -11,17 +11,17 @@ import triton.language as tl
 from ..._runtime.device_functions import LOG2_E, Vector, aligned, rounded_to, runtime_range, wait_for_earlier_kernels
 from ..._runtime.device_scales import head_scales
 from ..._runtime.plan import Unspecialized
-from ..cache_rows import RowCache, chunk_zeros, decode_rows, load_chunks, load_rows, names_a_row, prefetch_rows
-from ..online_softmax import finite_or_zero, load_sinks, normalizer_of, store_statistics
+from ..cache_rows import RowCache, chunk_zeros, decode_rows, is_real_slot, load_chunks, load_rows, prefetch_rows
+from ..online_softmax import base_2_normalizer_of, finite_or_zero, load_sinks, store_lse
 from ..partials import ROW_MAX, ROW_SUM, WIDTH_STEP
-from ..vectors import QueryHeads, beyond, dot, query_pointers, store_vectors
+from ..vectors import QueryHeads, dot, nonempty_end, query_pointers, store_vectors
 from .merge import LARGEST, TILE_MAXIMA
 from .slots import (
     UNSCANNED_TILES,
     Selection,
     end_of_real_slots,
     load_count,
-    load_slots,
+    load_slot_tile,
     probs_columns,
     slots_of,
     split_bounds,
@@ -59,7 +59,7 @@ class Config(NamedTuple):
     v_dim: int
     widths: tuple[int, ...]  # of a key's chunks
     v_widths: tuple[int, ...]
-    e4m3: int  # its `fp8_format`
+    e4m3_format: int  # from `fp8_format`
     read_ahead: bool
     prefetch: bool
     precision: str
@@ -106,13 +106,12 @@ def _logits(q, keys, real, scale, always, PRECISION: tl.constexpr):
 
 
 @triton.jit
-def _add_source(problem, source, rows, q, sums, probs_ptr, partial_ptr, CONFIG: tl.constexpr):
-    """Continue the online softmax. `sums` holds each chunk of the weighted sum of values, the maximum and the weights.
+def _add_source(problem, source, rows, q, acc, row_max, row_sums, probs_ptr, partial_ptr, CONFIG: tl.constexpr):
+    """Continue `_online_softmax`, from the three results that it has so far.
 
     Given `probs_ptr`, it stores the weights there, and in `partial_ptr` the running maximum after each tile.
     """
     KEYS: tl.constexpr = CONFIG.keys
-    CHUNKS: tl.constexpr = len(CONFIG.v_widths)
     num_slots, stride, scale = source.k_cache.pages.num_slots, source.slots.column_stride, problem.scale * LOG2_E
     k_ptr = source.k_cache.ptr + rows.kv_head * source.k_cache.head_stride
     slots_ptr = slots_of(source.slots, rows.query, rows.kv_head)
@@ -120,7 +119,7 @@ def _add_source(problem, source, rows, q, sums, probs_ptr, partial_ptr, CONFIG: 
         scale *= head_scales(source.k_cache.scaling, rows.kv_head)
 
     start, stop = split_bounds(source.slots, rows.split, problem.split_keys)
-    slot, end = load_slots(slots_ptr, stride, start, stop, KEYS), stop
+    slot, end = load_slot_tile(slots_ptr, stride, start, stop, KEYS), stop
     if source.slots.counts is not None:
         stop = tl.minimum(stop, load_count(source.slots, rows.query))
         slot = tl.where(tl.arange(0, KEYS) < stop - start, slot, -1)
@@ -129,37 +128,37 @@ def _add_source(problem, source, rows, q, sums, probs_ptr, partial_ptr, CONFIG: 
         end = end_of_real_slots(slots_ptr, stride, start, stop, num_slots)
     if CONFIG.read_ahead:
         loaded = load_rows(source.k_cache, k_ptr, slot, CONFIG.widths)
-        slot_ahead = load_slots(slots_ptr, stride, start + KEYS, stop, KEYS)
+        slot_ahead = load_slot_tile(slots_ptr, stride, start + KEYS, stop, KEYS)
     if problem.sources.COUNT == 1:
-        end = beyond(start, end)
+        end = nonempty_end(start, end)
 
     for done in runtime_range(0, end - start, KEYS):
         first = start + done
         if CONFIG.read_ahead:
-            keys = decode_rows(source.k_cache, loaded, q[0].dtype, CONFIG.widths, CONFIG.e4m3)
+            keys = decode_rows(source.k_cache, loaded, q[0].dtype, CONFIG.widths, CONFIG.e4m3_format)
             loaded = load_rows(source.k_cache, k_ptr, slot_ahead, CONFIG.widths)
-            next_slot, slot_ahead = slot_ahead, load_slots(slots_ptr, stride, first + 2 * KEYS, stop, KEYS)
+            next_slot, slot_ahead = slot_ahead, load_slot_tile(slots_ptr, stride, first + 2 * KEYS, stop, KEYS)
         else:
-            next_slot = load_slots(slots_ptr, stride, first + KEYS, stop, KEYS)
+            next_slot = load_slot_tile(slots_ptr, stride, first + KEYS, stop, KEYS)
             loaded = load_rows(source.k_cache, k_ptr, slot, CONFIG.widths)
-            keys = decode_rows(source.k_cache, loaded, q[0].dtype, CONFIG.widths, CONFIG.e4m3)
+            keys = decode_rows(source.k_cache, loaded, q[0].dtype, CONFIG.widths, CONFIG.e4m3_format)
 
         if CONFIG.prefetch:  # with shared memory full, Triton asks for the next tile only when this one is done
             prefetch_rows(source.k_cache, k_ptr, slots_ptr, stride, first + KEYS, stop, KEYS)
-        logits = _logits(q, keys, names_a_row(slot, num_slots), scale, problem.split_keys > 0, CONFIG.precision)
+        logits = _logits(q, keys, is_real_slot(slot, num_slots), scale, problem.split_keys > 0, CONFIG.precision)
         if source.V_IN_K:
             values = keys
         else:  # only now, so that they can take the shared memory of the keys
             v_ptr = source.v_cache.ptr + rows.kv_head * source.v_cache.head_stride
             values = load_rows(source.v_cache, v_ptr, slot, CONFIG.v_widths)
-            values = decode_rows(source.v_cache, values, q[0].dtype, CONFIG.v_widths, CONFIG.e4m3)
-        row_max = tl.maximum(sums[CHUNKS], tl.max(logits, 1))
-        shift = finite_or_zero(row_max)
-        weights, rescale, acc = tl.exp2(logits - shift[:, None]), tl.exp2(sums[CHUNKS] - shift)[:, None], ()
-        for i in tl.static_range(CHUNKS):
-            acc += (dot(weights, values[i], sums[i] * rescale, CONFIG.precision),)
-        row_sum = sums[CHUNKS + 1] * rescale + (weights if CONFIG.read_ahead else tl.sum(weights, 1, keep_dims=True))
-        sums, slot = acc + (row_max, row_sum), next_slot
+            values = decode_rows(source.v_cache, values, q[0].dtype, CONFIG.v_widths, CONFIG.e4m3_format)
+        new_max = tl.maximum(row_max, tl.max(logits, 1))
+        shift = finite_or_zero(new_max)
+        weights, rescale, added = tl.exp2(logits - shift[:, None]), tl.exp2(row_max - shift)[:, None], ()
+        for i in tl.static_range(len(acc)):
+            added += (dot(weights, values[i], acc[i] * rescale, CONFIG.precision),)
+        row_sums = row_sums * rescale + (weights if CONFIG.read_ahead else tl.sum(weights, 1, keep_dims=True))
+        acc, row_max, slot = added, new_max, next_slot
         if probs_ptr is not None:
             place = source.slots.start + first
             column, columns = probs_columns(problem.sources, place)
@@ -169,58 +168,57 @@ def _add_source(problem, source, rows, q, sums, probs_ptr, partial_ptr, CONFIG: 
             tile = (place - rows.split * problem.split_keys) // KEYS
             tl.store(partial_ptr + CONFIG.v_dim + TILE_MAXIMA + tile, row_max, mask=rows.exists)
 
-    if source.v_cache.scaling is not None:  # only the first source can have one, so the sums are all its own
-        v_scale, acc = head_scales(source.v_cache.scaling, rows.kv_head), ()
-        for i in tl.static_range(CHUNKS):
-            acc += (sums[i] * v_scale,)
-        sums = acc + (sums[CHUNKS], sums[CHUNKS + 1])
-    return sums
+    if source.v_cache.scaling is not None:  # only the first source can have one, so `acc` is all its own
+        v_scale, scaled = head_scales(source.v_cache.scaling, rows.kv_head), ()
+        for i in tl.static_range(len(acc)):
+            scaled += (acc[i] * v_scale,)
+        acc = scaled
+    return acc, row_max, row_sums
 
 
 @triton.jit
 def _online_softmax(problem, rows, probs_ptr, partial_ptr, CONFIG: tl.constexpr):
-    """Each chunk of the weighted sum of values, then each row's maximum, and its weights in one column or several."""
+    """The chunks of the weighted sum of values, each row's maximum, and its weights in one column or several."""
     q_ptr = query_pointers(problem.q, rows)
-    q, sums = load_chunks(q_ptr, rows.exists, problem.q.dim_stride, problem.sources.main.k_cache.DIM, CONFIG.widths), ()
+    q, acc = load_chunks(q_ptr, rows.exists, problem.q.dim_stride, problem.sources.main.k_cache.DIM, CONFIG.widths), ()
     for i in tl.static_range(len(CONFIG.v_widths)):
-        sums += (chunk_zeros(CONFIG.rows, CONFIG.v_widths[i]),)
+        acc += (chunk_zeros(CONFIG.rows, CONFIG.v_widths[i]),)
+    row_max = tl.full([CONFIG.rows], float("-inf"), tl.float32)
     # Summing weights across a tile takes barriers, so the short tiles that are read ahead leave it to the end.
-    sums += (
-        tl.full([CONFIG.rows], float("-inf"), tl.float32),
-        chunk_zeros(CONFIG.rows, CONFIG.keys if CONFIG.read_ahead else 1),
-    )
+    row_sums = chunk_zeros(CONFIG.rows, CONFIG.keys if CONFIG.read_ahead else 1)
     for i in tl.static_range(problem.sources.COUNT):
-        sums = _add_source(problem, problem.sources[i], rows, q, sums, probs_ptr, partial_ptr, CONFIG)
-    return sums
+        acc, row_max, row_sums = _add_source(
+            problem, problem.sources[i], rows, q, acc, row_max, row_sums, probs_ptr, partial_ptr, CONFIG
+        )
+    return acc, row_max, row_sums
 
 
 @triton.jit
 def _attend_to_split(problem, partials_ptr, width, probs_ptr, CONFIG: tl.constexpr):
-    CHUNKS: tl.constexpr = len(CONFIG.v_widths)
     rows = own_rows(problem, CONFIG)
     partial_ptr = partials_ptr + (rows.row * problem.splits + rows.split) * aligned(width, WIDTH_STEP)
-    sums = _online_softmax(problem, rows, probs_ptr, partial_ptr, CONFIG)
-    for i in tl.static_range(CHUNKS):
-        store_vectors(partial_ptr, sums[i], rows.exists, i * CONFIG.v_widths[0], 1, CONFIG.v_dim, CONFIG.v_widths[i])
-    tl.store(partial_ptr + CONFIG.v_dim + ROW_MAX, sums[CHUNKS], mask=rows.exists)
-    tl.store(partial_ptr + CONFIG.v_dim + ROW_SUM, tl.sum(sums[CHUNKS + 1], 1), mask=rows.exists)
+    acc, row_max, row_sums = _online_softmax(problem, rows, probs_ptr, partial_ptr, CONFIG)
+    for i in tl.static_range(len(acc)):
+        store_vectors(partial_ptr, acc[i], rows.exists, i * CONFIG.v_widths[0], 1, CONFIG.v_dim, CONFIG.v_widths[i])
+    tl.store(partial_ptr + CONFIG.v_dim + ROW_MAX, row_max, mask=rows.exists)
+    tl.store(partial_ptr + CONFIG.v_dim + ROW_SUM, tl.sum(row_sums, 1), mask=rows.exists)
     if probs_ptr is None:
-        tl.store(partial_ptr + CONFIG.v_dim + LARGEST, sums[CHUNKS], mask=rows.exists)
+        tl.store(partial_ptr + CONFIG.v_dim + LARGEST, row_max, mask=rows.exists)
 
 
 @triton.jit
-def sparse_attention_kernel(problem, out, statistics, CONFIG: tl.constexpr, OVERLAP: tl.constexpr):
+def sparse_attention_kernel(problem, out, lse_outputs, CONFIG: tl.constexpr, OVERLAP: tl.constexpr):
     wait_for_earlier_kernels(OVERLAP)
-    CHUNKS: tl.constexpr = len(CONFIG.v_widths)
     rows = own_rows(problem, CONFIG)
-    sink, sums = load_sinks(problem.sinks, rows.head, rows.exists), _online_softmax(problem, rows, None, None, CONFIG)
-    row_max, row_sum = sums[CHUNKS], tl.sum(sums[CHUNKS + 1], 1)
-    normalizer = normalizer_of(row_max, row_sum, problem.sinks, sink)[:, None]
+    sink = load_sinks(problem.sinks, rows.head, rows.exists)
+    acc, row_max, row_sums = _online_softmax(problem, rows, None, None, CONFIG)
+    row_sum = tl.sum(row_sums, 1)
+    normalizer = base_2_normalizer_of(row_max, row_sum, problem.sinks, sink)[:, None]
     out_ptr = query_pointers(out, rows)
-    for i in tl.static_range(CHUNKS):
-        result, first = sums[i] * normalizer, i * CONFIG.v_widths[0]
+    for i in tl.static_range(len(acc)):
+        result, first = acc[i] * normalizer, i * CONFIG.v_widths[0]
         store_vectors(out_ptr, result, rows.exists, first, out.dim_stride, CONFIG.v_dim, CONFIG.v_widths[i])
-    store_statistics(statistics, rows.row, rows.exists, row_max, row_sum, row_max, problem.sinks, sink)
+    store_lse(lse_outputs, rows.row, rows.exists, row_max, row_sum, row_max, problem.sinks, sink)
 
 
 @triton.jit(do_not_specialize=["width"])

@@ -10,11 +10,11 @@ import triton
 import triton.language as tl
 
 from ..._runtime.device_functions import LOG2_E, rounded_to, runtime_range, wait_for_earlier_kernels
-from ..cache_rows import load_columns, names_a_row, scale_of
+from ..cache_rows import is_real_slot, load_columns, scale_of
 from ..online_softmax import load_sinks
 from ..vectors import Vectors, chunk_of, dot, query_pointers, row_products
 from .attention import own_rows
-from .slots import end_of_real_slots, load_count, load_slots, slots_of
+from .slots import end_of_real_slots, load_count, load_slot_tile, slots_of
 
 
 class BackwardConfig(NamedTuple):
@@ -24,7 +24,7 @@ class BackwardConfig(NamedTuple):
     dim: int
     v_dim: int
     chunk: int
-    e4m3: int  # its `fp8_format`
+    e4m3_format: int  # from `fp8_format`
     precision: str
 
 
@@ -33,7 +33,7 @@ class CacheGradients(NamedTuple):
 
     k_ptr: Any
     v_ptr: Any
-    IS_ONE: bool  # the values are the start of the keys, and `k_ptr` takes both gradients
+    V_IN_K: bool  # the values are the start of the keys, and `k_ptr` takes both gradients
 
 
 @triton.jit
@@ -42,7 +42,7 @@ def _products(per_head, cache, kv_head, slot, CONFIG: tl.constexpr):
     total, head_ptr = tl.zeros([CONFIG.keys, CONFIG.rows], tl.float32), cache.ptr + kv_head * cache.head_stride
     for first in range(0, cache.DIM, CONFIG.chunk):
         right = chunk_of(per_head, first, cache.DIM, CONFIG.chunk)
-        left = load_columns(cache, head_ptr, slot, first, right.dtype, CONFIG.chunk, CONFIG.e4m3)
+        left = load_columns(cache, head_ptr, slot, first, right.dtype, CONFIG.chunk, CONFIG.e4m3_format)
         total = dot(left, right.T, total, CONFIG.precision)
     return total * scale_of(cache, kv_head)
 
@@ -66,8 +66,8 @@ def _add_source(problem, source, cache_grads, rows, out_grad, lse, delta, q_grad
     if source.slots.counts is not None:
         stop = load_count(source.slots, rows.query)
     for first_slot in runtime_range(0, end_of_real_slots(slots_ptr, stride, stop * 0, stop, num_slots), KEYS):
-        slot = load_slots(slots_ptr, stride, first_slot, stop, KEYS)
-        real, cache_row = (names_a_row(slot, num_slots), slot.to(tl.int64) * problem.kv_heads + rows.kv_head)
+        slot = load_slot_tile(slots_ptr, stride, first_slot, stop, KEYS)
+        real, cache_row = (is_real_slot(slot, num_slots), slot.to(tl.int64) * problem.kv_heads + rows.kv_head)
         logits = _products(queries, source.k_cache, rows.kv_head, slot, CONFIG) * problem.scale
         # A huge logit can round differently here, and so exceed the log-sum-exp of the forward pass.
         probs = tl.where(real[:, None], tl.exp2(tl.minimum(logits - lse[None, :], 0) * LOG2_E), 0.0)
@@ -86,11 +86,11 @@ def _add_source(problem, source, cache_grads, rows, out_grad, lse, delta, q_grad
                 chunk = (
                     dot(chunk_of(queries, first, CONFIG.dim, CHUNK).T, grad.T, zeros, CONFIG.precision) * problem.scale
                 )
-                if cache_grads.IS_ONE:
+                if cache_grads.V_IN_K:
                     chunk = dot(_value_part(out_grads, first, CONFIG).T, probs.T, chunk, CONFIG.precision)
                 _add(cache_grads.k_ptr, cache_row, real, first, chunk.T, CONFIG.dim)
         for first in range(0, CONFIG.dim, CHUNK):
-            keys = load_columns(source.k_cache, k_ptr, slot, first, DTYPE, CHUNK, CONFIG.e4m3)
+            keys = load_columns(source.k_cache, k_ptr, slot, first, DTYPE, CHUNK, CONFIG.e4m3_format)
             chunk = dot(grad.T, keys, tl.zeros([CONFIG.rows, CHUNK], tl.float32), CONFIG.precision)
             _add(q_grad_ptr, rows.row, rows.exists, first, chunk * (problem.scale * k_scale), CONFIG.dim)
 

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from ..._runtime.device_functions import aligned, rounded_to, runtime_range, wait_for_earlier_kernels
 from ..._runtime.plan import Unspecialized
-from ..online_softmax import load_sinks, normalizer_of, store_statistics
+from ..online_softmax import base_2_normalizer_of, load_sinks, store_lse
 from ..partials import WIDTH_STEP, merged
 from .tiles import MERGE_PROBS
 
@@ -38,7 +38,10 @@ def _merge_output(partials, sinks, sink, out, row, row_ptr, TILE: tl.constexpr):
     """Store this program's columns of its row. Return the row's maximum and its sum of weights."""
     first_column, width = tl.program_id(0) % TILE.per_row * TILE.columns, aligned(partials.width, WIDTH_STEP)
     row_max, row_sum, acc = merged(row_ptr, partials.splits, width, first_column, 1.0, partials.V_DIM, TILE)
-    result, column = acc * normalizer_of(row_max, row_sum, sinks, sink), first_column + tl.arange(0, TILE.columns)
+    result, column = (
+        acc * base_2_normalizer_of(row_max, row_sum, sinks, sink),
+        first_column + tl.arange(0, TILE.columns),
+    )
     out_ptr = out.ptr + row // partials.heads * out.query_stride + row % partials.heads * out.head_stride
     out_ptr += column.to(tl.int64) * out.dim_stride
     tl.store(out_ptr, rounded_to(result, out.ptr.dtype.element_ty), mask=column < partials.V_DIM)
@@ -46,16 +49,16 @@ def _merge_output(partials, sinks, sink, out, row, row_ptr, TILE: tl.constexpr):
 
 
 @triton.jit
-def sparse_merge_kernel(partials, sinks, out, statistics, TILE: tl.constexpr, OVERLAP: tl.constexpr):
+def sparse_merge_kernel(partials, sinks, out, lse_outputs, TILE: tl.constexpr, OVERLAP: tl.constexpr):
     wait_for_earlier_kernels(OVERLAP)
     row, row_ptr = _own_row(partials, TILE)
     sink, largest = load_sinks(sinks, row % partials.heads, True), 0.0
-    if statistics.max_logits_ptr is not None:
+    if lse_outputs.max_logits_ptr is not None:
         split = tl.arange(0, TILE.splits)
         largest_ptr = row_ptr + split * partials.width + partials.V_DIM + LARGEST
         largest = tl.max(tl.load(largest_ptr, mask=split < partials.splits, other=float("-inf")))
     row_max, row_sum = _merge_output(partials, sinks, sink, out, row, row_ptr, TILE)
-    store_statistics(statistics, row, tl.program_id(0) % TILE.per_row == 0, row_max, row_sum, largest, sinks, sink)
+    store_lse(lse_outputs, row, tl.program_id(0) % TILE.per_row == 0, row_max, row_sum, largest, sinks, sink)
 
 
 @triton.jit(do_not_specialize=["k", "main_k", "split_keys"])
@@ -67,7 +70,7 @@ def sparse_merge_probs_kernel(
     row, row_ptr = _own_row(partials, TILE)
     sink, width = load_sinks(sinks, row % partials.heads, True), aligned(partials.width, WIDTH_STEP)
     row_max, row_sum = _merge_output(partials, sinks, sink, out, row, row_ptr, TILE)
-    normalizer = normalizer_of(row_max, row_sum, sinks, sink)
+    normalizer = base_2_normalizer_of(row_max, row_sum, sinks, sink)
     for first in runtime_range(tl.program_id(0) % TILE.per_row * _PROBS_TILE, k, TILE.per_row * _PROBS_TILE):
         key = first + tl.arange(0, _PROBS_TILE)
         place = tl.where(key < main_k, key, key - main_k + tl.cdiv(main_k, KEYS) * KEYS)

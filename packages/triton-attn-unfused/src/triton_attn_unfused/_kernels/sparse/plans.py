@@ -17,7 +17,7 @@ from ..._sparse_sources import Source, check_sources
 from ..cache_rows import row_cache, values_lie_in_keys
 from ..cache_tiles import Tiling, key_and_value_widths, tiling_for
 from ..mla_tiles import MlaConfig, mla_config, suits_mla_kernel
-from ..online_softmax import Statistics
+from ..online_softmax import LseOutputs
 from ..partials import partial_width
 from ..precision import dot_precision
 from ..tiles import LARGE_BATCH, merge_tile
@@ -82,7 +82,7 @@ def _portable_config(q: torch.Tensor, sources: tuple[Source, ...], tiling: Tilin
         v_dim=v_dim,
         widths=widths,
         v_widths=v_widths,
-        e4m3=fp8_format(torch.float8_e4m3fn, q.device),
+        e4m3_format=fp8_format(torch.float8_e4m3fn, q.device),
         read_ahead=tiling.read_ahead,
         prefetch=tiling.prefetch and all(source.keys.cache.numel() > 0 for source in sources),
         precision=dot_precision(q, on_tensor_cores=False),
@@ -109,7 +109,7 @@ class SparseCall:
     sinks: torch.Tensor | None
     batch_invariant: bool
     out: torch.Tensor
-    statistics: Statistics | None = None
+    lse_outputs: LseOutputs | None = None
 
     def __post_init__(self) -> None:
         q, sources, (queries, heads, _) = self.q, self.sources, self.q.shape
@@ -120,7 +120,7 @@ class SparseCall:
         )
         self.config: Config | MlaConfig
         if self.on_hopper:
-            keeps_largest = self.statistics is not None and self.statistics.max_logits_ptr is not None
+            keeps_largest = self.lse_outputs is not None and self.lse_outputs.max_logits_ptr is not None
             caches, tile_heads = [source.keys for source in sources], hopper_heads(tiled_for, kv_heads, group)
             (self.tile, self.config), resident = mla_config(caches, group, tile_heads, keeps_largest), 1
         else:
@@ -163,13 +163,13 @@ class SparseCall:
         return Launch(kernel, programs, partials=partials, sinks=sinks, out=self.output, TILE=tile, **arguments)
 
     def launches(self) -> list[Launch]:
-        """Those that give the output and the statistics."""
+        """Those that give the output and the log-sum-exp."""
         if self.problem.splits == 1:
-            return [self.attend(sparse_attention_kernel, out=self.output, statistics=self.statistics)]
+            return [self.attend(sparse_attention_kernel, out=self.output, lse_outputs=self.lse_outputs)]
         partials = self.new_partials(extra_floats=1)
         return [
             self.attend(sparse_split_kernel, partials_ptr=partials.ptr, width=partials.width),
-            self.merge(sparse_merge_kernel, partials, statistics=self.statistics),
+            self.merge(sparse_merge_kernel, partials, lse_outputs=self.lse_outputs),
         ]
 
 
@@ -183,8 +183,8 @@ def plan_sparse_attention(
     lse: torch.Tensor,
     **source_arguments: Any,
 ) -> list[Launch]:
-    sources, statistics = check_sources(q, **source_arguments), Statistics(lse, None, math.log(2))
-    return SparseCall(q, sources, scale, sinks, batch_invariant, out, statistics).launches()
+    sources, lse_outputs = check_sources(q, **source_arguments), LseOutputs(lse, None, math.log(2))
+    return SparseCall(q, sources, scale, sinks, batch_invariant, out, lse_outputs).launches()
 
 
 @flash_mla_op.plan
@@ -200,8 +200,8 @@ def plan_flash_mla(
     **source_arguments: Any,
 ) -> list[Launch]:
     sources = check_mla_sources(q, **source_arguments)
-    statistics = Statistics(lse, max_logits, 1.0 if base_2 else math.log(2))
-    return SparseCall(q, sources, scale, sinks, batch_invariant, out, statistics).launches()
+    lse_outputs = LseOutputs(lse, max_logits, 1.0 if base_2 else math.log(2))
+    return SparseCall(q, sources, scale, sinks, batch_invariant, out, lse_outputs).launches()
 
 
 @sparse_attention_with_probs_op.plan
@@ -255,7 +255,7 @@ def plan_sparse_gradients(
             dim=dim,
             v_dim=output.shape[2],
             chunk=chunk,
-            e4m3=fp8_format(torch.float8_e4m3fn, q.device),
+            e4m3_format=fp8_format(torch.float8_e4m3fn, q.device),
             precision=dot_precision(q, on_tensor_cores=False),
         ),
         **tile.compiler_options(),

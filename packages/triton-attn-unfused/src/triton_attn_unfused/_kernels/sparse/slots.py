@@ -11,7 +11,7 @@ import triton.language as tl
 
 from ..._runtime.device_functions import Indices, load_entry
 from ..._runtime.plan import Unspecialized
-from ..cache_rows import names_a_row
+from ..cache_rows import is_real_slot
 from .tiles import MAX_UNSCANNED_TILES, SCAN
 
 _SCAN = tl.constexpr(SCAN)
@@ -65,7 +65,7 @@ def probs_columns(sources, place):
 
 
 @triton.jit
-def load_slots(slots_ptr, stride, first, stop, KEYS: tl.constexpr):
+def load_slot_tile(slots_ptr, stride, first, stop, KEYS: tl.constexpr):
     # A thread loads a slot for each row that it helps to read. From a scalar base, their offsets are constants.
     column, first_ptr = tl.arange(0, KEYS), slots_ptr + tl.cast(first, tl.int64) * stride
     return tl.load(first_ptr + column.to(tl.int64) * stride, mask=column < stop - first, other=-1)
@@ -76,7 +76,7 @@ def end_of_real_slots(slots_ptr, stride, start, stop, num_slots):
     """From where a run of slots holds only padding, as it does for a context shorter than k."""
     end = start
     while start < stop:
-        real = names_a_row(load_slots(slots_ptr, stride, start, stop, _SCAN), num_slots)
+        real = is_real_slot(load_slot_tile(slots_ptr, stride, start, stop, _SCAN), num_slots)
         end = tl.max(tl.where(real, start + tl.arange(1, _SCAN + 1), end))
         start += _SCAN
     return end

@@ -21,7 +21,7 @@ from ..._runtime.sizes import ceil_div, minimum
 from ..._stages import softmax_gradient_op, softmax_op
 from ..logits import biased, bounded, masked
 from ..matrices import ScoreMatrix, row_alignment, row_pointers, score_matrix
-from ..online_softmax import finite_or_zero, normaliser
+from ..online_softmax import finite_or_zero, normalizer_of
 from ..vectors import rows_from, tile_start
 from .tiles import softmax_tile
 
@@ -108,7 +108,7 @@ def softmax_kernel(scores, problem, out, CAUSAL: tl.constexpr, CONFIG: tl.conste
         logits = _load_logits(scores, problem, rows, position, 0, CAUSAL, CONFIG)
         shift = finite_or_zero(tl.max(logits, 1))
         weights = tl.exp(logits - shift[:, None])
-        _store(weights * normaliser(shift, tl.sum(weights, 1), 1.0, problem.sinks, rows.head)[:, None], rows, 0)
+        _store(weights * normalizer_of(shift, tl.sum(weights, 1), 1.0, problem.sinks, rows.head)[:, None], rows, 0)
     else:
         row_max, row_sum = tl.full([CONFIG.rows], float("-inf"), tl.float32), tl.zeros([CONFIG.rows], tl.float32)
         for first in runtime_range(0, rows.k_len, CONFIG.keys):
@@ -117,10 +117,10 @@ def softmax_kernel(scores, problem, out, CAUSAL: tl.constexpr, CONFIG: tl.conste
             shift = finite_or_zero(new_max)
             row_sum = row_sum * tl.exp(row_max - shift) + tl.sum(tl.exp(logits - shift[:, None]), 1)
             row_max = new_max
-        factor = normaliser(row_max, row_sum, 1.0, problem.sinks, rows.head)
+        normalizer = normalizer_of(row_max, row_sum, 1.0, problem.sinks, rows.head)
         for first in runtime_range(0, rows.k_len, CONFIG.keys):
             logits = _load_logits(scores, problem, rows, position, first, CAUSAL, CONFIG)
-            _store(tl.exp(logits - finite_or_zero(row_max)[:, None]) * factor[:, None], rows, first)
+            _store(tl.exp(logits - finite_or_zero(row_max)[:, None]) * normalizer[:, None], rows, first)
 
 
 @triton.jit

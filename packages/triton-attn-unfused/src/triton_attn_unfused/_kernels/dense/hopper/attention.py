@@ -8,9 +8,9 @@ from ...._runtime.device_functions import wait_for_earlier_kernels
 from ...._runtime.device_gluon import uniform
 from ...hopper.buffers import allocate_tiles
 from ...hopper.rings import FIRST_GROUP, GROUP_ROWS, SECOND_GROUP, WARP_GROUPS, allocate_rings, wait_until_full
-from ...hopper.softmax import by_row, online_softmax, own_rows, times_each_row
+from ...hopper.softmax import online_softmax, own_rows, times_each_row, to_store_layout_and_release
 from ...logits import LogitRows
-from ...online_softmax import normaliser, store_stats
+from ...online_softmax import normalizer_of, store_stats
 from ...vectors import vector_pointers
 from ...warp_group_tiles import DENSE_LOADING_REGISTERS, DENSE_REGISTERS
 from .probs import write_probs
@@ -48,7 +48,7 @@ def _attend(
     queries,
     keys,
     values,
-    passages,
+    staging,
     GROUP: gl.constexpr,
     CONFIG: gl.constexpr,
 ):
@@ -58,32 +58,34 @@ def _attend(
         task = Task(whole.batch, whole.head, whole.first_query + GROUP * GROUP_ROWS, whole.start, whole.tiles)
         rows, q = _logit_rows(problem, task, CONFIG), wait_until_full(queries, q_step)
         if probs is None:
-            row_max, row_sum, sums = online_softmax(q, keys, values, step, task.tiles, rows, problem, CONFIG)
-            factor = normaliser(row_max, row_sum, problem.unit, problem.sinks, task.head.to(gl.int64))
-            sums = times_each_row(sums, factor)
+            row_max, row_sum, acc = online_softmax(q, keys, values, step, task.tiles, rows, problem, CONFIG)
+            normalizer = normalizer_of(row_max, row_sum, problem.unit, problem.sinks, task.head.to(gl.int64))
+            acc = times_each_row(acc, normalizer)
             query, head = task.first_query + own_rows(CONFIG), task.batch * problem.kv_heads * CONFIG.group + task.head
-            store_stats(stats_ptr, head.to(gl.int64) * problem.q_len + query, query < problem.q_len, row_max, factor)
+            store_stats(
+                stats_ptr, head.to(gl.int64) * problem.q_len + query, query < problem.q_len, row_max, normalizer
+            )
         else:
-            sums = write_probs(q, keys, values, step, probs, passages.index(GROUP), task, rows, problem, CONFIG)
-        _store_output(out, by_row(sums, queries, q_step), problem, task, CONFIG)
+            acc = write_probs(q, keys, values, step, probs, staging.index(GROUP), task, rows, problem, CONFIG)
+        _store_output(out, to_store_layout_and_release(acc, queries, q_step), problem, task, CONFIG)
         index, q_step, step = next_index(index, paired), q_step + WARP_GROUPS, step + task.tiles
     if probs is not None:
         tma.store_wait(0)
 
 
 @gluon.jit
-def _run(problem, tasks, paired, q, k, v, out, stats_ptr, probs, passages, CONFIG: gl.constexpr):
+def _run(problem, tasks, paired, q, k, v, out, stats_ptr, probs, staging, CONFIG: gl.constexpr):
     queries, keys, values = allocate_rings(q.dtype, CONFIG)
     PASSES: gl.constexpr = 1 if probs is None else 2
     gl.warp_specialize(
         [
             (
                 _attend,
-                (problem, tasks, paired, out, stats_ptr, probs, queries, keys, values, passages, FIRST_GROUP, CONFIG),
+                (problem, tasks, paired, out, stats_ptr, probs, queries, keys, values, staging, FIRST_GROUP, CONFIG),
             ),
             (
                 _attend,
-                (problem, tasks, paired, out, stats_ptr, probs, queries, keys, values, passages, SECOND_GROUP, CONFIG),
+                (problem, tasks, paired, out, stats_ptr, probs, queries, keys, values, staging, SECOND_GROUP, CONFIG),
             ),
             (load_tiles, (problem, tasks, paired, q, k, v, queries, keys, values, PASSES, CONFIG)),
         ],
@@ -105,5 +107,5 @@ def hopper_attention_probs_kernel(
     problem, tasks, paired, q, k, v, out, probs, CONFIG: gl.constexpr, OVERLAP: gl.constexpr
 ):
     wait_for_earlier_kernels(OVERLAP)
-    passages = allocate_tiles(q.dtype, WARP_GROUPS, GROUP_ROWS, CONFIG.keys)  # for probabilities on their way out
-    _run(problem, tasks, paired, q, k, v, out, None, probs, passages, CONFIG)
+    staging = allocate_tiles(q.dtype, WARP_GROUPS, GROUP_ROWS, CONFIG.keys)  # for probabilities on their way out
+    _run(problem, tasks, paired, q, k, v, out, None, probs, staging, CONFIG)

@@ -13,14 +13,14 @@ from ...._runtime.device_gluon import barrier, tma_store
 from ...hopper.rings import release, wait_until_full
 from ...hopper.softmax import (
     as_operand,
-    finish_sums,
+    finish_acc,
     keep_in_order,
     lowest_max,
     start_products,
     tile_of_logits,
-    zero_sums,
+    zero_acc,
 )
-from ...online_softmax import normaliser, weight_of
+from ...online_softmax import normalizer_of, weight_of
 from .tasks import as_block
 
 
@@ -44,57 +44,65 @@ def _softmax_stats(q, keys, step, tiles, rows, problem, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def _stage(passage, tile):
+def _stage(staging, tile):
     tma.store_wait(0)
     barrier()
-    passage.store(tile)
+    staging.store(tile)
     fence_async_shared()
     barrier()
 
 
 @gluon.jit
-def _store(probs, passage, task, first):
-    tma_store(probs, [task.batch, task.head, task.first_query, first], as_block(passage, probs))
+def _store(probs, staging, task, first):
+    tma_store(probs, [task.batch, task.head, task.first_query, first], as_block(staging, probs))
 
 
 @gluon.jit
-def _start_tile(exponents, values, step, sums, probs, passage, task, first, BOOST: gl.constexpr):
+def _start_tile(exponents, values, step, acc, probs, staging, task, first, PROBS_SCALE_LOG2: gl.constexpr):
     """Start to weigh the values and to store the probabilities. Return the product, and its operand."""
-    operand = as_operand(gl.exp2(exponents), sums, passage.dtype)
-    pending, stored = warpgroup_mma(operand, wait_until_full(values, step), sums, is_async=True), operand
-    if BOOST:  # as a product in Triton, each pair would be taken apart and packed again
-        factors = gl.full(operand.shape, 0.5**BOOST, gl.float16, operand.type.layout)
+    operand = as_operand(gl.exp2(exponents), acc, staging.dtype)
+    pending, stored = warpgroup_mma(operand, wait_until_full(values, step), acc, is_async=True), operand
+    if PROBS_SCALE_LOG2:  # as a product in Triton, each pair would be taken apart and packed again
+        factors = gl.full(operand.shape, 0.5**PROBS_SCALE_LOG2, gl.float16, operand.type.layout)
         stored = gl.inline_asm_elementwise("mul.f16x2 $0, $1, $2;", "=r,r,r", [operand, factors], gl.float16, True, 2)
-    _stage(passage, stored)
-    _store(probs, passage, task, first)
+    _stage(staging, stored)
+    _store(probs, staging, task, first)
     return pending, operand
 
 
 @gluon.jit
-def write_probs(q, keys, values, step, probs, passage, task, rows, problem, CONFIG: gl.constexpr):
+def write_probs(q, keys, values, step, probs, staging, task, rows, problem, CONFIG: gl.constexpr):
     """Return the weighted sum of values. `step` counts tiles of values; there are twice as many of keys."""
     row_max, row_sum, products = _softmax_stats(q, keys, 2 * step, task.tiles, rows, problem, CONFIG)
-    factor = normaliser(row_max, row_sum, problem.unit, problem.sinks, task.head.to(gl.int64))
-    log_factor, to_base_2 = gl.log2(factor)[:, None] + CONFIG.boost, problem.unit * LOG2_E
-    sums, k_step, first = zero_sums(CONFIG), 2 * step + task.tiles, task.start
+    normalizer = normalizer_of(row_max, row_sum, problem.unit, problem.sinks, task.head.to(gl.int64))
+    log_normalizer, to_base_2 = gl.log2(normalizer)[:, None] + CONFIG.probs_scale_log2, problem.unit * LOG2_E
+    acc, k_step, first = zero_acc(CONFIG), 2 * step + task.tiles, task.start
     for tile in range(task.tiles - 1):
         logits = tile_of_logits(products, first, rows, problem, CONFIG) - row_max[:, None]
         next_products = start_products(q, keys, k_step + tile + 1, CONFIG)
-        next_sums, operand = _start_tile(
-            logits * to_base_2 + log_factor, values, step + tile, sums, probs, passage, task, first, CONFIG.boost
+        next_acc, operand = _start_tile(
+            logits * to_base_2 + log_normalizer,
+            values,
+            step + tile,
+            acc,
+            probs,
+            staging,
+            task,
+            first,
+            CONFIG.probs_scale_log2,
         )
-        products, sums, _ = warpgroup_mma_wait(0, deps=[next_products, next_sums, operand])
+        products, acc, _ = warpgroup_mma_wait(0, deps=[next_products, next_acc, operand])
         release(keys, k_step + tile + 1)
         release(values, step + tile)
         first += CONFIG.keys
     last, logits = step + task.tiles - 1, tile_of_logits(products, first, rows, problem, CONFIG) - row_max[:, None]
-    last_sums, operand = _start_tile(
-        logits * to_base_2 + log_factor, values, last, sums, probs, passage, task, first, CONFIG.boost
+    last_acc, operand = _start_tile(
+        logits * to_base_2 + log_normalizer, values, last, acc, probs, staging, task, first, CONFIG.probs_scale_log2
     )
-    sums = finish_sums(last_sums, operand, values, last)
+    acc = finish_acc(last_acc, operand, values, last)
     if CONFIG.causal:
-        _stage(passage, gl.zeros_like(operand))
+        _stage(staging, gl.zeros_like(operand))
         seen = task.tiles * CONFIG.keys
         for hidden in range(0, problem.k_len - seen, CONFIG.keys):
-            _store(probs, passage, task, gl.where(hidden < task.start, hidden, hidden + seen))
-    return sums * 0.5**CONFIG.boost
+            _store(probs, staging, task, gl.where(hidden < task.start, hidden, hidden + seen))
+    return acc * 0.5**CONFIG.probs_scale_log2

@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from ...._runtime.device_gluon import arrive_together, copy_vectors
 from ...._runtime.device_pages import slot_offsets
-from ...cache_rows import names_a_row
+from ...cache_rows import is_real_slot
 from ..layouts import rows_layout
 from .pipeline import LATENT_DIM, wait_until_served
 from .row_formats import decode_codes, fetch_codes, fetch_ropes, read_codes
@@ -44,7 +44,7 @@ def copy_q(q_ptr, exists, shared, step, CONFIG: gl.constexpr):
 @gluon.jit
 def _locate(cache, kv_head, slot):
     row_ptr = cache.ptr + kv_head * cache.head_stride + slot_offsets(slot, cache.pages)
-    return row_ptr, names_a_row(slot, cache.pages.num_slots)
+    return row_ptr, is_real_slot(slot, cache.pages.num_slots)
 
 
 @gluon.jit

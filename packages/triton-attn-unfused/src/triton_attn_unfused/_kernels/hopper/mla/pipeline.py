@@ -35,7 +35,7 @@ class Shared(NamedTuple):
     loaded: Any  # a stage is full
     weighed: Any  # a step's weights are ready, and it needs q no more
     free: Any  # a stage and the weights have served
-    finished: Any  # a task's normalizer is ready
+    finished: Any  # a task's normaliser is ready
 
 
 @gluon.jit

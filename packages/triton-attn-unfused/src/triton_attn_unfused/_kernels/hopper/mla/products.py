@@ -19,7 +19,7 @@ from ..layouts import wgmma_layout
 from .pipeline import KEYS, LATENT_DIM, tiles_after, wait_until_served
 
 # A row's maximum may lag this far behind, in base 2, so that most tiles rescale nothing. Weights then reach 256.
-SLACK = gl.constexpr(8.0)
+RESCALE_THRESHOLD = gl.constexpr(8.0)
 
 
 @gluon.jit
@@ -68,32 +68,32 @@ def pass_weights_on(shared, step, weights, rescale, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def zero_sums(CONFIG: gl.constexpr):
+def zero_acc(CONFIG: gl.constexpr):
     WARPS: gl.constexpr = gl.num_warps()
     if CONFIG.head_axis == 0:  # ptxas refuses one wgmma that needs more registers than the launch gives a thread
-        sums = gl.zeros([CONFIG.heads, LATENT_DIM], gl.float32, wgmma_layout(4, WARPS // 4, 128))
+        acc = gl.zeros([CONFIG.heads, LATENT_DIM], gl.float32, wgmma_layout(4, WARPS // 4, 128))
     else:
-        sums = gl.zeros([LATENT_DIM, CONFIG.heads], gl.float32, wgmma_layout(WARPS, 1, CONFIG.heads))
-    return sums
+        acc = gl.zeros([LATENT_DIM, CONFIG.heads], gl.float32, wgmma_layout(WARPS, 1, CONFIG.heads))
+    return acc
 
 
 @gluon.jit
-def times_each_head(sums, factors, CONFIG: gl.constexpr):
+def times_each_head(acc, factors, CONFIG: gl.constexpr):
     DIM_AXIS: gl.constexpr = 1 - CONFIG.head_axis
-    return sums * gl.expand_dims(factors.load(gl.SliceLayout(DIM_AXIS, sums.type.layout)), DIM_AXIS)
+    return acc * gl.expand_dims(factors.load(gl.SliceLayout(DIM_AXIS, acc.type.layout)), DIM_AXIS)
 
 
 @gluon.jit
-def add_values(shared, step, sums, CONFIG: gl.constexpr):
-    """Return the sums with this step's values, and how many tiles follow in its task."""
+def add_values(shared, step, acc, CONFIG: gl.constexpr):
+    """Return `acc` with this step's values, and how many tiles follow in its task."""
     latents = shared.latents.index(step & 1)
     mbarrier.wait(shared.weighed.index(0), step & 1)
     if CONFIG.head_axis == 0:
         if least(shared.least_rescale) < 1.0:
-            sums = times_each_head(sums, shared.rescale, CONFIG)
-        pending = warpgroup_mma(shared.weights, latents, sums, is_async=True)
+            acc = times_each_head(acc, shared.rescale, CONFIG)
+        pending = warpgroup_mma(shared.weights, latents, acc, is_async=True)
     else:
-        sums = times_each_head(sums, shared.rescale, CONFIG)
-        pending = warpgroup_mma(latents.permute((1, 0)), shared.weights.permute((1, 0)), sums, is_async=True)
+        acc = times_each_head(acc, shared.rescale, CONFIG)
+        pending = warpgroup_mma(latents.permute((1, 0)), shared.weights.permute((1, 0)), acc, is_async=True)
     tiles_left = tiles_after(shared, step)
     return warpgroup_mma_wait(0, deps=[pending]), tiles_left

@@ -23,7 +23,7 @@ from ...hopper.buffers import allocate_tiles
 from ...hopper.layouts import wgmma_layout
 from ...logits import logits_of
 from ...online_softmax import LOWEST_MAX, softmax_step
-from ..results import end_task, store_sums
+from ..results import end_task, store_acc
 from ..tasks import load_pages, load_task, slots_in, task_bounds
 from .fp8_loads import CHUNK, ROWS, allocate_stages, keys_from, rows_like, stage_queries, start_tile
 
@@ -98,17 +98,17 @@ def _weigh(logits, scales, row_max, row_sums, unit):
 
 
 @gluon.jit
-def _add_values(sums, rescale, weights, values, stage, CONFIG: gl.constexpr):
-    """`sums` holds each chunk's even dims and then its odd ones, as `[dims, rows]`."""
+def _add_values(acc, rescale, weights, values, stage, CONFIG: gl.constexpr):
+    """`acc` holds each chunk's even dims and then its odd ones, as `[dims, rows]`."""
     passed, rescaled, operands, pending = (), (), (), ()
     for i in gl.static_range(len(weights)):
         passed += (allocate_tiles(gl.float16, 1, ROWS, CONFIG.keys).index(opaque_zero(stage)),)
         passed[i].store(weights[i].to(gl.float16))
-    for i in gl.static_range(len(sums)):
-        rescaled += (sums[i] * gl.convert_layout(rescale, gl.SliceLayout(0, _PRODUCTS))[None, :],)
+    for i in gl.static_range(len(acc)):
+        rescaled += (acc[i] * gl.convert_layout(rescale, gl.SliceLayout(0, _PRODUCTS))[None, :],)
     fence_async_shared()
     barrier()
-    for i in gl.static_range(len(sums)):
+    for i in gl.static_range(len(acc)):
         if i % 2 == 0:
             operands += _decode_values(values[i // 2].index(stage), CONFIG)
         right = passed[i // 2 % len(passed)].permute((1, 0))
@@ -138,9 +138,9 @@ def _online_softmax(problem, task, kv_head, CONFIG: gl.constexpr):
     q_factor = gl.convert_layout(q_factor, BY_ROW) * scale_of(problem.k_cache, kv_head)
     rows = rows_like(row_sums, problem, task, kv_head, CONFIG)
     bounds, row_max = task_bounds(problem, task, rows, CONFIG), gl.full([ROWS], LOWEST_MAX, gl.float32, BY_ROW)
-    sums, page = (), pages[STAGES]
+    acc, page = (), pages[STAGES]
     for _ in gl.static_range(2 * len(CONFIG.v_widths)):
-        sums += (gl.zeros([CHUNK // 2, ROWS], gl.float32, _PRODUCTS),)
+        acc += (gl.zeros([CHUNK // 2, ROWS], gl.float32, _PRODUCTS),)
 
     for tile in range(uniform(gl.cdiv(task.end - start, KEYS))):
         stage, ahead, later_key = uniform(tile % STAGES), tile + STAGES - 1, key + (tile + STAGES) * KEYS
@@ -158,9 +158,9 @@ def _online_softmax(problem, task, kv_head, CONFIG: gl.constexpr):
         logits = logits_of(products, start + tile * KEYS, gl.arange(0, KEYS, BY_KEY), bounds, problem, CONFIG)
         logits = gl.where(is_real[None, :], logits, float("-inf"))
         weights, row_max, row_sums, rescale = _weigh(logits, own_scales, row_max, row_sums, problem.unit)
-        sums = _add_values(sums, rescale, weights, values, stage, CONFIG)
+        acc = _add_values(acc, rescale, weights, values, stage, CONFIG)
     async_copy.wait_group(0)
-    return rows, row_max, gl.sum(row_sums, 1), sums
+    return rows, row_max, gl.sum(row_sums, 1), acc
 
 
 @gluon.jit
@@ -169,11 +169,11 @@ def hopper_paged_fp8_kernel(problem, tasks_ptr, partials, results, CONFIG: gl.co
     index, kv_head = gl.program_id(0) // problem.kv_heads, (gl.program_id(0) % problem.kv_heads).to(gl.int64)
     task = load_task(tasks_ptr, index)
     if uniform(index) < uniform(gl.load(tasks_ptr)):
-        rows, row_max, row_sum, sums = _online_softmax(problem, task, kv_head, CONFIG)
+        rows, row_max, row_sum, acc = _online_softmax(problem, task, kv_head, CONFIG)
         factor = end_task(problem, partials, results, task, kv_head, rows, row_max, row_sum, CONFIG.v_dim)
         for i in gl.static_range(len(CONFIG.v_widths)):
-            vectors = gl.join(sums[2 * i].permute(1, 0), sums[2 * i + 1].permute(1, 0)).reshape([ROWS, CHUNK])
+            vectors = gl.join(acc[2 * i].permute(1, 0), acc[2 * i + 1].permute(1, 0)).reshape([ROWS, CHUNK])
             vectors *= gl.convert_layout(factor, gl.SliceLayout(1, vectors.type.layout))[:, None]
             column = i * CHUNK + gl.arange(0, CHUNK, gl.SliceLayout(0, vectors.type.layout))
             own_rows = rows_like(vectors, problem, task, kv_head, CONFIG)
-            store_sums(problem, partials, results, task, kv_head, own_rows, vectors, column, CONFIG.v_dim)
+            store_acc(problem, partials, results, task, kv_head, own_rows, vectors, column, CONFIG.v_dim)

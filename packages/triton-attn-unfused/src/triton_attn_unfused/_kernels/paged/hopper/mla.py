@@ -9,12 +9,19 @@ from ...._runtime.device_gluon import arrive_together, uniform
 from ...hopper.layouts import wgmma_layout
 from ...hopper.mla.loads import by_row, copy_q, fill_stage, publish_stage
 from ...hopper.mla.pipeline import KEYS, LATENT_DIM, allocate
-from ...hopper.mla.products import SLACK, add_values, pass_weights_on, tile_of_logits, times_each_head, zero_sums
+from ...hopper.mla.products import (
+    RESCALE_THRESHOLD,
+    add_values,
+    pass_weights_on,
+    tile_of_logits,
+    times_each_head,
+    zero_acc,
+)
 from ...hopper.mla.row_formats import allocate_staging
 from ...logits import logits_of
 from ...online_softmax import LOWEST_MAX, weight_of
 from ...vectors import query_pointers
-from ..results import end_task, store_sums
+from ..results import end_task, store_acc
 from ..tasks import key_tiles, load_pages, load_task, rows_at, slots_in, task_bounds
 
 
@@ -48,7 +55,7 @@ def _weigh(problem, partials, results, task, kv_head, shared, CONFIG: gl.constex
         products, _ = tile_of_logits(shared, uniform(step), 1.0, LOGITS, MLA)
         logits = logits_of(products, bounds.start + step * KEYS, column, bounds, problem, CONFIG)
         tile_max = gl.max(logits, 1)
-        new_max = gl.where((tile_max - row_max) * (problem.unit * LOG2_E) > SLACK, tile_max, row_max)
+        new_max = gl.where((tile_max - row_max) * (problem.unit * LOG2_E) > RESCALE_THRESHOLD, tile_max, row_max)
         weights, rescale = weight_of(logits, new_max[:, None], problem.unit), weight_of(row_max, new_max, problem.unit)
         pass_weights_on(shared, step, weights.to(shared.weights.dtype), rescale, MLA)
         row_max, row_sum = new_max, row_sum * rescale + gl.sum(weights, 1)
@@ -58,18 +65,18 @@ def _weigh(problem, partials, results, task, kv_head, shared, CONFIG: gl.constex
 
 @gluon.jit
 def _sum_values(problem, partials, results, task, kv_head, shared, CONFIG: gl.constexpr, MLA: gl.constexpr):
-    sums = zero_sums(MLA)
+    acc = zero_acc(MLA)
     for step in range(uniform(key_tiles(task, KEYS))):
-        sums, _ = add_values(shared, step, sums, MLA)
+        acc, _ = add_values(shared, step, acc, MLA)
         arrive_together(shared.free.index(step & 1))
     mbarrier.wait(shared.finished.index(0), 0)
-    member = gl.arange(0, CONFIG.rows, gl.SliceLayout(1, sums.type.layout))
+    member = gl.arange(0, CONFIG.rows, gl.SliceLayout(1, acc.type.layout))
     rows = rows_at(task, kv_head, problem.kv_heads, member, CONFIG.group, CONFIG.rows)
-    column, sums = (
-        gl.arange(0, LATENT_DIM, gl.SliceLayout(0, sums.type.layout)),
-        times_each_head(sums, shared.normalizer, MLA),
+    column, acc = (
+        gl.arange(0, LATENT_DIM, gl.SliceLayout(0, acc.type.layout)),
+        times_each_head(acc, shared.normalizer, MLA),
     )
-    store_sums(problem, partials, results, task, kv_head, rows, sums, column, LATENT_DIM)
+    store_acc(problem, partials, results, task, kv_head, rows, acc, column, LATENT_DIM)
 
 
 @gluon.jit

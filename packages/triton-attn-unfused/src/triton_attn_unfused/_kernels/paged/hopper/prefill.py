@@ -28,7 +28,7 @@ from ...hopper.rings import (
     wait_until_free,
     wait_until_full,
 )
-from ...hopper.softmax import by_row, online_softmax, own_rows, times_each_row
+from ...hopper.softmax import online_softmax, own_rows, times_each_row, to_store_layout_and_release
 from ...vectors import query_pointers
 from ...warp_group_tiles import FP8_PREFILL_REGISTERS, PREFILL_REGISTERS
 from ..results import end_task, store_output, store_partial
@@ -156,15 +156,15 @@ def _attend(
         )
         bounds, k_scale = task_bounds(problem, task, rows, CONFIG), scale_of(problem.k_cache, kv_head)
         q = buffer_of(queries, q_step)
-        row_max, row_sum, sums = online_softmax(q, keys, values, step, tiles, bounds, problem, CONFIG, real, k_scale)
+        row_max, row_sum, acc = online_softmax(q, keys, values, step, tiles, bounds, problem, CONFIG, real, k_scale)
         factor = end_task(problem, partials, results, task, kv_head, rows, row_max, row_sum, CONFIG.v_dim)
-        sums = times_each_row(sums, factor)
+        acc = times_each_row(acc, factor)
         if task.splits > 1:
             release(queries, q_step)
-            partial_rows, partial_column = _places_of(sums, problem, task, kv_head, GROUP, CONFIG)
-            store_partial(problem, partials, task, kv_head, partial_rows, sums, partial_column, CONFIG.v_dim)
+            partial_rows, partial_column = _places_of(acc, problem, task, kv_head, GROUP, CONFIG)
+            store_partial(problem, partials, task, kv_head, partial_rows, acc, partial_column, CONFIG.v_dim)
         else:
-            vectors = by_row(sums, queries, q_step)
+            vectors = to_store_layout_and_release(acc, queries, q_step)
             out_rows, out_column = _places_of(vectors, problem, task, kv_head, GROUP, CONFIG)
             store_output(results.out, out_rows, vectors, out_column, CONFIG.v_dim)
         q_step, step = q_step + WARP_GROUPS, step + tiles

@@ -1,6 +1,6 @@
 """The kernels, which take the arguments of their namesakes in `../attention.py` and the number of tasks.
 
-A program has three kinds of warp: `load_rows` brings the rows, `_weigh` takes their online softmax, and `_sum_values`
+A program has three kinds of warp: `load_tasks` brings the rows, `_weigh` takes their online softmax, and `_sum_values`
 multiplies those weights by the rows' latents.
 """
 
@@ -13,24 +13,24 @@ from ...._runtime.device_gluon import arrive_together, barrier
 from ...hopper.layouts import rows_layout, wgmma_layout
 from ...hopper.mla.pipeline import KEYS, LATENT_DIM, allocate
 from ...hopper.mla.products import (
-    SLACK,
+    RESCALE_THRESHOLD,
     add_values,
     heads_first,
     pass_weights_on,
     tile_of_logits,
     times_each_head,
-    zero_sums,
+    zero_acc,
 )
-from ...online_softmax import finite_or_zero, load_sinks, normalizer_of, store_statistics
+from ...online_softmax import base_2_normalizer_of, finite_or_zero, load_sinks, store_lse
 from ...partials import ROW_MAX, ROW_SUM, WIDTH_STEP
 from ..merge import LARGEST, TILE_MAXIMA
 from ..slots import probs_columns
-from .rows import load_rows
+from .rows import load_tasks
 from .tasks import find_task
 
 
 @gluon.jit
-def _weigh(problem, tasks, shared, statistics, partials_ptr, width, probs_ptr, CONFIG: gl.constexpr):
+def _weigh(problem, tasks, shared, lse_outputs, partials_ptr, width, probs_ptr, CONFIG: gl.constexpr):
     KEY_AXIS: gl.constexpr = 1 - CONFIG.head_axis
     LOGITS: gl.constexpr = wgmma_layout(4, 1, CONFIG.heads)
     BY_HEAD: gl.constexpr = gl.SliceLayout(KEY_AXIS, LOGITS)
@@ -51,7 +51,7 @@ def _weigh(problem, tasks, shared, statistics, partials_ptr, width, probs_ptr, C
         while tiles_left > 0:
             logits, tiles_left = tile_of_logits(shared, step, problem.scale * LOG2_E, LOGITS, CONFIG)
             tile_max = gl.max(logits, KEY_AXIS)
-            new_max = gl.where(tile_max - row_max > SLACK, tile_max, row_max)
+            new_max = gl.where(tile_max - row_max > RESCALE_THRESHOLD, tile_max, row_max)
             shift = finite_or_zero(new_max)
             weights, rescale = gl.exp2(logits - gl.expand_dims(shift, KEY_AXIS)), gl.exp2(row_max - shift)
             narrow_weights = weights.to(shared.weights.dtype)
@@ -70,9 +70,9 @@ def _weigh(problem, tasks, shared, statistics, partials_ptr, width, probs_ptr, C
 
         row_sum = gl.sum(row_sums, KEY_AXIS)
         if partials_ptr is None:
-            shared.normalizer.store(normalizer_of(row_max, row_sum, problem.sinks, sink))
+            shared.normalizer.store(base_2_normalizer_of(row_max, row_sum, problem.sinks, sink))
             arrive_together(shared.finished.index(0))
-            store_statistics(statistics, row, exists, row_max, row_sum, largest, problem.sinks, sink)
+            store_lse(lse_outputs, row, exists, row_max, row_sum, largest, problem.sinks, sink)
         else:
             gl.store(partial_ptr + ROW_MAX, row_max, mask=exists)
             gl.store(partial_ptr + ROW_SUM, row_sum, mask=exists)
@@ -93,9 +93,9 @@ def _sum_values(problem, tasks, shared, out, partials_ptr, width, CONFIG: gl.con
     WARPS: gl.constexpr = gl.num_warps()
     step, done_tasks = 0, 0
     for index in range(gl.program_id(0), tasks, gl.num_programs(0)):
-        sums, tiles_left = zero_sums(CONFIG), 1
+        acc, tiles_left = zero_acc(CONFIG), 1
         while tiles_left > 0:
-            sums, tiles_left = add_values(shared, step, sums, CONFIG)
+            acc, tiles_left = add_values(shared, step, acc, CONFIG)
             if partials_ptr is not None or tiles_left > 0:
                 arrive_together(shared.free.index(step & 1))
             step += 1
@@ -103,12 +103,12 @@ def _sum_values(problem, tasks, shared, out, partials_ptr, width, CONFIG: gl.con
         if partials_ptr is None:
             # The result passes through the last stage, so that each thread can store 16 bytes at a time.
             stage = (step - 1) & 1
-            passage = shared.latents.index(stage).slice(0, CONFIG.heads)
+            staging = shared.latents.index(stage).slice(0, CONFIG.heads)
             mbarrier.wait(shared.finished.index(0), done_tasks & 1)
             barrier()  # after every warp's last product
-            passage.store(heads_first(times_each_head(sums, shared.normalizer, CONFIG).to(passage.dtype), CONFIG))
+            staging.store(heads_first(times_each_head(acc, shared.normalizer, CONFIG).to(staging.dtype), CONFIG))
             barrier()
-            vectors = passage.load(rows_layout(8, 32, WARPS))
+            vectors = staging.load(rows_layout(8, 32, WARPS))
             fence_async_shared()  # or Triton 3.9 puts one before every tile's product
             arrive_together(shared.free.index(stage))
             task, done_tasks = find_task(problem, index, CONFIG), done_tasks + 1
@@ -117,17 +117,17 @@ def _sum_values(problem, tasks, shared, out, partials_ptr, width, CONFIG: gl.con
         else:
             task, row_width = find_task(problem, index, CONFIG), aligned(width, WIDTH_STEP)
             partial_ptr = partials_ptr + (task.first_row * problem.splits + task.split) * row_width
-            _store_heads(partial_ptr, problem.splits * row_width, heads_first(sums, CONFIG), task.heads)
+            _store_heads(partial_ptr, problem.splits * row_width, heads_first(acc, CONFIG), task.heads)
 
 
 @gluon.jit
-def _attend(problem, tasks, out, statistics, partials_ptr, width, probs_ptr, CONFIG: gl.constexpr):
+def _attend(problem, tasks, out, lse_outputs, partials_ptr, width, probs_ptr, CONFIG: gl.constexpr):
     shared = allocate(problem.q.ptr.dtype.element_ty, CONFIG.heads, NORMALIZES=partials_ptr is None)
     SKIPS_PADDING: gl.constexpr = probs_ptr is None  # whose probabilities must be written
     gl.warp_specialize(
         [
-            (load_rows, (problem, tasks, shared, SKIPS_PADDING, CONFIG)),
-            (_weigh, (problem, tasks, shared, statistics, partials_ptr, width, probs_ptr, CONFIG)),
+            (load_tasks, (problem, tasks, shared, SKIPS_PADDING, CONFIG)),
+            (_weigh, (problem, tasks, shared, lse_outputs, partials_ptr, width, probs_ptr, CONFIG)),
             (_sum_values, (problem, tasks, shared, out, partials_ptr, width, CONFIG)),
         ],
         CONFIG.warps,
@@ -136,9 +136,9 @@ def _attend(problem, tasks, out, statistics, partials_ptr, width, probs_ptr, CON
 
 
 @gluon.jit(do_not_specialize=["tasks"])
-def hopper_sparse_attention_kernel(problem, tasks, out, statistics, CONFIG: gl.constexpr, OVERLAP: gl.constexpr):
+def hopper_sparse_attention_kernel(problem, tasks, out, lse_outputs, CONFIG: gl.constexpr, OVERLAP: gl.constexpr):
     wait_for_earlier_kernels(OVERLAP)
-    _attend(problem, tasks, out, statistics, None, None, None, CONFIG)
+    _attend(problem, tasks, out, lse_outputs, None, None, None, CONFIG)
 
 
 @gluon.jit(do_not_specialize=["tasks", "width"])

@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from ...cache_rows import names_a_row
+from ...cache_rows import is_real_slot
 from ...hopper.mla.loads import by_row, by_thread, copy_q, fetch_tile, fill_stage, publish_stage
 from ...hopper.mla.pipeline import KEYS
 from ...hopper.mla.row_formats import allocate_staging
@@ -38,7 +38,7 @@ def _end_of_real_slots(slots_ptr, stride, count, num_slots):
     """From where the slots are only padding, as they are for a context shorter than k."""
     end, column = 0, by_thread(_SCAN)
     for first in range(0, count, _SCAN):
-        real = names_a_row(_load_slots(slots_ptr, stride, first, count, column), num_slots)
+        real = is_real_slot(_load_slots(slots_ptr, stride, first, count, column), num_slots)
         end = gl.max(gl.where(real, first + column + 1, end), 0)
     return end
 
@@ -85,7 +85,7 @@ def _load_source(source, span, tiles, later_tiles, q, task, shared, pairs, scale
 
 
 @gluon.jit
-def load_rows(problem, tasks, shared, SKIPS_PADDING: gl.constexpr, CONFIG: gl.constexpr):
+def load_tasks(problem, tasks, shared, SKIPS_PADDING: gl.constexpr, CONFIG: gl.constexpr):
     pairs, scales = allocate_staging(CONFIG.scale_words)
     step = 0
     for index in range(gl.program_id(0), tasks, gl.num_programs(0)):
