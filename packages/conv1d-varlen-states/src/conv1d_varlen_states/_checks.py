@@ -10,7 +10,7 @@ from ._runtime.parameters import Free, builtin
 from ._runtime.plan import Result
 from ._runtime.sizes import maximum
 
-Tokens = Annotated[torch.Tensor, Free(0, 2)]  # `[tokens, dim]` or `[batch, dim, seqlen]`
+TokenTensor = Annotated[torch.Tensor, Free(0, 2)]  # `[tokens, dim]` or `[batch, dim, seqlen]`
 
 MAX_WIDTH = 64  # a filter's taps are held in registers
 MAX_DILATION = 4096

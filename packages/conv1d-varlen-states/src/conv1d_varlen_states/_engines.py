@@ -9,7 +9,7 @@ from typing import Annotated
 import torch
 
 from ._checks import (
-    Tokens,
+    TokenTensor,
     check_filter,
     check_per_sequence,
     check_pool,
@@ -42,7 +42,7 @@ def _check_slots(name: str, slots: torch.Tensor | None, pool_name: str, pool: to
 
 @operation(outs=0, for_gradient=USE_VARLEN_CONV1D)
 def prefill_op(
-    x: Tokens,
+    x: TokenTensor,
     weight: torch.Tensor,
     bias: torch.Tensor | None,
     conv_states: WrittenCache,
@@ -83,7 +83,7 @@ def _check_windows(windows: torch.Tensor, x: torch.Tensor, history: int, seqlen:
 
 @operation(in_place="x", for_gradient=USE_VARLEN_CONV1D)
 def decode_op(
-    x: Tokens,
+    x: TokenTensor,
     conv_state: WrittenCache,
     weight: torch.Tensor,
     bias: torch.Tensor | None,

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ._checks import Tokens, check_filter, check_sequences, history_len, result_like
+from ._checks import TokenTensor, check_filter, check_sequences, history_len, result_like
 from ._runtime.autograd import USE_REFERENCE, apply, refuse_second_derivative, restored, savable, save, wants_gradient
 from ._runtime.backend import Backend
 from ._runtime.checks import INDEX_DTYPES, check_tensor, is_traced
@@ -36,7 +36,7 @@ def varlen_conv1d_op(
 
 @operation(outs=0, for_gradient=USE_REFERENCE)
 def batched_conv1d_op(
-    x: Tokens,
+    x: TokenTensor,
     seq_idx: Table | None,
     weight: torch.Tensor,
     bias: torch.Tensor | None,
@@ -58,8 +58,8 @@ def batched_conv1d_op(
 
 @operation(outs=0, for_gradient=USE_REFERENCE)
 def conv1d_gradient_op(
-    grad: Tokens,
-    x: Tokens,
+    grad: TokenTensor,
+    x: TokenTensor,
     boundaries: Table | None,
     weight: torch.Tensor,
     bias: torch.Tensor | None,

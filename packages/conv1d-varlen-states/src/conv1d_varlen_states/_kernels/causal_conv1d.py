@@ -1,9 +1,9 @@
 """The convolution of sequences that have states in a pool, and their new states.
 
-Only a sequence's first `HISTORY` tokens, its head, depend on the old state. For each tile of channels, one program
-computes a head and updates that state, so no program can overwrite a state that another has yet to read. The other
-programs take runs of packed tokens, whichever sequences they cross, and leave the heads alone. In calls that are
-meant for decode, the head is the whole sequence.
+Only a sequence's first `HISTORY` tokens, its prefix, depend on the old state. For each tile of channels, one program
+computes a prefix and updates that state, so no program can overwrite a state that another has yet to read. The other
+programs take runs of packed tokens, whichever sequences they cross, and leave the prefixes alone. In calls that are
+meant for decode, the prefix is the whole sequence.
 """
 
 from typing import Any
@@ -19,11 +19,11 @@ from .._runtime.plan import Launch
 from .._runtime.sizes import ceil_div
 from .blocks import convolve_block
 from .filter import Filter, filter_group, filtered, load_filter
-from .packed import as_channels, kept_columns, load_packed, shift_packed
 from .pool import Pool, find_update, load_earlier, pool_group, shift_state
 from .tiles import GAP_TOKENS, blocks_in_row, serving_tiles
 from .tokens import Sequences, Tokens, in_dtype, sequence_and_first_channel, sequences_group, token_ptr, tokens_group
 from .windows import Windows, store_window
+from .words import as_channels, kept_columns, load_words, shift_words
 
 _GAP_TOKENS = tl.constexpr(GAP_TOKENS)
 
@@ -55,9 +55,9 @@ def _load_tokens(x, update, conv, channel, position, end, COUNT: tl.constexpr):
 @triton.jit
 def advance_state(pool, update, x, conv, first_channel, CHANNELS: tl.constexpr):
     """Update a state, and return what the filter reads from the old one for the sequence's first token."""
-    if pool.PACKED:
-        old = load_packed(pool, update, update.continued | (pool.KEPT < pool.STATE_LEN), first_channel, CHANNELS)
-        shift_packed(pool, update, old, x, first_channel, CHANNELS)
+    if pool.IN_WORDS:
+        old = load_words(pool, update, update.continued | (pool.KEPT < pool.STATE_LEN), first_channel, CHANNELS)
+        shift_words(pool, update, old, x, first_channel, CHANNELS)
         kept, window = kept_columns(pool, update, old), ()
         for step in tl.static_range(pool.KEPT - conv.HISTORY, pool.KEPT, conv.DILATION):
             window += (as_channels(kept[step], pool.ptr.dtype.element_ty).to(tl.float32),)
@@ -68,18 +68,19 @@ def advance_state(pool, update, x, conv, first_channel, CHANNELS: tl.constexpr):
 
 
 @triton.jit
-def _convolve_head(
+def _convolve_prefix(
     sequences, pool, x, conv, out, windows, window_rows, program, WHOLE: tl.constexpr, ZEROS: tl.constexpr,
     TILE: tl.constexpr,
 ):  # fmt: skip
-    """A sequence's head, and its new state."""
+    """A sequence's prefix, and its new state."""
     sequence, first_channel = sequence_and_first_channel(program, conv.DIM, TILE.channels)
     channel = first_channel + tl.arange(0, TILE.channels)
     update = find_update(pool, sequences, sequence)
     taps, bias = load_filter(conv, channel)
     if update.served:
         end = update.length if WHOLE else tl.minimum(update.length, conv.HISTORY)
-        # A pass takes every `DILATION`-th token. The last begins with the update, so `out` may be `x` if it is alone.
+        # A pass takes every `DILATION`-th token. The last pass updates the state before it writes any result.
+        # So with a dilation of 1, which has one pass, `out` may be `x`.
         passes = 1 if conv.DILATION == 1 else tl.minimum(update.length, conv.DILATION)
         for index in runtime_range(passes):
             position = end * 0 + passes - 1 - index
@@ -114,21 +115,23 @@ def _zero_gaps(sequences, out, program, DIM: tl.constexpr, TOKENS: tl.constexpr,
         tl.store(token_ptr(out, 0, token, channel), 0, mask=in_gap & (channel < DIM))
 
 
-@triton.jit(do_not_specialize=["head_programs", "blocks_in_row"])
+@triton.jit(do_not_specialize=["prefix_programs", "blocks_in_row"])
 def causal_conv1d_kernel(
-    head_programs, sequences, pool, x, conv, out, windows, window_rows, blocks_in_row, WHOLE: tl.constexpr,
-    ZEROS: tl.constexpr, HEAD_TILE: tl.constexpr, RUN_TILE: tl.constexpr, OVERLAP: tl.constexpr,
+    prefix_programs, sequences, pool, x, conv, out, windows, window_rows, blocks_in_row, WHOLE: tl.constexpr,
+    ZEROS: tl.constexpr, PREFIX_TILE: tl.constexpr, RUN_TILE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     wait_for_earlier_kernels(OVERLAP)
-    program = tl.program_id(0) - head_programs
-    if program < 0:  # heads take longest, so they start first
-        _convolve_head(sequences, pool, x, conv, out, windows, window_rows, tl.program_id(0), WHOLE, ZEROS, HEAD_TILE)
+    program = tl.program_id(0) - prefix_programs
+    if program < 0:  # prefixes take longest, so they start first
+        _convolve_prefix(
+            sequences, pool, x, conv, out, windows, window_rows, tl.program_id(0), WHOLE, ZEROS, PREFIX_TILE
+        )
     elif not WHOLE:
         convolve_block(
             x, out, sequences, conv, program, blocks_in_row, pool.ptr.dtype.element_ty, conv.HISTORY, RUN_TILE
         )
     elif ZEROS and sequences.cu_seqlens is not None:
-        _zero_gaps(sequences, out, program, conv.DIM, _GAP_TOKENS, HEAD_TILE.channels // 4)
+        _zero_gaps(sequences, out, program, conv.DIM, _GAP_TOKENS, PREFIX_TILE.channels // 4)
 
 
 def launch_with_pool(
@@ -143,12 +146,13 @@ def launch_with_pool(
     windows: Windows | None = None,
     window_rows: Any = None,
 ) -> Launch:
-    """Given the `longest` to expect, a sequence is all head. Then without `zeros`, skipped tokens get no result."""
-    head_tile, run_tile = serving_tiles(sequences, pool.channel_stride == 1, x, conv, out, longest)
-    head_programs, is_packed = (
-        sequences.total * ceil_div(conv.DIM, head_tile.channels),
-        sequences.cu_seqlens is not None,
-    )
+    """`longest`, the most tokens that a sequence has, selects decode: one program takes a whole sequence.
+
+    There, with `zeros=False`, a skipped sequence's output is left unwritten.
+    """
+    prefix_tile, run_tile = serving_tiles(sequences, pool.channel_stride == 1, x, conv, out, longest)
+    prefix_programs = sequences.total * ceil_div(conv.DIM, prefix_tile.channels)
+    is_packed = sequences.cu_seqlens is not None
     if longest is None:
         blocks = blocks_in_row(sequences, conv, run_tile)
         others = (1 if is_packed else sequences.total) * blocks * run_tile.channel_tiles
@@ -156,8 +160,8 @@ def launch_with_pool(
         blocks, others = 0, ceil_div(sequences.tokens, GAP_TOKENS) if zeros and is_packed else 0
     return Launch(
         causal_conv1d_kernel,
-        head_programs + others,
-        head_programs=head_programs,
+        prefix_programs + others,
+        prefix_programs=prefix_programs,
         sequences=sequences,
         pool=pool,
         x=x,
@@ -168,7 +172,7 @@ def launch_with_pool(
         blocks_in_row=blocks,
         WHOLE=longest is not None,
         ZEROS=longest is not None and zeros,
-        HEAD_TILE=head_tile,
+        PREFIX_TILE=prefix_tile,
         RUN_TILE=run_tile,
         num_warps=run_tile.warps,
         maxnreg=run_tile.registers,

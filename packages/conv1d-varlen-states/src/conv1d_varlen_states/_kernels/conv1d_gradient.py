@@ -13,11 +13,11 @@ from .._runtime.plan import Launch, scratch
 from .._runtime.sizes import ceil_div
 from .._varlen_conv1d import conv1d_gradient_op
 from .filter import filter_group, load_filter, sum_gradient
-from .links import find_links, has_bit, if_linked, taps_that_read
-from .prefixes import find_head, head_inputs, reads
+from .prefixes import find_prefix, prefix_inputs, reads
 from .runs import cuts_a_vector, find_channels, find_runs, is_plain, load_runs, load_vectors, split_program, store_runs
-from .tiles import INITIAL_CHANNELS, PARTS_TILE, backward_tile, blocks_in_row, count_parts
-from .tokens import as_float32, follow_stretch, no_stretch, sequences_group, states_group, token_ptr, tokens_group
+from .tap_masks import find_tap_masks, has_bit, if_tap_reads, taps_that_read
+from .tiles import PARTS_TILE, PREFIX_CHANNELS, backward_tile, blocks_in_row, count_parts
+from .tokens import as_float32, follow_span, no_span, sequences_group, states_group, token_ptr, tokens_group
 
 
 @triton.jit
@@ -45,7 +45,7 @@ def _store_part(parts_ptr, part, channel, total, conv, INDEX: tl.constexpr):
 
 @triton.jit
 def _block_gradients(
-    sums, grad, grad_vectors, x, x_vectors, x_grad, row_len, conv, taps, bias, row, start, channel, stored, links,
+    sums, grad, grad_vectors, x, x_vectors, x_grad, row_len, conv, taps, bias, row, start, channel, stored, tap_masks,
     TILE: tl.constexpr,
 ):  # fmt: skip
     """Store the gradients of a block's tokens, and return the filter's `sums` with its share added."""
@@ -55,26 +55,26 @@ def _block_gradients(
     tokens, grads = as_float32(tokens, x.ptr.dtype.element_ty), as_float32(grads, grad.ptr.dtype.element_ty)
     sum_grads, x_grads = (), ()
     for i in tl.static_range(len(grads)):
-        inputs, tap_reads = tokens[i : i + conv.WIDTH], taps_that_read(links, i)
+        inputs, tap_reads = tokens[i : i + conv.WIDTH], taps_that_read(tap_masks, i)
         sum_grad = sum_gradient(grads[i], inputs, tap_reads[:-1], taps, bias, conv.SILU)
-        sum_grads += (if_linked(sum_grad, links, conv.WIDTH - 1, i),)
+        sum_grads += (if_tap_reads(sum_grad, tap_masks, conv.WIDTH - 1, i),)
         if i < TILE.length:
             sums = _added(sums, inputs, tap_reads, sum_grads[i])
     for i in tl.static_range(TILE.length):
         total = taps[conv.WIDTH - 1] * sum_grads[i]
         for later in tl.static_range(1, conv.WIDTH):
             added = tl.fma(taps[conv.WIDTH - 1 - later], sum_grads[i + later], total)
-            if len(links) > 0:
-                added = tl.where(has_bit(links[conv.WIDTH - 1 - later], i + later), added, total)
+            if len(tap_masks) > 0:
+                added = tl.where(has_bit(tap_masks[conv.WIDTH - 1 - later], i + later), added, total)
             total = added
-        x_grads += (if_linked(total, links, conv.WIDTH - 1, i),)
+        x_grads += (if_tap_reads(total, tap_masks, conv.WIDTH - 1, i),)
     store_runs(x_grad, row, start, channel, conv, x_grads, stored, TILE)
     return sums
 
 
 @triton.jit
 def _runs_gradients(
-    grad, x, x_grad, sequences, conv, parts_ptr, program, parts, blocks, blocks_in_row, HEAD: tl.constexpr,
+    grad, x, x_grad, sequences, conv, parts_ptr, program, parts, blocks, blocks_in_row, PREFIX: tl.constexpr,
     TILE: tl.constexpr,
 ):  # fmt: skip
     """Every `parts`-th block of a tile of channels, so that the programs go through memory side by side."""
@@ -82,35 +82,35 @@ def _runs_gradients(
     channel_tile, part = split_program(program, parts, TILE)
     channel, lead = find_channels(x, channel_tile, TILE)
     taps, bias = load_filter(conv, channel)
-    sums, stretch, row_len = _zero_sums([TILE.runs, TILE.channels], conv.WIDTH), no_stretch(), sequences.tokens
+    sums, span, row_len = _zero_sums([TILE.runs, TILE.channels], conv.WIDTH), no_span(), sequences.tokens
     for block in runtime_range(part, blocks, parts):
         row, first, start = find_runs(sequences, part * 0 + block, blocks_in_row, lead, conv.DILATION, TILE)
         # Within a branch, ptxas would delay some of these loads until the others have arrived.
         x_vectors = load_vectors(x, row, start, row_len, channel, conv, 1 - conv.WIDTH, END, False, TILE)
         grad_vectors = load_vectors(grad, row, start, row_len, channel, conv, 0, END, False, TILE)
-        stretch = follow_stretch(sequences, stretch, row, tl.maximum(first, 0))
-        # With one `find_links` for the last two branches, LLVM would work out all their masks first, and spill them.
-        if TILE.expects_plain and is_plain(sequences, stretch, row, first, conv, HEAD, END, TILE):
+        span = follow_span(sequences, span, row, tl.maximum(first, 0))
+        # With one `find_tap_masks` for the last two branches, LLVM would work out all the masks first, and spill them.
+        if TILE.expects_plain and is_plain(sequences, span, row, first, conv, PREFIX, END, TILE):
             sums = _block_gradients(sums, grad, grad_vectors, x, x_vectors, x_grad, row_len, conv, taps, bias, row,
                                     start, channel, None, (), TILE)  # fmt: skip
         elif TILE.vector > 1 and cuts_a_vector(first, row_len, conv, END, TILE):
-            stored, links = find_links(sequences, stretch, row, first, start, conv, HEAD, END, TILE)
+            stored, tap_masks = find_tap_masks(sequences, span, row, first, start, conv, PREFIX, END, TILE)
             sums = _block_gradients(sums, grad, (), x, (), x_grad, row_len, conv, taps, bias, row,
-                                    start, channel, stored, links, TILE)  # fmt: skip
+                                    start, channel, stored, tap_masks, TILE)  # fmt: skip
         else:
-            stored, links = find_links(sequences, stretch, row, first, start, conv, HEAD, END, TILE)
+            stored, tap_masks = find_tap_masks(sequences, span, row, first, start, conv, PREFIX, END, TILE)
             sums = _block_gradients(sums, grad, grad_vectors, x, x_vectors, x_grad, row_len, conv, taps, bias, row,
-                                    start, channel, stored, links, TILE)  # fmt: skip
+                                    start, channel, stored, tap_masks, TILE)  # fmt: skip
     for k in tl.static_range(conv.WIDTH + 1):
         _store_part(parts_ptr, part.to(tl.int64), channel, tl.sum(sums[k], 0, keep_dims=True), conv, k)
 
 
 @triton.jit
-def _head_gradients(
+def _prefix_gradients(
     grad, x, x_grad, sequences, conv, initial, initial_grad, parts_ptr, first_part, program, CHANNELS: tl.constexpr
 ):
-    """The gradients of a sequence's state and head, and the head's share of the filter's."""
-    sequence, channel, row, start, length = find_head(sequences, program, conv.DIM, CHANNELS)
+    """The gradients of a sequence's state and prefix, and the prefix's share of the filter's."""
+    sequence, channel, row, start, length = find_prefix(sequences, program, conv.DIM, CHANNELS)
     taps, bias = load_filter(conv, channel)
     columns, sums = channel < conv.DIM, _zero_sums([CHANNELS], conv.WIDTH)
     state_ptr = initial_grad.ptr + sequence * initial_grad.sequence_stride + channel * initial_grad.channel_stride
@@ -119,7 +119,7 @@ def _head_gradients(
         for later in range(conv.WIDTH):
             reader = position + later * conv.DILATION
             if reads(sequences, row, length, reader, position):
-                inputs = head_inputs(sequences, x, initial, conv, sequence, channel, row, start, length, reader)
+                inputs = prefix_inputs(sequences, x, initial, conv, sequence, channel, row, start, length, reader)
                 result_grad = tl.load(token_ptr(grad, row, start + reader, channel), mask=columns).to(tl.float32)
                 sum_grad = sum_gradient(result_grad, inputs, (), taps, bias, conv.SILU)
                 tap = taps[0]
@@ -137,22 +137,22 @@ def _head_gradients(
         _store_part(parts_ptr, first_part + sequence, channel, sums[k], conv, k)
 
 
-@triton.jit(do_not_specialize=["head_programs", "run_parts", "blocks", "blocks_in_row"])
+@triton.jit(do_not_specialize=["prefix_programs", "run_parts", "blocks", "blocks_in_row"])
 def conv1d_gradient_kernel(
-    grad, x, x_grad, sequences, conv, initial, initial_grad, parts_ptr, head_programs, run_parts, blocks,
-    blocks_in_row, HEAD: tl.constexpr, HEAD_CHANNELS: tl.constexpr, TILE: tl.constexpr,
+    grad, x, x_grad, sequences, conv, initial, initial_grad, parts_ptr, prefix_programs, run_parts, blocks,
+    blocks_in_row, PREFIX: tl.constexpr, PREFIX_CHANNELS: tl.constexpr, TILE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
     wait_for_earlier_kernels(OVERLAP)
     program = tl.program_id(0)
-    if program >= head_programs:
-        program -= head_programs
+    if program >= prefix_programs:
+        program -= prefix_programs
         _runs_gradients(
-            grad, x, x_grad, sequences, conv, parts_ptr, program, run_parts, blocks, blocks_in_row, HEAD, TILE
+            grad, x, x_grad, sequences, conv, parts_ptr, program, run_parts, blocks, blocks_in_row, PREFIX, TILE
         )
     elif initial is not None:
-        _head_gradients(
-            grad, x, x_grad, sequences, conv, initial, initial_grad, parts_ptr, run_parts, program, HEAD_CHANNELS
+        _prefix_gradients(
+            grad, x, x_grad, sequences, conv, initial, initial_grad, parts_ptr, run_parts, program, PREFIX_CHANNELS
         )
 
 
@@ -196,13 +196,13 @@ def plan_conv1d_gradient(
     tile = backward_tile(tokens, conv, grads, x_grads)
     in_row = blocks_in_row(sequences, conv, tile)
     blocks = in_row if packed else in_row * x.shape[0]
-    run_parts, heads = count_parts(blocks, tile), 0 if initial_states is None else sequences.total
-    head_programs, part_len = heads * ceil_div(conv.DIM, INITIAL_CHANNELS), (conv.WIDTH + 1) * conv.DIM
-    parts = scratch("parts", (run_parts + heads) * part_len, torch.float32)
+    run_parts, prefixes = count_parts(blocks, tile), 0 if initial_states is None else sequences.total
+    prefix_programs, part_len = prefixes * ceil_div(conv.DIM, PREFIX_CHANNELS), (conv.WIDTH + 1) * conv.DIM
+    parts = scratch("parts", (run_parts + prefixes) * part_len, torch.float32)
     return [
         Launch(
             conv1d_gradient_kernel,
-            head_programs + run_parts * tile.channel_tiles,
+            prefix_programs + run_parts * tile.channel_tiles,
             grad=grads,
             x=tokens,
             x_grad=x_grads,
@@ -211,12 +211,12 @@ def plan_conv1d_gradient(
             initial=states_group(initial_states),
             initial_grad=None if initial_states is None else states_group(initial_grad),
             parts_ptr=parts,
-            head_programs=head_programs,
+            prefix_programs=prefix_programs,
             run_parts=run_parts,
             blocks=blocks,
             blocks_in_row=in_row,
-            HEAD=0 if initial_states is None else conv.HISTORY,
-            HEAD_CHANNELS=INITIAL_CHANNELS,
+            PREFIX=0 if initial_states is None else conv.HISTORY,
+            PREFIX_CHANNELS=PREFIX_CHANNELS,
             TILE=tile,
             num_warps=tile.warps,
             num_stages=1,
@@ -228,7 +228,7 @@ def plan_conv1d_gradient(
             parts_ptr=parts,
             weight_grad_ptr=weight_grad,
             bias_grad_ptr=None if bias is None else bias_grad,
-            parts=run_parts + heads,
+            parts=run_parts + prefixes,
             DIM=conv.DIM,
             WIDTH=conv.WIDTH,
             PARTS=PARTS_TILE[0],

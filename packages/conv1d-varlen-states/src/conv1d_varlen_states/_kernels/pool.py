@@ -19,9 +19,9 @@ import triton.language as tl
 
 from .._runtime.device_functions import Indices, indices_group, is_real, load_entry
 from .._runtime.plan import Unspecialized, pointer
-from .packed import is_packed
 from .tiles import state_steps
 from .tokens import Tokens, find_sequence, in_dtype, token_ptr
+from .words import moves_in_words
 
 
 class Pool(NamedTuple):
@@ -39,7 +39,7 @@ class Pool(NamedTuple):
     KEPT: int
     WRITTEN: int  # the most columns that an update writes
     STEPS: int  # columns of a state in one tile
-    PACKED: bool  # see packed.py
+    IN_WORDS: bool  # see words.py
 
 
 class Update(NamedTuple):
@@ -85,7 +85,7 @@ def pool_group(
         KEPT=kept,
         WRITTEN=written,
         STEPS=state_steps(written),
-        PACKED=in_words and is_packed(pool, x),
+        IN_WORDS=in_words and moves_in_words(pool, x),
     )
 
 

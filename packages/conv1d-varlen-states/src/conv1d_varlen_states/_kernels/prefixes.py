@@ -7,8 +7,8 @@ from .tokens import find_sequence, load_ids, sequence_and_first_channel, token_p
 
 
 @triton.jit
-def find_head(sequences, program, DIM: tl.constexpr, CHANNELS: tl.constexpr):
-    """The sequence and channels of a program that takes a head, and that sequence's row, start and length."""
+def find_prefix(sequences, program, DIM: tl.constexpr, CHANNELS: tl.constexpr):
+    """The sequence and channels of a program that takes a prefix, and that sequence's row, start and length."""
     sequence, first_channel = sequence_and_first_channel(program, DIM, CHANNELS)
     row, start, length = find_sequence(sequences, sequence)
     return sequence, first_channel + tl.arange(0, CHANNELS), row, start, length
@@ -17,15 +17,15 @@ def find_head(sequences, program, DIM: tl.constexpr, CHANNELS: tl.constexpr):
 @triton.jit
 def reads(sequences, row, length, position, earlier):
     """Whether a position of a sequence exists, and reads an earlier one. The state has the id of the first token."""
-    linked = (position >= 0) & (position < length)
+    does_read = (position >= 0) & (position < length)
     if sequences.ids is not None:
-        own = load_ids(sequences.ids, row, position, linked)
-        linked = (own >= 0) & (load_ids(sequences.ids, row, tl.maximum(earlier, 0), linked) == own)
-    return linked
+        own = load_ids(sequences.ids, row, position, does_read)
+        does_read = (own >= 0) & (load_ids(sequences.ids, row, tl.maximum(earlier, 0), does_read) == own)
+    return does_read
 
 
 @triton.jit
-def head_inputs(sequences, x, initial, conv, sequence, channel, row, start, length, position):
+def prefix_inputs(sequences, x, initial, conv, sequence, channel, row, start, length, position):
     """What each tap reads for one position of a sequence."""
     state_ptr = initial.ptr + sequence * initial.sequence_stride + channel * initial.channel_stride
     inputs = ()

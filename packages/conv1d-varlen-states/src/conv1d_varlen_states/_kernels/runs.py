@@ -9,13 +9,13 @@ import triton
 import triton.language as tl
 
 from .._runtime.device_functions import aligned, rounded_to
-from .links import has_bit, is_one_sequence
+from .tap_masks import has_bit, is_one_sequence
 from .tokens import token_ptr
 
 
 @triton.jit
 def split_program(program, others, TILE: tl.constexpr):
-    """A program's tile of channels, and which of the `others` it is for that tile. Neighbours are so in memory too."""
+    """A program's tile of channels, and its index below `others`. Consecutive programs read consecutive memory."""
     if TILE.runs > 1:  # on an H100, the other order takes 5% longer
         tile, other = program // others, program % others
     else:
@@ -55,10 +55,10 @@ def find_runs(sequences, block, blocks_in_row, lead, DILATION: tl.constexpr, TIL
 
 
 @triton.jit
-def is_plain(sequences, stretch, row, first, conv, HEAD: tl.constexpr, END: tl.constexpr, TILE: tl.constexpr):
+def is_plain(sequences, span, row, first, conv, PREFIX: tl.constexpr, END: tl.constexpr, TILE: tl.constexpr):
     """Whether every tap of a block reads, up to token `END` of its runs. Most do, and need no masks."""
     REACH: tl.constexpr = TILE.gap + (END - 1) * conv.DILATION + 1
-    plain = is_one_sequence(sequences, stretch, row, first, HEAD, conv.HISTORY, REACH)
+    plain = is_one_sequence(sequences, span, row, first, PREFIX, conv.HISTORY, REACH)
     if TILE.vector > 1:
         BEFORE: tl.constexpr = (conv.HISTORY + TILE.vector - 1) // TILE.vector * TILE.vector
         plain &= (first >= BEFORE) & (
@@ -167,7 +167,7 @@ def load_runs(
 
 @triton.jit
 def cuts_a_vector(first, tokens, conv, END: tl.constexpr, TILE: tl.constexpr):
-    """Whether an end of the row does, so that the block must be loaded token by token."""
+    """Whether the row starts or ends inside one of the block's 16-byte loads. It is then loaded token by token."""
     at_start = (first - conv.HISTORY < TILE.vector) & (first % TILE.vector != 0)
     return at_start | (first + (TILE.gap + END + TILE.vector) > tokens) & ((tokens - first) % TILE.vector != 0)
 

@@ -15,7 +15,7 @@ class StatesTile(NamedTuple):
     warps: int
 
 
-class HeadTile(NamedTuple):
+class PrefixTile(NamedTuple):
     channels: int
     warps: int
     unroll: int  # tokens whose loads are in flight together
@@ -51,7 +51,7 @@ class RunTile(NamedTuple):
 STATE_TILE_BYTES = 4096
 STATE_WARPS = 2  # on an H100, 4 take up to 4% longer for states of 20 MB
 STATES_ALONG_TOKENS = StatesTile(32, 64, 4)
-PACKED_WARPS = 4
+WORDS_WARPS = 4
 MIN_CHANNELS = 64
 MAX_STEPS = 8  # columns of a state in one tile
 
@@ -66,14 +66,14 @@ DECODE_LOADS = 2
 BUSY_DECODE_LOADS = 8  # on an H200, these longer runs take 8% off decode for 256 sequences, and add 19% for 8
 
 PREFILL_UNROLL = 3
-DECODE = HeadTile(512, 4, 1)
-BUSY_DECODE = HeadTile(512, 2, 1)  # on an H200, 16-byte loads take 17% off decode for 256 sequences, and add 8% for 8
+DECODE = PrefixTile(512, 4, 1)
+BUSY_DECODE = PrefixTile(512, 2, 1)  # on an H200, 16-byte loads take 17% off decode for 256 sequences, and add 8% for 8
 BUSY_CHANNELS = 2**19  # over all sequences
 DRAFTS_UNROLL = 4
 GAP_TOKENS = 16
 TREE_CHANNELS, TREE_WARPS = 256, 2
 MIN_TREE_NODES = 32
-INITIAL_CHANNELS = 128
+PREFIX_CHANNELS = 128
 
 BACKWARD_PROGRAMS = 2112  # more would write more parts of the filter's gradient
 PARTS_TILE = 32, 64  # those parts, and their columns
@@ -91,10 +91,10 @@ def last_states_tile(x: torch.Tensor) -> StatesTile:
     return StatesTile(elements // channels, channels, STATE_WARPS)
 
 
-def update_tile(pool: torch.Tensor, packed: bool) -> tuple[int, int]:
+def update_tile(pool: torch.Tensor, in_words: bool) -> tuple[int, int]:
     """Channels and warps."""
-    if packed:  # with more than one word of channels each, threads would trade them through shared memory
-        return 4 * 32 * PACKED_WARPS, PACKED_WARPS
+    if in_words:  # with more than one word of channels each, threads would trade them through shared memory
+        return 4 * 32 * WORDS_WARPS, WORDS_WARPS
     _, dim, state_len = pool.shape
     return min(STATE_TILE_BYTES // pool.element_size() // state_steps(state_len), power_of_two_above(dim)), STATE_WARPS
 
@@ -158,20 +158,20 @@ def backward_tile(x: Tokens, conv: Filter, grad: Tokens, x_grad: Tokens) -> RunT
 
 def serving_tiles(
     sequences: Sequences, has_wide_loads: bool, x: Tokens, conv: Filter, out: Tokens, longest: int | None
-) -> tuple[HeadTile, RunTile]:
-    """`has_wide_loads` says that the pool's channels are contiguous. With `longest`, a sequence is all head."""
+) -> tuple[PrefixTile, RunTile]:
+    """`has_wide_loads` says that the pool's channels are contiguous. With `longest`, a sequence is all prefix."""
     whole = longest is not None
     if not whole and (sequences.cu_seqlens is None or sequences.tokens > 2 * sequences.total):
         runs = forward_tile(x, conv, out)
-        head = HeadTile(4 * 32 * runs.warps, runs.warps, PREFILL_UNROLL if conv.WIDTH <= 4 else 1)
+        prefix = PrefixTile(4 * 32 * runs.warps, runs.warps, PREFILL_UNROLL if conv.WIDTH <= 4 else 1)
     else:
         is_busy = sequences.total * conv.DIM >= BUSY_CHANNELS
-        head = BUSY_DECODE if has_wide_loads and is_busy else DECODE
+        prefix = BUSY_DECODE if has_wide_loads and is_busy else DECODE
         loads = BUSY_DECODE_LOADS if not whole and is_busy else DECODE_LOADS
         if longest is not None and conv.WIDTH <= MAX_TUNED_WIDTH and longest > 1:
-            head = head._replace(unroll=DRAFTS_UNROLL)
-        runs = _fitted(Block(head.channels, 1, loads, head.warps), conv)._replace(expects_plain=False)
-    return head._replace(channels=_narrowed(conv, head.channels, 32 * head.warps)), runs
+            prefix = prefix._replace(unroll=DRAFTS_UNROLL)
+        runs = _fitted(Block(prefix.channels, 1, loads, prefix.warps), conv)._replace(expects_plain=False)
+    return prefix._replace(channels=_narrowed(conv, prefix.channels, 32 * prefix.warps)), runs
 
 
 def tree_tile(conv: Filter) -> tuple[int, int]:
@@ -186,5 +186,8 @@ def blocks_in_row(sequences: Sequences, conv: Filter, tile: RunTile) -> int:
 
 
 def count_parts(blocks: int, tile: RunTile) -> int:
-    """The programs of the backward pass for a tile of channels. It depends on no GPU, so nor do the sums."""
+    """The programs of the backward pass for a tile of channels.
+
+    The count does not depend on the GPU, so every GPU adds the partial sums in the same order.
+    """
     return minimum(blocks, max(BACKWARD_PROGRAMS // max(tile.channel_tiles, 1), 1))

@@ -119,7 +119,7 @@ def find_sequence(sequences, sequence):
 
 
 @triton.jit
-def find_stretch(sequences, row, token):
+def find_span(sequences, row, token):
     """The start and end of a token's sequence, and whether it has one with a real slot.
 
     If not, `end` is still past the token, and no token between them has one either.
@@ -139,17 +139,17 @@ def find_stretch(sequences, row, token):
 
 
 @triton.jit
-def no_stretch():
-    """An empty stretch, which makes the first `follow_stretch` search."""
+def no_span():
+    """An empty span, which makes the first `follow_span` search."""
     return tl.full((), 0, tl.int64), tl.full((), 0, tl.int64), tl.full((), False, tl.int1)
 
 
 @triton.jit
-def follow_stretch(sequences, stretch, row, token):
-    """Keep an earlier token's `stretch` if it covers `token` too. A search is a quarter of a block's instructions."""
-    if sequences.cu_seqlens is None or token >= stretch[1]:
-        stretch = find_stretch(sequences, row, token)
-    return stretch
+def follow_span(sequences, span, row, token):
+    """Keep an earlier token's `span` if it covers `token` too. A search is a quarter of a block's instructions."""
+    if sequences.cu_seqlens is None or token >= span[1]:
+        span = find_span(sequences, row, token)
+    return span
 
 
 @triton.jit

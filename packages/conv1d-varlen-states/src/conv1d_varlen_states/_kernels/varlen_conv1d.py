@@ -1,4 +1,4 @@
-"""The convolution without a pool. As in `causal_conv1d.py`, the heads that read a state have programs of their own."""
+"""The convolution without a pool. As in `causal_conv1d.py`, prefixes that read a state have programs of their own."""
 
 import torch
 import triton
@@ -10,24 +10,18 @@ from .._runtime.sizes import ceil_div
 from .._varlen_conv1d import batched_conv1d_op, varlen_conv1d_op
 from .blocks import convolve_block
 from .filter import Filter, filter_group, filtered, load_filter
-from .prefixes import find_head, head_inputs, reads
-from .tiles import INITIAL_CHANNELS, blocks_in_row, forward_tile
-from .tokens import (
-    Sequences,
-    sequences_group,
-    states_group,
-    token_ptr,
-    tokens_group,
-)
+from .prefixes import find_prefix, prefix_inputs, reads
+from .tiles import PREFIX_CHANNELS, blocks_in_row, forward_tile
+from .tokens import Sequences, sequences_group, states_group, token_ptr, tokens_group
 
 
 @triton.jit
-def _convolve_head(sequences, x, initial, conv, out, program, CHANNELS: tl.constexpr):
-    sequence, channel, row, start, length = find_head(sequences, program, conv.DIM, CHANNELS)
+def _convolve_prefix(sequences, x, initial, conv, out, program, CHANNELS: tl.constexpr):
+    sequence, channel, row, start, length = find_prefix(sequences, program, conv.DIM, CHANNELS)
     taps, bias = load_filter(conv, channel)
     for index in runtime_range(tl.minimum(length, conv.HISTORY)):
         position = length * 0 + index
-        inputs = head_inputs(sequences, x, initial, conv, sequence, channel, row, start, length, position)
+        inputs = prefix_inputs(sequences, x, initial, conv, sequence, channel, row, start, length, position)
         result = tl.where(
             reads(sequences, row, length, position, position), filtered(inputs, (), taps, bias, conv.SILU), 0
         )
@@ -35,19 +29,19 @@ def _convolve_head(sequences, x, initial, conv, out, program, CHANNELS: tl.const
         tl.store(out_ptr, rounded_to(result, out.ptr.dtype.element_ty), mask=channel < conv.DIM)
 
 
-@triton.jit(do_not_specialize=["head_programs", "blocks_in_row"])
+@triton.jit(do_not_specialize=["prefix_programs", "blocks_in_row"])
 def varlen_conv1d_kernel(
-    x, sequences, conv, out, initial, head_programs, blocks_in_row, HEAD_CHANNELS: tl.constexpr, TILE: tl.constexpr,
+    x, sequences, conv, out, initial, prefix_programs, blocks_in_row, PREFIX_CHANNELS: tl.constexpr, TILE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
     wait_for_earlier_kernels(OVERLAP)
     program = tl.program_id(0)
     if initial is None:
         convolve_block(x, out, sequences, conv, program, blocks_in_row, x.ptr.dtype.element_ty, 0, TILE)
-    elif program < head_programs:
-        _convolve_head(sequences, x, initial, conv, out, program, HEAD_CHANNELS)
+    elif program < prefix_programs:
+        _convolve_prefix(sequences, x, initial, conv, out, program, PREFIX_CHANNELS)
     else:
-        program -= head_programs
+        program -= prefix_programs
         convolve_block(x, out, sequences, conv, program, blocks_in_row, x.ptr.dtype.element_ty, conv.HISTORY, TILE)
 
 
@@ -57,18 +51,18 @@ def _launch(
     tokens, results = (tokens_group(each, packed=x.ndim == 2) for each in (x, out))
     tile = forward_tile(tokens, conv, results)
     blocks, rows = blocks_in_row(sequences, conv, tile), 1 if x.ndim == 2 else x.shape[0]
-    head_programs = 0 if initial_states is None else sequences.total * ceil_div(conv.DIM, INITIAL_CHANNELS)
+    prefix_programs = 0 if initial_states is None else sequences.total * ceil_div(conv.DIM, PREFIX_CHANNELS)
     return Launch(
         varlen_conv1d_kernel,
-        head_programs + rows * blocks * tile.channel_tiles,
+        prefix_programs + rows * blocks * tile.channel_tiles,
         x=tokens,
         sequences=sequences,
         conv=conv,
         out=results,
         initial=states_group(initial_states),
-        head_programs=head_programs,
+        prefix_programs=prefix_programs,
         blocks_in_row=blocks,
-        HEAD_CHANNELS=INITIAL_CHANNELS,
+        PREFIX_CHANNELS=PREFIX_CHANNELS,
         TILE=tile,
         num_warps=tile.warps,
         maxnreg=tile.registers,

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from .._runtime.device_functions import is_real, load_entry, rounded_to
 from .._runtime.plan import Unspecialized
-from .packed import as_words, has_words, store_packed
+from .words import as_words, has_words, store_words
 
 
 class Windows(NamedTuple):
@@ -18,7 +18,7 @@ class Windows(NamedTuple):
     channel_stride: int
     column_stride: int
     num_rows: Unspecialized
-    PACKED: bool  # see packed.py
+    IN_WORDS: bool  # see words.py
 
 
 def windows_group(windows: torch.Tensor | None) -> Windows | None:
@@ -38,10 +38,10 @@ def store_window(windows, window_rows, sequence, step, first_channel, inputs, wa
         channel = first_channel + tl.arange(0, CHANNELS)
         for k in tl.static_range(1, len(inputs)):
             column = rounded_to(inputs[k], windows.ptr.dtype.element_ty)
-            if windows.PACKED:
+            if windows.IN_WORDS:
                 words += (as_words(column),)
             else:
                 offset = channel * windows.channel_stride + tl.full((), k - 1, tl.int64) * windows.column_stride
                 tl.store(window_ptr + offset, column, mask=tl.where(wanted, channel < DIM, False))
-        if windows.PACKED:
-            store_packed(window_ptr, words, wanted, first_channel, DIM, CHANNELS)
+        if windows.IN_WORDS:
+            store_words(window_ptr, words, wanted, first_channel, DIM, CHANNELS)

@@ -9,7 +9,7 @@ def activation_name(activation: bool | str | None) -> str | None:
     return ("silu" if activation else None) if isinstance(activation, bool) else activation
 
 
-def slot_to_skip(name: str, slot: int | None, indices: torch.Tensor | None) -> int | None:
+def checked_skip_slot(name: str, slot: int | None, indices: torch.Tensor | None) -> int | None:
     """Without indices, sequence i has slot i, and none is padding."""
     if slot is not None and type(slot) is not int:
         check_int(name, slot)

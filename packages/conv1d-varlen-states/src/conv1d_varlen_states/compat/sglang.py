@@ -19,7 +19,7 @@ from .._engines import decode_op, prefill_op
 from .._runtime.checks import check_cu_seqlens
 from .._varlen_conv1d import varlen_conv1d
 from . import causal_conv1d
-from ._options import activation_name, packed_tokens, slot_to_skip
+from ._options import activation_name, checked_skip_slot, packed_tokens
 
 __all__ = ["causal_conv1d_fn", "causal_conv1d_update"]
 
@@ -77,7 +77,7 @@ def causal_conv1d_fn(
         return varlen_conv1d(tokens, query_start_loc, weight, bias, activation=activation).T
     out = prefill_op(
         tokens, weight, bias, conv_states, query_start_loc, cache_indices, has_initial_state, activation,
-        slot_to_skip("pad_slot_id", pad_slot_id, cache_indices), output_split_size, "auto",
+        checked_skip_slot("pad_slot_id", pad_slot_id, cache_indices), output_split_size, "auto",
     )  # fmt: skip
     return out if out.ndim == 3 else out.T
 
@@ -133,7 +133,7 @@ def causal_conv1d_update(
     """
     result: torch.Tensor = decode_op(
         x, conv_state, weight, bias, activation_name(activation), conv_state_indices,
-        slot_to_skip("pad_slot_id", pad_slot_id, conv_state_indices), cache_seqlens, num_accept_tokens, None, 0,
+        checked_skip_slot("pad_slot_id", pad_slot_id, conv_state_indices), cache_seqlens, num_accept_tokens, None, 0,
         intermediate_conv_window, intermediate_state_indices, retrieve_next_token, retrieve_next_sibling,
         retrieve_parent_token, "sglang", None, "auto",
     )  # fmt: skip

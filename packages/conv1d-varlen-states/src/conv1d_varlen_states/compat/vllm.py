@@ -17,7 +17,7 @@ from .._engines import decode_op, prefill_op
 from .._runtime.autograd import wants_gradient
 from .._runtime.gradients import refuse_backward
 from .._runtime.parameters import tensors_in
-from ._options import activation_name, packed_tokens, slot_to_skip
+from ._options import activation_name, checked_skip_slot, packed_tokens
 
 __all__ = ["causal_conv1d_fn", "causal_conv1d_update"]
 
@@ -69,8 +69,10 @@ def causal_conv1d_fn(
         The convolution, `[dim, tokens]` in the dtype of `x`.
     """
     _check_width(weight)
-    skip_slot = slot_to_skip("null_block_id", null_block_id, cache_indices)
-    if (padding := slot_to_skip("pad_slot_id", pad_slot_id, cache_indices)) is not None and 0 <= padding != skip_slot:
+    skip_slot = checked_skip_slot("null_block_id", null_block_id, cache_indices)
+    if (
+        padding := checked_skip_slot("pad_slot_id", pad_slot_id, cache_indices)
+    ) is not None and 0 <= padding != skip_slot:
         raise ValueError(f"pad_slot_id must be negative or null_block_id, got {pad_slot_id}")
     return prefill_op(
         packed_tokens(x, query_start_loc), weight, bias, conv_states, query_start_loc, _first_column(cache_indices),
@@ -126,8 +128,9 @@ def causal_conv1d_update(
         raise ValueError("x is overwritten and must not require grad, got a tensor that does: detach it")
     result: torch.Tensor = decode_op(
         x, conv_state, weight, bias, activation_name(activation), _first_column(conv_state_indices),
-        slot_to_skip("null_block_id", null_block_id, conv_state_indices), None, num_accepted_tokens, query_start_loc,
-        0 if query_start_loc is None else max_query_len, None, None, None, None, None, "vllm", out, "auto",
+        checked_skip_slot("null_block_id", null_block_id, conv_state_indices), None, num_accepted_tokens,
+        query_start_loc, 0 if query_start_loc is None else max_query_len, None, None, None, None, None, "vllm", out,
+        "auto",
     )  # fmt: skip
     if out is x and wants_gradient(weight, bias):
         result = refuse_backward(decode_op.declaration, result, None, tensors_in([weight, bias]))

@@ -21,7 +21,7 @@ def has_words(states: torch.Tensor) -> bool:
     return not (any(each % 4 for each in (dim, *outer)) or states.data_ptr() % 8)
 
 
-def is_packed(pool: torch.Tensor, x: Tokens) -> bool:
+def moves_in_words(pool: torch.Tensor, x: Tokens) -> bool:
     if x.ptr.dtype != pool.dtype or not has_words(pool) or x.channel_stride != 1:
         return False
     return not (x.token_stride % 4 or x.row_stride % 4 or x.ptr.address % 8)
@@ -51,7 +51,7 @@ def _groups(first_channel, DIM: tl.constexpr, CHANNELS: tl.constexpr):
 
 
 @triton.jit
-def load_packed(pool, update, wanted, first_channel, CHANNELS: tl.constexpr):
+def load_words(pool, update, wanted, first_channel, CHANNELS: tl.constexpr):
     """A vector of words for each column of the old state, or zeros unless it is `wanted`."""
     group, exists = _groups(first_channel, pool.DIM, CHANNELS)
     words_ptr, words = update.source_ptr.to(tl.pointer_type(tl.int64)) + group * pool.STATE_LEN, ()
@@ -90,7 +90,7 @@ def as_words(channels):
 
 
 @triton.jit
-def store_packed(state_ptr, columns, wanted, first_channel, DIM: tl.constexpr, CHANNELS: tl.constexpr):
+def store_words(state_ptr, columns, wanted, first_channel, DIM: tl.constexpr, CHANNELS: tl.constexpr):
     """Store a state, given a vector of words for each column."""
     group, exists = _groups(first_channel, DIM, CHANNELS)
     words, words_ptr = (
@@ -110,8 +110,8 @@ def store_packed(state_ptr, columns, wanted, first_channel, DIM: tl.constexpr, C
 
 
 @triton.jit
-def shift_packed(pool, update, old, x, first_channel, CHANNELS: tl.constexpr):
-    """`shift_state`, given the `old` state from `load_packed`."""
+def shift_words(pool, update, old, x, first_channel, CHANNELS: tl.constexpr):
+    """`shift_state`, given the `old` state from `load_words`."""
     group, exists = _groups(first_channel, pool.DIM, CHANNELS)
     kept, columns = kept_columns(pool, update, old), ()
     for step in tl.static_range(pool.STATE_LEN):
@@ -127,4 +127,4 @@ def shift_packed(pool, update, old, x, first_channel, CHANNELS: tl.constexpr):
                 column = tl.where(position < update.length, column, old[step])
         columns += (column,)
     tl.debug_barrier()  # in a small tile, several threads read the words that one of them overwrites
-    store_packed(update.target_ptr, columns, update.served, first_channel, pool.DIM, CHANNELS)
+    store_words(update.target_ptr, columns, update.served, first_channel, pool.DIM, CHANNELS)
