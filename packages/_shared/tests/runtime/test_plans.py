@@ -15,7 +15,7 @@ from kv_copy._runtime.device_functions import vector, wait_for_earlier_kernels
 from kv_copy._runtime.operation import operation
 from kv_copy._runtime.parameters import Batched, Free
 from kv_copy._runtime.plan import Launch, Result
-from kv_copy._runtime.sizes import Size, ceil_div, maximum, minimum, power_of_two_above, where
+from kv_copy._runtime.sizes import Size, ceil_div, maximum, minimum, next_power_of_2, where
 from kv_copy._runtime.smaller_calls import _evaluate
 from kv_copy._runtime.torch_functions import deliver
 
@@ -94,7 +94,7 @@ def test_a_launch_refuses_an_unknown_or_unbound_parameter():
 EXPRESSIONS = [
     lambda a, b: ceil_div(a * 3, b + 1) - (7 - b) % (a + 1),
     lambda a, b: minimum(a, 4) * maximum(0 * a + b, 1 * a // 1) + 100 // (b + 1),
-    lambda a, b: where((a > b) & (b != 2) | (a == 0), power_of_two_above(a), b % 1),
+    lambda a, b: where((a > b) & (b != 2) | (a == 0), next_power_of_2(a), b % 1),
     lambda a, b: (a <= a) & (True | (a < b)) & (b >= 3),
 ]
 

@@ -71,7 +71,9 @@ def engine_topk_op(
     return result
 
 
-def totals_to_read(cu_seqlens: torch.Tensor | None, starts: torch.Tensor | None, queries: int) -> torch.Tensor | None:
+def cu_seqlens_unless_decode(
+    cu_seqlens: torch.Tensor | None, starts: torch.Tensor | None, queries: int
+) -> torch.Tensor | None:
     """SGLang takes a call with no starts and as many requests as queries for decode, where query i uses row i."""
     is_decode = cu_seqlens is not None and starts is None and cu_seqlens.shape[0] == queries + 1
     return None if is_decode else cu_seqlens

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ._compact import compact_op, lookup_compact_op
-from ._engine_topk import engine_topk_op, totals_to_read
+from ._engine_topk import cu_seqlens_unless_decode, engine_topk_op
 from ._expand_groups import expand_groups_op
 from ._lookup import lookup_op, workspace_lookup_op
 from ._runtime.checks import INT32_MAX
@@ -185,5 +185,5 @@ def _engine_topk(
     deliver(chosen, positions)
     if page_table is None:
         return deliver(chosen if offsets is None else _shifted(chosen, offsets), out)
-    cu_seqlens = totals_to_read(cu_seqlens, starts, len(scores))
+    cu_seqlens = cu_seqlens_unless_decode(cu_seqlens, starts, len(scores))
     return lookup(page_table, chosen, page_size=page_size, cu_seqlens=cu_seqlens, rows=rows, out=out)

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from .._runtime.device_functions import free_width_matrix, rounded_to, runtime_range, wait_for_earlier_kernels
 from .._runtime.plan import Launch
-from .._runtime.sizes import ceil_div, maximum, power_of_two_above
+from .._runtime.sizes import ceil_div, maximum, next_power_of_2
 from .causal_conv1d import advance_state, store_zeros
 from .filter import Filter, filtered, load_filter
 from .pool import Pool, find_update
@@ -90,7 +90,7 @@ def launch_draft_tree(
         children=free_width_matrix(children),
         siblings=free_width_matrix(siblings),
         parents_out=free_width_matrix(parents),
-        NODES=power_of_two_above(maximum(sequences.tokens, MIN_TREE_NODES)),
+        NODES=next_power_of_2(maximum(sequences.tokens, MIN_TREE_NODES)),
         CHANNELS=channels,
         num_warps=warps,
     )

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._runtime.sizes import ceil_div, minimum, power_of_two_above
+from .._runtime.sizes import ceil_div, minimum, next_power_of_2
 from .filter import Filter
 from .tokens import Sequences, Tokens
 
@@ -80,14 +80,14 @@ PARTS_TILE = 32, 64  # those parts, and their columns
 
 
 def state_steps(state_len: int) -> int:
-    return min(power_of_two_above(state_len), MAX_STEPS)
+    return min(next_power_of_2(state_len), MAX_STEPS)
 
 
 def last_states_tile(x: torch.Tensor) -> StatesTile:
     if x.stride(0) == 1 and x.stride(1) != 1:
         return STATES_ALONG_TOKENS
     elements = STATE_TILE_BYTES // x.element_size()
-    channels = min(max(power_of_two_above(x.shape[1]), MIN_CHANNELS), elements)
+    channels = min(max(next_power_of_2(x.shape[1]), MIN_CHANNELS), elements)
     return StatesTile(elements // channels, channels, STATE_WARPS)
 
 
@@ -96,12 +96,12 @@ def update_tile(pool: torch.Tensor, in_words: bool) -> tuple[int, int]:
     if in_words:  # with more than one word of channels each, threads would trade them through shared memory
         return 4 * 32 * WORDS_WARPS, WORDS_WARPS
     _, dim, state_len = pool.shape
-    return min(STATE_TILE_BYTES // pool.element_size() // state_steps(state_len), power_of_two_above(dim)), STATE_WARPS
+    return min(STATE_TILE_BYTES // pool.element_size() // state_steps(state_len), next_power_of_2(dim)), STATE_WARPS
 
 
 def _narrowed(conv: Filter, channels: int, threads: int) -> int:
     """A thread keeps a weight and a token for each tap of each of its channels, so wide filters get fewer."""
-    return max(channels // power_of_two_above(ceil_div(conv.WIDTH, 4)), threads)
+    return max(channels // next_power_of_2(ceil_div(conv.WIDTH, 4)), threads)
 
 
 def _fitted(block: Block, conv: Filter, vector: int = 1, stores_vectors: bool = False, spread: int = 1) -> RunTile:

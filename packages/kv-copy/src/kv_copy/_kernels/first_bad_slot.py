@@ -7,7 +7,7 @@ import triton.language as tl
 from .._check_slots import first_bad_slot_op
 from .._runtime.device_functions import load_slots, slots_group, wait_for_earlier_kernels
 from .._runtime.plan import Fill, Launch, Step, pointer, scratch
-from .._runtime.sizes import ceil_div, power_of_two_above
+from .._runtime.sizes import ceil_div, next_power_of_2
 from .tiles import CHECKED_SLOTS, NUM_WARPS
 
 
@@ -43,7 +43,7 @@ def first_bad_slot_kernel(slots, num_slots, table_ptr, cells, out_ptr, TILE: tl.
 @first_bad_slot_op.plan
 def plan_first_bad_slot(slots: torch.Tensor, num_slots: int, skip_slot: int | None, out: torch.Tensor) -> list[Step]:
     tokens = slots.shape[0]
-    cells = power_of_two_above(2 * tokens)
+    cells = next_power_of_2(2 * tokens)
     table = scratch("table", 2 * cells, torch.int64)
     find = Launch(
         first_bad_slot_kernel,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from .._runtime.gpu import MIN_DOT, multiprocessors
-from .._runtime.sizes import ceil_div, fixed, maximum, minimum, power_of_two_above, where
+from .._runtime.sizes import ceil_div, fixed, maximum, minimum, next_power_of_2, where
 
 NUM_WARPS = 4
 
@@ -20,7 +20,7 @@ SCORED_KEYS, FILL_TILE = 64, 1024
 MIN_SPLIT_KEYS = 128  # fewer are not worth loading the queries for
 MAX_QUERIES, MAX_QUERY_BYTES, MAX_QUERY_HEADS = 4, 32768, 256  # that one program holds
 SCHEDULED_TILES = 128  # of queries, that share out their programs
-LEAST_SPLITS = 4  # for each tile, on average, so that most programs can go where the keys are
+MAX_MEAN_SPLITS = 4  # programs for each tile of queries, on average; the schedule gives more of them to long requests
 KEYS_PER_SPLIT = 8192  # shorter rows get fewer, since each program loads its queries anew
 EVEN_SPLIT_KEYS = 256  # if even shares are this short, reading all the lengths costs more than uneven ones could save
 # The portable kernel shares its stages between the table's entries and the keys. Wider keys leave room for fewer.
@@ -49,18 +49,18 @@ class ScoresTile(NamedTuple):
 
 
 def key_tile(head_dim: int, elements: int) -> KeyTile:
-    columns = min(power_of_two_above(head_dim), MAX_COLUMNS)
+    columns = min(next_power_of_2(head_dim), MAX_COLUMNS)
     return KeyTile(min(elements // columns, MAX_TOKENS), columns)
 
 
 def scores_tile(q: torch.Tensor, per_request: int, operand_bytes: int, paged: bool) -> tuple[ScoresTile, int]:
     """A tile, and how many neighbouring queries a program takes: those of one request, if they fit."""
     _, heads, head_dim = q.shape
-    heads, dim = max(power_of_two_above(heads), MIN_DOT), max(power_of_two_above(head_dim), 2 * MIN_DOT)
+    heads, dim = max(next_power_of_2(heads), MIN_DOT), max(next_power_of_2(head_dim), 2 * MIN_DOT)
     most = min(min(MAX_QUERY_BYTES // dim // operand_bytes, MAX_QUERY_HEADS) // heads, MAX_QUERIES)
     per_tile = maximum(minimum(per_request, most), 1)
     stages = WIDE_KEY_STAGES if dim > 128 else STAGES if paged else UNPAGED_STAGES
-    tile = ScoresTile(fixed(power_of_two_above(per_tile)), heads, dim, SCORED_KEYS, stages, PROGRAMS_PER_MULTIPROCESSOR)
+    tile = ScoresTile(fixed(next_power_of_2(per_tile)), heads, dim, SCORED_KEYS, stages, PROGRAMS_PER_MULTIPROCESSOR)
     return tile, per_tile
 
 
@@ -75,6 +75,6 @@ def scores_grid(tiles: int, tile: ScoresTile, max_len: int, device: torch.device
     """How many groups of tiles of queries, and the tiles and the programs of each. The programs come in whole waves."""
     wave = tile.resident * multiprocessors(device)
     groups = where(tiles * max_len <= wave * EVEN_SPLIT_KEYS, tiles, ceil_div(tiles, SCHEDULED_TILES))
-    splits = minimum(ceil_div(max_len, KEYS_PER_SPLIT), LEAST_SPLITS)
+    splits = minimum(ceil_div(max_len, KEYS_PER_SPLIT), MAX_MEAN_SPLITS)
     per_group, programs = ceil_div(tiles, maximum(groups, 1)), ceil_div(tiles * splits, wave) * wave
     return groups, per_group, minimum(programs // maximum(groups, 1), per_group * ceil_div(max_len, MIN_SPLIT_KEYS))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from .._runtime.gpu import cuda_arch, multiprocessors
-from .._runtime.sizes import ceil_div, maximum, minimum, power_of_two_above
+from .._runtime.sizes import ceil_div, maximum, minimum, next_power_of_2
 
 NARROW_TILE = 256  # slots, for short rows
 
@@ -64,7 +64,7 @@ def compact_tile(queries: int, k: int) -> tuple[int, int]:
 
 
 def expand_tile(group_size: int) -> ExpandTile:
-    members = min(power_of_two_above(group_size), NARROW_TILE)
+    members = min(next_power_of_2(group_size), NARROW_TILE)
     return ExpandTile(EXPAND_TILE // members, members)
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._runtime.gpu import MIN_DOT, cuda_arch, shared_memory
-from .._runtime.sizes import ceil_div, power_of_two_above
+from .._runtime.sizes import ceil_div, next_power_of_2
 
 WIDEST_SWIZZLE = 64  # in 16-bit elements
 LARGE_BATCH = 2**20  # with `batch_invariant`, every batch gets the tile of this one, and is not split
@@ -29,7 +29,7 @@ def is_hopper(device: torch.device) -> bool:
 
 
 def dim_block(dim: int, limit: int) -> int:
-    return min(max(power_of_two_above(dim), MIN_DOT), limit)
+    return min(max(next_power_of_2(dim), MIN_DOT), limit)
 
 
 def first_that_fits(tiles: Sequence[Tile], bytes_needed: Callable[[Tile], int], device: torch.device) -> Tile:

@@ -156,7 +156,7 @@ def ceil_div(count: int, size: int) -> int:
     return (count + (size - 1)) // size
 
 
-def power_of_two_above(count: int) -> int:
+def next_power_of_2(count: int) -> int:
     """The least power of two that is at least `count`."""
     result: int = _apply("power_of_two", maximum(count, 1))
     return result

@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..._engine_topk import engine_topk_op, totals_to_read
+from ..._engine_topk import cu_seqlens_unless_decode, engine_topk_op
 from ..._runtime.device_functions import (
     INTERPRETED,
     Indices,
@@ -299,6 +299,6 @@ def plan_engine_topk(
     if page_table is None:
         return _plan_rounds(topk_kernel, ranked, k, out, offsets=indices_group(offsets))
     queries, page = scores.shape[0], page_of(page_size, None)
-    table = table_group(page_table, totals_to_read(cu_seqlens, starts, queries), rows)
+    table = table_group(page_table, cu_seqlens_unless_decode(cu_seqlens, starts, queries), rows)
     second = free_width_matrix(positions)
     return _plan_rounds(topk_slots_kernel, ranked, k, out, table=table, queries=queries, positions=second, PAGE=page)

@@ -12,7 +12,7 @@ from ..._paged import PagedCall, paged_attention_op, paged_call, paged_key_mass_
 from ..._runtime.device_functions import Indices, Matrix, indices_group, vector
 from ..._runtime.device_pages import Pages
 from ..._runtime.plan import Fill, Launch, Ref, Step, pointer, scratch
-from ..._runtime.sizes import ceil_div, minimum, power_of_two_above
+from ..._runtime.sizes import ceil_div, minimum, next_power_of_2
 from ..cache_rows import RowCache, row_cache
 from ..logits import logit_options
 from ..vectors import heads_group, query_heads
@@ -131,7 +131,7 @@ def plan_flash_attn_appending(
         v=heads_group(v),
         tokens=tokens,
         capacity=call.requests.capacity(call.keys),
-        BLOCK=power_of_two_above(max(dim, v.shape[3])),
+        BLOCK=next_power_of_2(max(dim, v.shape[3])),
         num_warps=1,
     )
     return [append, *_plan_output(call, out, lse)]
@@ -148,7 +148,7 @@ def plan_paged_key_mass(mass: torch.Tensor, **inputs: Any) -> Sequence[Step]:
     listed = scratch("requests", (requests + 1) * RECORD_SIZE, torch.int32)
     find_stats = _attend(call, problem, Results(None, None, stats, vector(call.sinks), problem.unit, 0.0), listed)
     _, config, options, *_ = portable_choice(call, many_rows=call.requests.cu_seqlens is not None or group > FEW_ROWS)
-    members = min(power_of_two_above(group), config.rows)
+    members = min(next_power_of_2(group), config.rows)
     add_up = Launch(
         paged_key_mass_kernel,
         requests * ceil_div(capacity, config.keys) * kv_heads * ceil_div(group, members),
