@@ -33,7 +33,7 @@ def pages_with(num_pages: int, page_stride: int, page_size: int, slot_stride: in
 
 @triton.jit
 def unsigned(slot):
-    """It divides faster. A negative slot's address is never used."""
+    """The slot as an unsigned integer, which divides faster. A negative one gives a wrong address, which is masked."""
     return slot.to(tl.uint32 if slot.dtype == tl.int32 else tl.uint64)
 
 

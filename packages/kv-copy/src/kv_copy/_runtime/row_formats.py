@@ -17,7 +17,7 @@ FLOAT32, E8M0, E4M3 = range(3)  # the types of a scale. e8m0 is the exponent of 
 
 
 class RowFormat(NamedTuple):
-    """Kernels take one as a constant, which keeps no property, so even what follows from other fields is a field."""
+    """Triton drops the properties of a constexpr tuple, so derived sizes are fields too."""
 
     quantized: int  # how many of the first values are codes
     code_bits: int  # 8 for e4m3; 4 for e2m1, with the even index in the low nibble

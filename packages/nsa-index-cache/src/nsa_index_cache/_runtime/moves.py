@@ -11,7 +11,8 @@ from .parameters import WRITTEN
 
 MAX_CACHES = 448  # their addresses are a kernel's arguments, which must fit in 4 KB
 
-MovedCaches = Annotated[Sequence[torch.Tensor], WRITTEN]  # their size is not free: a call would read it for each
+# A cache's size is part of the layout. If it were free, each call would read every cache's shape.
+MovedCaches = Annotated[Sequence[torch.Tensor], WRITTEN]
 
 
 def check_move(

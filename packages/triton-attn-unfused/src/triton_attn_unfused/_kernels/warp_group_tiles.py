@@ -41,7 +41,7 @@ def suits_warp_groups(q: torch.Tensor, v_dim: int) -> bool:
 
 
 def dense_call_gains(q: torch.Tensor, k_len: int, causal: bool, writes_probs: bool) -> Any:
-    """One condition on the free sizes."""
+    """Whether the Gluon kernel is faster than the portable one for this call, as a single condition of the plan."""
     batch, q_len, heads, dim = q.shape
     gains = (q_len >= MIN_QUERIES) & (batch * heads * q_len * k_len >= MIN_PRODUCTS)
     if dim > NARROWEST:

@@ -42,7 +42,10 @@ def traced_int(value: Any) -> Any:
 
 
 def is_traced(number: object) -> bool:
-    """Checks pass such a number and see it when the call runs: torch.compile would fix it, or may not know it."""
+    """Whether torch.compile is tracing this number.
+
+    Checks skip it until the call runs, since a comparison would specialise the graph on its value.
+    """
     return isinstance(number, torch.SymInt) or is_traced_numpy_scalar(number)
 
 
@@ -115,7 +118,7 @@ def check_word_aligned(name: str, tensor: torch.Tensor) -> None:
 
 
 def _is_empty(tensor: torch.Tensor) -> Any:
-    if isinstance(tensor, SymbolicTensor):  # as a call, which the plan then makes only if it must
+    if isinstance(tensor, SymbolicTensor):  # generated code calls `numel()` only if the address test fails
         return Size(f"{tensor.ref.name}.numel()", current_value(tensor.numel())) == 0
     return tensor.numel() == 0
 

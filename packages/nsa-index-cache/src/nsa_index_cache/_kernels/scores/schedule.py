@@ -98,7 +98,7 @@ def find_work(queries, schedule, tile, QUERIES: tl.constexpr):
     own_tile, start, stop = group.to(tl.int64) * schedule.tiles, 0, schedule.programs
     if schedule.tiles > 1:
         costs = _tile_costs(queries, schedule, (own_tile + tile) * queries.per_tile, tile < schedule.tiles, QUERIES)
-        costs = (costs * (2.0**20 / schedule.max_len)).to(tl.int32)  # whose running totals cannot round downwards
+        costs = (costs * (2.0**20 / schedule.max_len)).to(tl.int32)  # as integers, whose totals never decrease
         share = (schedule.programs - schedule.tiles) / tl.maximum(tl.sum(costs, 0), 1).to(tl.float32)
         ends = tile + 1 + (tl.cumsum(costs, 0).to(tl.float32) * share).to(tl.int32)
         ends = tl.where(tile < schedule.tiles - 1, ends, schedule.programs)

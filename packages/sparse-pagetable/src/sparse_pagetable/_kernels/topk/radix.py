@@ -23,7 +23,7 @@ def _keys(x):
 def _keys_with_nan_first(x, ON_NVIDIA: tl.constexpr):
     """The same, but that NaN gets the least key. -inf keeps its own."""
     bits = (x + 0.0).to(tl.int32, bitcast=True)
-    if not ON_NVIDIA:  # whose sums give this NaN for any other
+    if not ON_NVIDIA:  # on NVIDIA GPUs, adding 0.0 already turns every NaN into 0x7FFFFFFF
         bits = tl.where(x == x, bits, 0x7FFFFFFF)
     return (bits ^ (~(bits >> 31) & 0x7FFFFFFF)).to(tl.uint32, bitcast=True)
 

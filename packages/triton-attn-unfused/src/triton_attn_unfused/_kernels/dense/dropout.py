@@ -32,7 +32,7 @@ def with_zeros_for_dropped(tile, seeds, key, problem):
 
 @triton.jit
 def times_survivor_scale(tile, problem):
-    """Apart from the mask, since a 16-bit weight could overflow with it."""
+    """Multiply by 1 / (1 - rate). This is separate from masking because a scaled float16 weight could overflow."""
     if problem.dropout is not None:
         kept = 1 - tl.cast(problem.dropout, tl.float32)
         tile *= tl.where(kept > 0, 1 / kept, 0.0)

@@ -109,7 +109,8 @@ def backward_tiles(
         vectors = (tile.rows + tile.num_stages * tile.keys) * sum(blocks) * size
         return vectors + tile.rows * tile.keys * (8 + tile.num_stages * mask_bytes)
 
-    # On Hopper the first would use wgmma. With wider vectors it would spill.
+    # The 64-row tile is skipped on Hopper, where it would use wgmma and so need `swizzled_alike`, and above 128
+    # elements, where it spills.
     tiles = BACKWARD_TILES if size == 2 and max(blocks) <= 128 and not is_hopper(q.device) else BACKWARD_TILES[1:]
     tile = first_that_fits(tiles, bytes_needed, q.device)
     return tile, Tile(tile.keys, tile.rows, 8 if sum(blocks) > 256 else 4, tile.num_stages)

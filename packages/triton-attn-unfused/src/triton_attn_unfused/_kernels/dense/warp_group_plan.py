@@ -17,7 +17,7 @@ _BY_HEAD, _MAX_STRIDE = (0, 2, 1, 3), 2**39
 
 
 def _tma_can_read(tensor: torch.Tensor) -> Any:
-    """One condition, if it has free sizes."""
+    """It needs a 16-byte aligned address and outer strides, and a contiguous last axis. They make one condition."""
     outer = zip(tensor.shape[:3], tensor.stride()[:3], strict=True)
     steps = [(size == 1) | (stride % 8 == 0) & (stride > 0) & (stride < _MAX_STRIDE) for size, stride in outer]
     return reduce(and_, steps, (tensor.data_ptr() % 16 == 0) & (tensor.stride(3) == 1))

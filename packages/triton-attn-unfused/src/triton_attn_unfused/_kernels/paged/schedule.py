@@ -114,7 +114,10 @@ def _splits(keys, density, schedule):
 
 @triton.jit
 def _choose_density(batch, schedule, BLOCK: tl.constexpr):
-    """The splits for each key that should take the least time. The choices run from none to about four waves."""
+    """Splits per key: a request with n keys gets about n times this many.
+
+    The candidates run from no splits to about four waves, and the one with the least estimated time is taken.
+    """
     total, owned = 0.0, 0
     for first in runtime_range(-1, batch.requests + 1, BLOCK):
         requests, owned = _load_requests(batch, first, owned, BLOCK)

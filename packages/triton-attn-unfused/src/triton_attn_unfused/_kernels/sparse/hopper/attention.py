@@ -123,7 +123,7 @@ def _sum_values(problem, tasks, shared, out, partials_ptr, width, CONFIG: gl.con
 @gluon.jit
 def _attend(problem, tasks, out, lse_outputs, partials_ptr, width, probs_ptr, CONFIG: gl.constexpr):
     shared = allocate(problem.q.ptr.dtype.element_ty, CONFIG.heads, NORMALIZES=partials_ptr is None)
-    SKIPS_PADDING: gl.constexpr = probs_ptr is None  # whose probabilities must be written
+    SKIPS_PADDING: gl.constexpr = probs_ptr is None  # with probabilities, the zeros of padding must be written too
     gl.warp_specialize(
         [
             (load_tasks, (problem, tasks, shared, SKIPS_PADDING, CONFIG)),
