@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from .._compact import compact_op, lookup_compact_op
-from .._runtime.device_functions import load_entry, matrix, vector, wait_for_earlier_kernels
+from .._runtime.device_functions import load_entry, matrix, runtime_range, vector, wait_for_earlier_kernels
 from .._runtime.device_tables import table_group
 from .._runtime.plan import Launch
 from .lookup import page_of, slots_in_row, slots_in_workspace, workspace_group
@@ -38,11 +38,10 @@ def _place(slot, query, column, count, k, out):
 def compact_kernel(slots, out, counts, k, TILE: tl.constexpr, OVERLAP: tl.constexpr):
     wait_for_earlier_kernels(OVERLAP)
     query = tl.program_id(0).to(tl.int64)
-    count, first = 0, 0
-    while first < k:
+    count = 0
+    for first in runtime_range(0, k, TILE):
         column = first + tl.arange(0, TILE)
         count = _place(_load_tile(slots, query, column, k), query, column, count, k, out)
-        first += TILE
     if counts is not None:
         tl.store(counts.ptr + query * counts.stride, count)
 
@@ -57,8 +56,8 @@ def lookup_compact_kernel(
     has_row = (row >= 0) & (row < table.height)
     if workspace is not None:
         request = load_entry(workspace.requests, query)
-    count, first = 0, 0
-    while first < k:
+    count = 0
+    for first in runtime_range(0, k, TILE):
         column = first + tl.arange(0, TILE)
         position = _load_tile(positions, query, column, k)
         if workspace is not None and request >= 0:
@@ -66,7 +65,6 @@ def lookup_compact_kernel(
         else:
             slot = slots_in_row(position, table, row.to(tl.int64), has_row, PAGE)
         count = _place(slot, query, column, count, k, out)
-        first += TILE
     tl.store(counts.ptr + query * counts.stride, count)
 
 

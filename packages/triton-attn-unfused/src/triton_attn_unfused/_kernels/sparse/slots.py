@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..._runtime.device_functions import Indices, load_entry
+from ..._runtime.device_functions import Indices, load_entry, runtime_range
 from ..._runtime.plan import Unspecialized
 from ..cache_rows import is_real_slot
 from .tiles import MAX_UNSCANNED_TILES, SCAN
@@ -75,8 +75,7 @@ def load_slot_tile(slots_ptr, stride, first, stop, KEYS: tl.constexpr):
 def end_of_real_slots(slots_ptr, stride, start, stop, num_slots):
     """From where a run of slots holds only padding, as it does for a context shorter than k."""
     end = start
-    while start < stop:
-        real = is_real_slot(load_slot_tile(slots_ptr, stride, start, stop, _SCAN), num_slots)
-        end = tl.max(tl.where(real, start + tl.arange(1, _SCAN + 1), end))
-        start += _SCAN
+    for first in runtime_range(start, stop, _SCAN):
+        real = is_real_slot(load_slot_tile(slots_ptr, stride, first, stop, _SCAN), num_slots)
+        end = tl.max(tl.where(real, first + tl.arange(1, _SCAN + 1), end))
     return end
