@@ -63,9 +63,8 @@ def _outside_inference_mode(tensor: torch.Tensor) -> torch.Tensor:
 
 def save(ctx: Any, *values: Any) -> None:
     """Keep tensors and options for `restored`. In traced code, one from inference mode must be made `savable` first."""
-    ctx.save_for_backward(
-        *[_outside_inference_mode(each) if isinstance(each, torch.Tensor) else None for each in values]
-    )
+    tensors = [_outside_inference_mode(each) if isinstance(each, torch.Tensor) else None for each in values]
+    ctx.save_for_backward(*tensors)
     ctx.options = [None if isinstance(each, torch.Tensor) else each for each in values]
 
 

@@ -70,9 +70,8 @@ def causal_conv1d_fn(
     """
     _check_width(weight)
     skip_slot = checked_skip_slot("null_block_id", null_block_id, cache_indices)
-    if (
-        padding := checked_skip_slot("pad_slot_id", pad_slot_id, cache_indices)
-    ) is not None and 0 <= padding != skip_slot:
+    padding = checked_skip_slot("pad_slot_id", pad_slot_id, cache_indices)
+    if padding is not None and 0 <= padding != skip_slot:
         raise ValueError(f"pad_slot_id must be negative or null_block_id, got {pad_slot_id}")
     return prefill_op(
         packed_tokens(x, query_start_loc), weight, bias, conv_states, query_start_loc, _first_column(cache_indices),

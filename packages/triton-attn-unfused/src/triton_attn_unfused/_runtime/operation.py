@@ -56,7 +56,7 @@ class Operation(Generic[Returns]):
 
     def reference(self, function: Function) -> Function:
         """Register the PyTorch back end. It is returned with the checks and rules that all references share."""
-        self._reference = function
+        self._reference: Callable[..., Any] = function
         return public_reference(self.declaration, function, differentiable=False)  # type: ignore[return-value]
 
     def differentiable_reference(self, function: Function) -> Function:

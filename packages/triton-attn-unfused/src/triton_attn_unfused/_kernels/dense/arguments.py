@@ -16,10 +16,8 @@ from ..tiles import LARGE_BATCH, Tile
 from ..vectors import Heads, group_size, heads_group
 from .tiles import attention_tile, dense_splits, for_probs, vector_blocks
 
-PROBS_SCALE_LOG2, MAX_UNSCALED_KEYS = (
-    14,
-    1024,
-)  # the probabilities of longer rows near float16's least normal number, 2^-14
+# In longer rows, float16 probabilities approach 2^-14 and lose bits, so they are scaled up for the product with v.
+MAX_UNSCALED_KEYS, PROBS_SCALE_LOG2 = 1024, 14
 
 
 class Problem(NamedTuple):

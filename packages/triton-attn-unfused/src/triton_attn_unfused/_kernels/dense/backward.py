@@ -189,9 +189,8 @@ def kv_gradient_kernel(
 
     k_acc = tl.zeros([CONFIG.keys, CONFIG.dim_block], tl.float32)
     v_acc = tl.zeros([CONFIG.keys, CONFIG.v_block], tl.float32)
-    for step in runtime_range(
-        0, nonempty_end(0, tl.cdiv(end - start, CONFIG.rows) * CONFIG.group), num_stages=CONFIG.stages
-    ):
+    steps = nonempty_end(0, tl.cdiv(end - start, CONFIG.rows) * CONFIG.group)
+    for step in runtime_range(0, steps, num_stages=CONFIG.stages):
         head, first_query = kv_head * CONFIG.group + step % CONFIG.group, start + step // CONFIG.group * CONFIG.rows
         queries = _tile_of_head(
             problem.q, batch, head, first_query, problem.q_len, CONFIG.rows, CONFIG.dim, CONFIG.dim_block

@@ -38,10 +38,8 @@ def _merge_output(partials, sinks, sink, out, row, row_ptr, TILE: tl.constexpr):
     """Store this program's columns of its row. Return the row's maximum and its sum of weights."""
     first_column, width = tl.program_id(0) % TILE.per_row * TILE.columns, aligned(partials.width, WIDTH_STEP)
     row_max, row_sum, acc = merged(row_ptr, partials.splits, width, first_column, 1.0, partials.V_DIM, TILE)
-    result, column = (
-        acc * base_2_normalizer_of(row_max, row_sum, sinks, sink),
-        first_column + tl.arange(0, TILE.columns),
-    )
+    result = acc * base_2_normalizer_of(row_max, row_sum, sinks, sink)
+    column = first_column + tl.arange(0, TILE.columns)
     out_ptr = out.ptr + row // partials.heads * out.query_stride + row % partials.heads * out.head_stride
     out_ptr += column.to(tl.int64) * out.dim_stride
     tl.store(out_ptr, rounded_to(result, out.ptr.dtype.element_ty), mask=column < partials.V_DIM)

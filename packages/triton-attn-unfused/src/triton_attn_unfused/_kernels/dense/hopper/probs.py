@@ -58,12 +58,12 @@ def _store(probs, staging, task, first):
 
 
 @gluon.jit
-def _start_tile(exponents, values, step, acc, probs, staging, task, first, PROBS_SCALE_LOG2: gl.constexpr):
+def _start_tile(exponents, values, step, acc, probs, staging, task, first, CONFIG: gl.constexpr):
     """Start to weigh the values and to store the probabilities. Return the product, and its operand."""
     operand = as_operand(gl.exp2(exponents), acc, staging.dtype)
     pending, stored = warpgroup_mma(operand, wait_until_full(values, step), acc, is_async=True), operand
-    if PROBS_SCALE_LOG2:  # as a product in Triton, each pair would be taken apart and packed again
-        factors = gl.full(operand.shape, 0.5**PROBS_SCALE_LOG2, gl.float16, operand.type.layout)
+    if CONFIG.probs_scale_log2:  # as a product in Triton, each pair would be taken apart and packed again
+        factors = gl.full(operand.shape, 0.5**CONFIG.probs_scale_log2, gl.float16, operand.type.layout)
         stored = gl.inline_asm_elementwise("mul.f16x2 $0, $1, $2;", "=r,r,r", [operand, factors], gl.float16, True, 2)
     _stage(staging, stored)
     _store(probs, staging, task, first)
@@ -80,25 +80,15 @@ def write_probs(q, keys, values, step, probs, staging, task, rows, problem, CONF
     for tile in range(task.tiles - 1):
         logits = tile_of_logits(products, first, rows, problem, CONFIG) - row_max[:, None]
         next_products = start_products(q, keys, k_step + tile + 1, CONFIG)
-        next_acc, operand = _start_tile(
-            logits * to_base_2 + log_normalizer,
-            values,
-            step + tile,
-            acc,
-            probs,
-            staging,
-            task,
-            first,
-            CONFIG.probs_scale_log2,
-        )
+        exponents = logits * to_base_2 + log_normalizer
+        next_acc, operand = _start_tile(exponents, values, step + tile, acc, probs, staging, task, first, CONFIG)
         products, acc, _ = warpgroup_mma_wait(0, deps=[next_products, next_acc, operand])
         release(keys, k_step + tile + 1)
         release(values, step + tile)
         first += CONFIG.keys
     last, logits = step + task.tiles - 1, tile_of_logits(products, first, rows, problem, CONFIG) - row_max[:, None]
-    last_acc, operand = _start_tile(
-        logits * to_base_2 + log_normalizer, values, last, acc, probs, staging, task, first, CONFIG.probs_scale_log2
-    )
+    exponents = logits * to_base_2 + log_normalizer
+    last_acc, operand = _start_tile(exponents, values, last, acc, probs, staging, task, first, CONFIG)
     acc = finish_acc(last_acc, operand, values, last)
     if CONFIG.causal:
         _stage(staging, gl.zeros_like(operand))

@@ -46,10 +46,8 @@ def _weigh(problem, partials, results, task, kv_head, shared, CONFIG: gl.constex
     LOGITS: gl.constexpr = wgmma_layout(4, 1, KEYS)
     member, column = gl.arange(0, CONFIG.rows, gl.SliceLayout(1, LOGITS)), gl.arange(0, KEYS, gl.SliceLayout(0, LOGITS))
     rows = rows_at(task, kv_head, problem.kv_heads, member, CONFIG.group, CONFIG.rows)
-    bounds, row_max = (
-        task_bounds(problem, task, rows, CONFIG),
-        gl.full([CONFIG.rows], LOWEST_MAX, gl.float32, member.type.layout),
-    )
+    bounds = task_bounds(problem, task, rows, CONFIG)
+    row_max = gl.full([CONFIG.rows], LOWEST_MAX, gl.float32, member.type.layout)
     row_sum = gl.zeros_like(row_max)
     for step in range(uniform(key_tiles(task, KEYS))):
         products, _ = tile_of_logits(shared, uniform(step), 1.0, LOGITS, MLA)
@@ -72,10 +70,8 @@ def _sum_values(problem, partials, results, task, kv_head, shared, CONFIG: gl.co
     mbarrier.wait(shared.finished.index(0), 0)
     member = gl.arange(0, CONFIG.rows, gl.SliceLayout(1, acc.type.layout))
     rows = rows_at(task, kv_head, problem.kv_heads, member, CONFIG.group, CONFIG.rows)
-    column, acc = (
-        gl.arange(0, LATENT_DIM, gl.SliceLayout(0, acc.type.layout)),
-        times_each_head(acc, shared.normalizer, MLA),
-    )
+    column = gl.arange(0, LATENT_DIM, gl.SliceLayout(0, acc.type.layout))
+    acc = times_each_head(acc, shared.normalizer, MLA)
     store_acc(problem, partials, results, task, kv_head, rows, acc, column, LATENT_DIM)
 
 
