@@ -7,8 +7,9 @@ import torch
 import transformers
 
 from tiny_models import WIDE_RANGE, assert_close, gradients, padded_batch, random_pair
-from triton_attn_unfused import attention_with_probs
+from triton_attn_unfused import attention, attention_with_probs
 from triton_attn_unfused._transformers import inputs
+from triton_attn_unfused._transformers.masks import Packing
 from triton_attn_unfused.transformers import intercept, register
 
 SHORT, LONG = 12, 40  # only at the second does a mask outweigh the keys
@@ -82,3 +83,12 @@ def test_a_mask_that_lacks_the_choice_applies_too(case, device, sparse_attention
     whole = bias.masked_fill(~(chosen & (visible | (mask is None))), -torch.inf)
     assert_close(out, attend(torch.nn.Module(), q, k, v, whole, **options)[0])
     assert sparse_attention.called == (case in ("no mask", "boolean", "additive"))
+
+
+def test_chosen_keys_in_another_packed_sequence_are_hidden(device):
+    q, k, v = torch.randn(3, 1, 40, 1, 16, device=device)
+    indices = torch.rand(1, 40, 40, device=device).argsort()[..., :8]
+    packing = Packing(torch.arange(40, device=device)[None] // 20, [20, 20])
+    options = {"mask": None, "scale": None, "softcap": None, "sinks": None, "backend": "torch"}
+    given = inputs.Inputs(q, k, v, options, packing, indices)
+    torch.testing.assert_close(inputs.output_of(given), attention(q, k, v, **inputs.dense_options(given)))

@@ -33,12 +33,12 @@ class Mutant(NamedTuple):
 
 def _broken(node):
     """The kind of fault that this expression can be given, and the expression with it."""
-    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+    if isinstance(node, ast.Call):
         if any(keyword.arg == "mask" for keyword in node.keywords):
             unmasked = copy(node)
             unmasked.keywords = [keyword for keyword in node.keywords if keyword.arg not in ("mask", "other")]
             return "mask", unmasked
-        if node.func.attr == "to" and ast.unparse(node.args[0]) == "tl.int64":
+        if getattr(node.func, "attr", None) == "to" and ast.unparse(node.args[0]) == "tl.int64":
             return "cast", node.func.value
     is_product = isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult)
     if is_product and re.fullmatch(r"(?i)(aligned\()?[\w.]*strides?\b.*", ast.unparse(node.right)):

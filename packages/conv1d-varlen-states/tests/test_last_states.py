@@ -67,7 +67,7 @@ def test_refusals(backend, place):
     x, totals, states = place(torch.ones(3, 2)), place(torch.tensor([0, 3])), place(torch.zeros(1, 2, 4))
     for arguments, options, message in [
         ((x, totals, -1), {}, "state_len must be at least 0"),
-        ((x, totals[:0], 4), {}, "cu_seqlens must have requests"),
+        ((x, totals[:0], 4), {}, "cu_seqlens must have sequences"),
         ((x, totals, 3), {"initial_states": states}, r"initial_states must have shape \[1, 2, 3\]"),
         ((x, totals, 4), {"initial_states": states, "out": states[:]}, "out must not overlap initial_states"),
     ]:

@@ -92,12 +92,12 @@ def lookup_and_compact(requests, context):
         return convert(rows, a.table, a.indices, return_valid_counts=True)
 
     return Workload(
-        f"vLLM's name with counts, {requests} x {K:,} of {context:,}",
+        f"vLLM's index conversion with counts, {requests} x {K:,} of {context:,}",
         make,
         ours,
         {"vLLM": lambda a: vllm_convert()(rows, a.table, a.indices, return_valid_counts=True)},
         moved_bytes=requests * K * 8,
-        operation="vLLM's name with counts",
+        operation="vLLM's index conversion with counts",
     )
 
 
@@ -116,13 +116,13 @@ def workspace(requests, queries_each, context):
         return convert(compat.triton_convert_req_index_to_global_index, a)
 
     return Workload(
-        f"vLLM's name with counts and a workspace, {requests} x {queries_each:,} x {K:,}",
+        f"vLLM's index conversion with counts and a workspace, {requests} x {queries_each:,} x {K:,}",
         lambda: SimpleNamespace(indices=with_padding(queries, context)),
         ours,
         {"vLLM": lambda a: convert(vllm_convert(), a)},
         moved_bytes=queries * K * 8,
         copy_limit=1.25,
-        operation="vLLM's name with counts",
+        operation="vLLM's index conversion with counts",
     )
 
 
@@ -234,7 +234,7 @@ def topk_name(name, call, starts, lengths, **table):
         moved_bytes=(int(lengths.sum()) + queries * K) * 4,
         data_movement=False,
         agree=same_sets,
-        operation="the engines' names for top k",
+        operation="the drop-ins for top k",
         native=lambda a: native(a.scores, out=a.out),
     )
 

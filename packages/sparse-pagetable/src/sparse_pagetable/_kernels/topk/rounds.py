@@ -156,11 +156,10 @@ def candidates_kernel(scores, candidates, k, rounds, per_row, TILE: tl.constexpr
     start, length = _row_span(scores, query)
     for _ in runtime_range(rounds):
         length = _passed_on(length, k, candidates.CHUNK)
-    chunk, chunks = tl.program_id(0) % per_row, tl.where(length > _LONGEST_ROW, tl.cdiv(length, candidates.CHUNK), 0)
-    while chunk < chunks:
+    chunks = tl.where(length > _LONGEST_ROW, tl.cdiv(length, candidates.CHUNK), 0)
+    for chunk in runtime_range(tl.program_id(0) % per_row, chunks, per_row):
         _pass_on(scores, candidates, query, start, rounds, chunk, length, k, TILE)
         tl.debug_barrier()  # the next chunk clears the shared memory that this one's places are read from
-        chunk += per_row
 
 
 @triton.jit
