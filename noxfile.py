@@ -44,7 +44,7 @@ SANITIZED_TESTS = {
 PACKAGE_PATHS = tuple(f"packages/{package}" for package in PACKAGES)
 SANITIZED_PATHS = (*PACKAGE_PATHS, "tests-integration/test_large_caches.py", "tests-integration/test_under_load.py")
 OLDER_GPUS = ("sm_80", "sm_86", "sm_89")
-LONG_RUN_SEEDS = 4  # of the property tests, which then make more than 10,000 calls
+LONG_RUN = ("--seeds=4", "--sizes=6")  # of the property tests, which then make more than 50,000 calls
 
 # Without bytecode, every import of torch takes twice as long.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -176,7 +176,7 @@ def install_for_gpu(session: nox.Session) -> None:
 def gpu(session: nox.Session) -> None:
     """Run every test on this machine's GPU, with a long run of the property tests. It needs 80 GB."""
     install_for_gpu(session)
-    session.run(*GPU_PYTEST, f"--seeds={LONG_RUN_SEEDS}", *session.posargs)
+    session.run(*GPU_PYTEST, *LONG_RUN, *session.posargs)
     session.run("pytest", "-q", "tests-integration", "-m", "timed")
 
 

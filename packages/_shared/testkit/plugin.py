@@ -33,6 +33,8 @@ def pytest_addoption(parser):
     parser.addoption("--older-gpu", metavar="sm_NN", help="run the code that is generated for this GPU on the one here")
     parser.addoption("--releasing", action="store_true", help="require every public function in signatures.txt")
     parser.addoption("--seeds", type=int, default=1, help="run each property test with this many seeds")
+    sizes = 2 if torch.cuda.is_available() else 1
+    parser.addoption("--sizes", type=int, default=sizes, help="call each generated example at this many sizes")
 
 
 def pytest_generate_tests(metafunc):

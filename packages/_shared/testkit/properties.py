@@ -14,7 +14,7 @@ from testkit.examples import INDEX_TYPES, hostile_indices, is_out, map_tensors, 
 ON_GPU = torch.cuda.is_available()
 EXAMPLES_PER_SEED = 10 if ON_GPU else 6
 # Settings cost a GPU a compilation, and calls next to nothing. Later calls also take the remembered launch.
-SIZES, REPEATS = 2 if ON_GPU else 1, 8 if ON_GPU and CACHING_ALLOCATOR else 2
+REPEATS = 8 if ON_GPU and CACHING_ALLOCATOR else 2
 
 SIZE_OF_A_CALL = st.sampled_from([*range(1, 161), *[0, 1, 2] * 3])  # `st.integers` would favour its bounds too much
 
@@ -83,7 +83,7 @@ def _check_call(example, arguments, layouts, broadcast, device):
     return all(tensor.numel() for tensor in tensors_of(placed).values())
 
 
-def _check_example(example, draw, device):
+def _check_example(example, draw, device, sizes):
     """Return how many of the calls had no empty tensor, since only those are counted."""
     prepare = example.with_out if draw(st.booleans(), "out") else dict
     tensors = tensors_of(prepare(example.make(2)))
@@ -96,7 +96,7 @@ def _check_example(example, draw, device):
     broadcast = draw(st.sampled_from([None] * 3 * max(len(repeatable), 1) + repeatable), "broadcast")
 
     compared = 0
-    for _ in range(SIZES):
+    for _ in range(sizes):
         size, share = draw(SIZE_OF_A_CALL, "size"), draw(st.sampled_from([0, 0.1, 0.6]), "hostile share")
         for _ in range(REPEATS):
             arguments = example.make(size)
@@ -109,7 +109,7 @@ def _check_example(example, draw, device):
 class PropertyRules:
     """A subclass is parametrised over `strategy`, each of which gives `Example`s of one operation."""
 
-    def test_generated_calls_match_the_reference(self, strategy, generator_seed, device, record_property):
+    def test_generated_calls_match_the_reference(self, strategy, generator_seed, device, record_property, pytestconfig):
         # Nothing is shrunk: each attempt may compile a kernel, and a bad access spoils the process's GPU context.
         @seed(f"{strategy.__name__} {generator_seed}")
         @settings(
@@ -122,7 +122,7 @@ class PropertyRules:
         @given(strategy(), st.integers(0, 2**32), st.data())
         def check(example, values_seed, data):
             torch.manual_seed(values_seed)
-            calls.append(_check_example(example, data.draw, device))
+            calls.append(_check_example(example, data.draw, device, pytestconfig.getoption("--sizes")))
 
         calls = []
         check()
