@@ -117,3 +117,23 @@ def test_the_sparse_backward_pass_copies_no_rows(device):
     assert peak <= 5 * (q.nbytes + cache.nbytes)
     for grad, truth in zip(found, run("torch"), strict=True):
         assert_near(grad, truth, 2e-2)
+
+
+def attend_to_the_last_keys(q, keys, backend):
+    return attn.attention(q[None], keys[None], keys[None], causal=True, window=32, backend=backend)[0]
+
+
+def attend_to_the_last_slots(q, keys, backend):
+    slots = torch.arange(len(keys) - 32, len(keys), device=q.device).expand(len(q), -1)
+    return attn.sparse_attention(q, keys, keys, slots, backend=backend)[0]
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("attend", [attend_to_the_last_keys, attend_to_the_last_slots])
+def test_a_gradient_of_more_than_2_to_the_31_elements(attend, device):
+    def gradient(keys, backend):
+        return torch.autograd.grad(attend(q, keys.requires_grad_(), backend), keys, q)[0]
+
+    q, last = (torch.randn(count, 8, 64, dtype=torch.bfloat16, device=device) for count in (2, 64))
+    found = gradient(torch.cat([last.new_zeros(1, 8, 64).expand(2**22, -1, -1), last]), "triton")
+    assert_near(found[-64:].flatten(), gradient(last, "torch").flatten(), 2e-2)

@@ -231,6 +231,12 @@ def sparse_example(draw, function, kinds=("apart", "shared", "scaled", "formatte
     return Example(function.__name__, attend, make, tolerance=tolerance(dtype), **settings)
 
 
+def with_near_queries(attend, context_lens, **arguments):
+    """A hostile length puts the queries so far from every key that ALiBi leaves no bits of the logits in float32."""
+    capacity = arguments["page_table"].shape[1] * arguments["k_cache"].shape[1]
+    return attend(context_lens=context_lens.clamp(max=capacity), **arguments)
+
+
 @st.composite
 def paged_example(draw, function, **settings):
     kind, page_size = (
@@ -262,6 +268,8 @@ def paged_example(draw, function, **settings):
             options["v_scale"] = described.get("scale")
         else:
             attend = partial(attend_to_one_cache, function, v_dim=v_dim)
+    if per_head.get("alibi"):
+        attend = partial(with_near_queries, attend)
 
     def make(size):
         longest, queries = size * (8 if ON_GPU else 1), size // (2 if ON_GPU else 16) if is_packed else requests
