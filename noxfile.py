@@ -242,7 +242,7 @@ def build(session: nox.Session) -> None:
 def release(session: nox.Session) -> None:
     """Check the tag after `--`, then build and test its package alone. Leaves dist/TAG/ and its notes, dist/TAG.md."""
     if len(session.posargs) != 1:
-        session.error("give one tag, as in `-s release -- kv-copy-v0.1.0`")
+        session.error("give one tag, as in `-s release -- kv-copy-v0.2.0`")
     (tag,) = session.posargs
     try:
         package, notes = release_of(tag)

@@ -1,4 +1,4 @@
-"""The packages, and what a release tag such as `kv-copy-v0.1.0` names, if its version and changelog agree."""
+"""The packages, and what a release tag such as `kv-copy-v0.2.0` names, if its version and changelog agree."""
 
 import re
 from pathlib import Path
