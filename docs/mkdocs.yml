@@ -27,7 +27,7 @@ plugins:
           paths: [../packages/*/src]
           options:
             heading_level: 2
-            members_order: source
+            members_order: alphabetical
             separate_signature: true
             line_length: 90
             show_root_heading: true

@@ -2,7 +2,7 @@
 
 A row is what the cache holds for one token, and a slot is its place. A flat cache is `[slots, *row]`. A paged cache is
 `[pages, page_size, *row]`, and its slot s is `cache[s // page_size, s % page_size]`. Pass any other layout, such as
-head-major pages, as a permuted view. A cache may have more than 2^31 elements, and a row at most 2^30.
+head-major pages, as a permuted view. A cache may have more than 2^31 elements, but a row has at most 2^30.
 """
 
 from . import compat, reference

@@ -44,8 +44,8 @@ def scatter(
     division is correctly rounded. The cast rounds to nearest even and saturates, and NaN stays NaN.
 
     Args:
-        cache: `[slots, *row]`, or `[pages, page_size, *row]` if `paged`. A row is `[dim]` or `[heads, dim]`. The dtype
-            may be any without `scale`. With it, it is `float8_e4m3fn`, `float8_e5m2` or the `fnuz` form of either.
+        cache: `[slots, *row]`, or `[pages, page_size, *row]` if `paged`. A row is `[dim]` or `[heads, dim]`. Any dtype
+            works, but `scale` needs `float8_e4m3fn`, `float8_e5m2` or the `fnuz` form of either.
         slots: int32 or int64 `[tokens]`. A slot that is negative or past the end is skipped.
         src: `[tokens, *row]` in the dtype of the cache's values, or with `scale` in float16, bfloat16 or float32. It
             may have more rows than there are slots; the rest are ignored.
@@ -53,7 +53,7 @@ def scatter(
         scale: a positive float, or a tensor `[]`, `[1]` or `[heads]` in float16, bfloat16 or float32 on the cache's
             device. A CUDA graph reads a tensor's current values at each replay, but keeps the float that it captured.
         skip_slot: a reserved slot that is never written.
-        cache_dtype: the fp8 dtype that a uint8 cache's bytes stand for. Under torch.compile, use this instead of
+        cache_dtype: the fp8 dtype that a uint8 cache's bytes stand for. Under `torch.compile`, use this instead of
             viewing the cache as fp8, since a write through such a view may copy the cache.
         backend: `"auto"`, `"triton"` or `"torch"`.
     """
@@ -98,7 +98,7 @@ def scatter_kv(
     """Write keys and values to the same slots of two caches, as two calls of `scatter` would, but in one launch.
 
     Keys and values may differ in shape and dtype. The caches may be two disjoint views of one buffer, though
-    torch.compile may then copy that buffer.
+    `torch.compile` may then copy that buffer.
 
     Args:
         k_cache: `[slots, *k_row]`, or `[pages, page_size, *k_row]` if `paged`, like `cache` in `scatter`.

@@ -6,7 +6,7 @@ keys, and then all their float32 scales, byte for byte as in SGLang and vLLM on 
 every function takes all three. Slot s is token `s % page_size` of page `s // page_size`.
 
 Each page must be contiguous and 4-byte aligned, but pages may have gaps between them. `page_size * head_dim` must be a
-multiple of 4. A page may have at most 2^30 bytes, and a cache more than 2^31.
+multiple of 4. A cache may have more than 2^31 bytes, but a page has at most 2^30.
 """
 
 from . import compat, reference

@@ -30,8 +30,8 @@ def compact(
 
     Args:
         slots: `[queries, k]`, int32 or int64, with k at most 2^30. Every slot that is not negative is valid.
-        out: a pair of tensors, `[queries, k]` and `[queries]`, to hold the results. If either is None, that result is
-            not written, and is returned as None.
+        out: a pair to hold the results: `[queries, k]` in the dtype of `slots`, and `[queries]` in int32. If either is
+            None, that result is not written, and is returned as None.
         backend: `"auto"`, `"triton"` or `"torch"`.
 
     Returns:

@@ -40,13 +40,13 @@ def topk(
     The choice is exact, and the same in every run. Ties go to the lower position, and -0.0 equals 0.0. NaN and -inf are
     never chosen.
 
-    Short rows take less time, and less again if `scores` is no wider than they need, because its width decides the
-    launches. Two cases take more than one launch:
+    Short rows take less time. They are fastest if `scores` is no wider than they need, because its width decides the
+    launches. Two cases add launches, and both can apply to one call:
 
     - **More than 32,768 columns.** An extra launch keeps the k best of each chunk of 32,768 scores, or of 16,384 if
-      there are few rows. This repeats until at most 32,768 are left. With k = 2,048, a call makes two launches for up
-      to 262,144 columns, and at most three for up to 2 million. It allocates 8 bytes of scratch for each score kept.
-      With that k and many rows, this is an eighth to a quarter of the size of float32 scores.
+      there are few rows. This repeats until at most 32,768 are left. With k = 2,048, that is one extra launch for
+      up to 262,144 columns, and at most two for up to 2 million. The call allocates 8 bytes of scratch for each score
+      kept. With that k and many rows, this is an eighth to a quarter of the size of float32 scores.
     - **Many rows, with `starts` or `lengths`.** If there are more than 8,192 columns, and more than twice as many rows
       as the GPU has multiprocessors, an extra launch takes the rows of up to 8,192 scores with a smaller, faster tile.
 

@@ -80,7 +80,7 @@ def sparse_attention(
     Gradients flow through both results to q, `sinks` and each cache that is in q's dtype. The backward pass keeps a
     copy of the results and needs a float32 buffer for each gradient, but copies no rows. It adds to the caches'
     gradients atomically, so their last bits can differ from run to run. It starts from the float32 `lse`, so with
-    logits near 1e6 the gradients are about 1% off, and with larger logits further.
+    logits near 1e6 the gradients are about 1% off, and the error grows with the logits.
 
     In these cases there is no gradient, so the call works but `backward` through a new result raises an error:
 

@@ -69,8 +69,8 @@ def cp_gather_indexer_k_quant_cache(
     """Read a batch's keys and scales from their pages into two packed buffers, with `gather`.
 
     Rows that belong to no request stay as they are. Unlike in vLLM, a request that ends past the buffers is skipped
-    entirely. The call takes temporary tensors and several more launches under torch.compile, or if a uint8 `dst_scale`
-    has rows that are not contiguous and 4-byte aligned.
+    entirely. The call takes temporary tensors and several more launches under `torch.compile`, or if a uint8
+    `dst_scale` has rows that are not contiguous and 4-byte aligned.
 
     Args:
         kv_cache: uint8 `[blocks, block_size, head_dim + 4]`, or the same bytes in another shape that `store` takes.

@@ -143,7 +143,7 @@ def cooperative_topk(
 def persistent_topk(
     logits: torch.Tensor, lengths: torch.Tensor, output: torch.Tensor, workspace: torch.Tensor, k: int, max_seq_len: int
 ) -> None:
-    """Write the top k positions of each row, among its first `max_seq_len` at most.
+    """Write the top k positions of each row, ignoring those from `max_seq_len` on.
 
     Args:
         logits: `[rows, positions]`, the scores to rank.

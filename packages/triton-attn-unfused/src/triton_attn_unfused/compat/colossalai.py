@@ -1,6 +1,6 @@
 """Drop-in replacements for ColossalAI's two Triton self-attention functions.
 
-They use the `auto` back end, and have gradients as `attention` does. A boolean mask is refused, because True means
+They use the `"auto"` back end, and have gradients as `attention` does. A boolean mask is refused, because True means
 "hidden" in ColossalAI's models and "attend" in this package. A query whose keys are all masked gives zeros.
 """
 

@@ -1,7 +1,7 @@
 """Drop-in replacements for two functions of flash-attn 2.8, for inference only.
 
-They use the `auto` back end and the kernels of `paged_attention`, with its launches and scratch memory. The caches must
-be in q's dtype, and any page size works. There is no gradient, so `backward` through a result raises an error.
+They use the `"auto"` back end and the kernels of `paged_attention`, with its launches and scratch memory. The caches
+must be in q's dtype, and any page size works. There is no gradient, so `backward` through a result raises an error.
 
 As in flash-attn, `causal` and `window_size` line the last query up with the last key, and a query with nothing to
 attend to gives zeros and a log-sum-exp of +inf. With both `causal` and ALiBi, flash-attn shifts each log-sum-exp by

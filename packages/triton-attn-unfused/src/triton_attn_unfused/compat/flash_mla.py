@@ -1,6 +1,6 @@
 """Drop-in replacements for FlashMLA's attention functions, with vLLM's parameters, which extend DeepSeek's.
 
-They use the `auto` back end. Calls with `indices` run the kernels of `sparse_attention`, and others those of
+They use the `"auto"` back end. Calls with `indices` run the kernels of `sparse_attention`, and others those of
 `paged_attention`, with the same launches and scratch memory. Any number of heads and of indices works, and no schedule
 is needed. There is no gradient, so `backward` through a new result raises an error.
 
