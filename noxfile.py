@@ -226,7 +226,7 @@ def sanitizer(session: nox.Session, tool: str) -> None:
 @nox.parametrize("package", PACKAGES, ids=PACKAGES)
 def git_install(session: nox.Session, package: str) -> None:
     """Install one package alone from this repository's last commit, and run its README example elsewhere."""
-    install_cell(session, MIDDLE, "numpy", f"{package} @ git+{ROOT.as_uri()}#subdirectory=packages/{package}")
+    install_cell(session, MIDDLE, "numpy", f"git+{ROOT.as_uri()}#subdirectory=packages/{package}")
     session.run("python", str(SHARED / "testkit" / "readme.py"), f"packages/{package}/README.md")
 
 

@@ -15,7 +15,7 @@ STAGES = {
     "write latents": ("kv-copy", 0.0),
     "write index keys": ("nsa-index-cache", 0.0),
     "quantise queries": ("nsa-index-cache", 0.0),
-    "score": ("nsa-index-cache", 1e-3),  # fp8 matrix units keep about 13 bits of a sum
+    "score": ("nsa-index-cache", 1e-3),  # fp8 matrix units keep about 14 bits of a sum
     "pick top k slots": ("sparse-pagetable", 1e-3),
     "attend": ("triton-attn-unfused", 1e-2),  # bfloat16 keeps 8 bits
     "gather index keys": ("nsa-index-cache", 0.0),

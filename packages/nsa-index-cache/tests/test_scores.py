@@ -49,7 +49,7 @@ def assert_scored(scores, case, rows, lengths, rest=-torch.inf):
         q, weights = case.q[query].double(), case.weights[query].double()
         keys, scales = case.keys[row][:length].double(), case.scales[row][:length].double()
         expected = weights @ (q @ keys.T).relu() * scales
-        # fp8 matrix units keep about 13 bits of a sum.
+        # fp8 matrix units keep about 14 bits of a sum.
         bound = weights.abs() @ (q.abs() @ keys.abs().T) * scales.abs() * (2**-12 if scores.is_cuda else 2**-20)
         assert ((scores[query, :length].cpu() - expected).abs() <= bound).all()
         assert (scores[query, length:] == rest).all()

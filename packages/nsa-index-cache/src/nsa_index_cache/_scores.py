@@ -121,7 +121,7 @@ def scores(
     of a query that has no row of the table. Choose the queries' rows with at most one of `cu_seqlens`, `rows` and
     `queries_per_row`. By default, query t uses row t.
 
-    Hopper's fp8 matrix units keep about 13 bits of each dot product. Scores there differ from the reference's in the
+    Hopper's fp8 matrix units keep about 14 bits of each dot product. Scores there differ from the reference's in the
     fourth digit, so two nearly equal scores may change order.
 
     Long requests get more of the GPU than short ones. If there are more queries than requests, up to four neighbouring

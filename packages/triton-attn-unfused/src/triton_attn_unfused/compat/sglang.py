@@ -9,7 +9,13 @@ from .._checks import refuse_given
 from .._runtime.checks import check_bool, check_int, check_tensor
 from ._mla import CURRENT_FORMATS, FlashMLASchedMeta, by_width, decode, prefill
 
-__all__ = ["FlashMLASchedMeta", "flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
+__all__ = [
+    "SPLIT_KV_MIN_TOPK",
+    "FlashMLASchedMeta",
+    "flash_mla_sparse_fwd",
+    "flash_mla_with_kvcache",
+    "get_mla_metadata",
+]
 
 SPLIT_KV_MIN_TOPK = 641  # SGLang reads this to know which calls fill a schedule. None does here
 
