@@ -52,7 +52,7 @@ class ServingRules:
             pytest.skip("it takes no number")
         for function in (example.function, trace(example.function)):
             given = to_device(arguments, device) | numbers
-            with torch._dynamo.config.patch(capture_scalar_outputs=torch.__version__ < "2.9"):
+            with torch._dynamo.config.patch(capture_scalar_outputs=torch.__version__ < "2.10"):
                 outcome = example.outcome(given, function, backend="triton")
             example.assert_matches(outcome, example.expected(arguments))
 
