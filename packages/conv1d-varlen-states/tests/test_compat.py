@@ -35,6 +35,7 @@ def weight(floats):
     return floats([[100, 10, 1]])
 
 
+@pytest.mark.core
 def test_causal_conv1d_ids(floats, ints, weight):
     x, before = floats([[[1, 2, 3, 4, 5, 6]]]).requires_grad_(), floats([[[7, 8]]]).requires_grad_()
     out = causal_conv1d.causal_conv1d_fn(x, weight, None, ints([[3, 5, 3, -1, -1, 0]]), before)

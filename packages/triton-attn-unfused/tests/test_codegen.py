@@ -226,6 +226,7 @@ def test_mla_rows_are_read_once(offline):
     assert len(re.findall(r"tt\.load .*ptr<bf16>>", kernel.asm["ttir"])) == 2 * 9  # chunks of q and of a row
 
 
+@pytest.mark.core
 def test_the_portable_kernel_reads_mla_rows_once_and_overlaps_hoppers_products(offline, monkeypatch):
     monkeypatch.setattr("triton_attn_unfused._runtime.gpu.GLUON_RELEASES", [])
     driver = offline()

@@ -17,7 +17,8 @@ def is_one_sequence(sequences, span, row, first, PREFIX: tl.constexpr, HISTORY: 
     if sequences.ids is not None:
         own = load_ids(sequences.ids, row, first, within)
         index = tl.minimum(tl.arange(0, triton.next_power_of_2(HISTORY + COUNT)), HISTORY + COUNT - 1)
-        differs = load_ids(sequences.ids, row, first - HISTORY + index, within) != own
+        wanted = tl.where(within, index >= 0, False)  # Triton 3.9's interpreter cannot broadcast this scalar as a mask
+        differs = load_ids(sequences.ids, row, first - HISTORY + index, wanted) != own
         within = (own >= 0) & (tl.max(differs.to(tl.int32)) == 0)
     return within
 

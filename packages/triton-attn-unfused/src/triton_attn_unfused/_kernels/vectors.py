@@ -143,10 +143,10 @@ def row_products(left, right, DIM: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def nonempty_end(start, end):
-    """An end for a loop that runs at least once. Otherwise the ptxas of Triton 3.6 may wait for each wgmma in turn."""
-    end = tl.maximum(end, start + 1)
-    tl.assume(end > start)
+def at_least_one(end):
+    """The end of a loop from zero that visibly runs. Otherwise ptxas may wait for each of its wgmmas in turn."""
+    end = tl.maximum(end, 1)
+    tl.assume(end > 0)
     return end
 
 

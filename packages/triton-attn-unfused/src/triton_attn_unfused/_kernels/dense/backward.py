@@ -16,12 +16,12 @@ from ..matrices import key_tile
 from ..online_softmax import load_sinks, load_stats
 from ..vectors import (
     Vectors,
+    at_least_one,
     chunk_of,
     dot,
     dot_vectors,
     has_nan,
     head_pointer,
-    nonempty_end,
     row_products,
     store_vectors,
     vector_pointers,
@@ -99,7 +99,7 @@ def _q_gradient(problem, tile, rows, out_grads, terms, first_column, SKIPS_PADDI
     queries = Vectors(tile.q_ptr, tile.exists, problem.q.dim_stride, tile.q)
     acc = tl.zeros([CONFIG.rows, CONFIG.dim_block], tl.float32)
     STAGES: tl.constexpr = 1 if SKIPS_PADDING else CONFIG.stages
-    for done in runtime_range(0, nonempty_end(0, rows.end - rows.start), CONFIG.keys, num_stages=STAGES):
+    for done in runtime_range(0, at_least_one(rows.end - rows.start), CONFIG.keys, num_stages=STAGES):
         first = rows.start + done
         key_ptr, value_ptr, exists = _keys_and_values(
             problem, tile.batch, tile.k_ptr, tile.v_ptr, first, SKIPS_PADDING, CONFIG.whole_tiles, CONFIG
@@ -189,7 +189,7 @@ def kv_gradient_kernel(
 
     k_acc = tl.zeros([CONFIG.keys, CONFIG.dim_block], tl.float32)
     v_acc = tl.zeros([CONFIG.keys, CONFIG.v_block], tl.float32)
-    steps = nonempty_end(0, tl.cdiv(end - start, CONFIG.rows) * CONFIG.group)
+    steps = at_least_one(tl.cdiv(end - start, CONFIG.rows) * CONFIG.group)
     for step in runtime_range(0, steps, num_stages=CONFIG.stages):
         head, first_query = kv_head * CONFIG.group + step % CONFIG.group, start + step // CONFIG.group * CONFIG.rows
         queries = _tile_of_head(

@@ -8,7 +8,7 @@ from ..._runtime.gpu import TRITON_RELEASE
 from ..logits import is_kept, logits_of
 from ..matrices import key_order, key_tile, store_tile
 from ..online_softmax import LOWEST_MAX, normalizer_of, softmax_step
-from ..vectors import Vectors, dot, dot_vectors, has_nan, load_vectors, nonempty_end
+from ..vectors import Vectors, at_least_one, dot, dot_vectors, has_nan, load_vectors
 from .dropout import times_survivor_scale, with_zeros_for_dropped
 
 # Weights that sum to within this range neither overflowed nor lost anything that counts.
@@ -62,7 +62,7 @@ def _softmax_pass(
     row_max, row_sums = tl.full([CONFIG.rows], LOWEST_MAX, tl.float32), tl.zeros([CONFIG.rows, 4], tl.float32)
     acc = tl.zeros([CONFIG.rows, CONFIG.v_block], tl.float32)
     STAGES: tl.constexpr = 1 if SKIPS_PADDING else CONFIG.stages
-    for done in runtime_range(0, nonempty_end(0, end - start), CONFIG.keys, num_stages=STAGES):
+    for done in runtime_range(0, at_least_one(end - start), CONFIG.keys, num_stages=STAGES):
         first = start + done
         logits = tile_of_logits(first, problem, tile, rows, CONFIG.keys, CONFIG.mask_run, CONFIG)
         row_max, weights, rescale = softmax_step(logits, row_max, problem.unit)
@@ -94,7 +94,7 @@ def online_softmax(start, end, problem, tile, rows, CONFIG: tl.constexpr):
 def _sum_against_zero(problem, tile, rows, CONFIG: tl.constexpr):
     """Each row's sum of weights against a maximum of zero, and whether that will do for all."""
     row_sums = tl.zeros([CONFIG.rows, 4], tl.float32)
-    for done in runtime_range(0, nonempty_end(0, rows.end - rows.start), CONFIG.first_keys, num_stages=CONFIG.stages):
+    for done in runtime_range(0, at_least_one(rows.end - rows.start), CONFIG.first_keys, num_stages=CONFIG.stages):
         logits = tile_of_logits(rows.start + done, problem, tile, rows, CONFIG.first_keys, CONFIG.mask_run, CONFIG)
         row_sums += tl.sum(tl.sum(split_by_thread(tl.exp2(logits * (problem.unit * LOG2_E))), 3), 1)
     row_sum = tl.sum(row_sums, 1)

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from ..._runtime.device_functions import LOG2_E, runtime_range, wait_for_earlier_kernels
 from ..online_softmax import LOWEST_MAX, load_sinks, normalizer_of, with_sink
-from ..vectors import nonempty_end
+from ..vectors import at_least_one
 from .passes import split_by_thread, tile_of_logits
 from .query_tile import load_query_tile, logit_rows, own_split
 
@@ -35,7 +35,7 @@ def _rebased(old_max, new_max, row_sum, moment, unit):
 def _sums(start, end, problem, tile, rows, CONFIG: tl.constexpr):
     row_max = tl.full([CONFIG.rows], LOWEST_MAX, tl.float32)
     row_sums, moments = tl.zeros([CONFIG.rows, 4], tl.float32), tl.zeros([CONFIG.rows, 4], tl.float32)
-    for done in runtime_range(0, nonempty_end(0, end - start), CONFIG.keys, num_stages=CONFIG.stages):
+    for done in runtime_range(0, at_least_one(end - start), CONFIG.keys, num_stages=CONFIG.stages):
         logits = tile_of_logits(start + done, problem, tile, rows, CONFIG.keys, CONFIG.mask_run, CONFIG)
         new_max = tl.maximum(row_max, tl.max(logits, 1))
         row_sums, moments = _rebased(row_max[:, None], new_max[:, None], row_sums, moments, problem.unit)

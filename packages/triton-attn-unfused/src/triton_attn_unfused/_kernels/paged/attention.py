@@ -9,7 +9,7 @@ from ..._runtime.device_functions import runtime_range, wait_for_earlier_kernels
 from ..cache_rows import chunk_zeros, decode_rows, load_chunks, load_rows, scale_of
 from ..logits import logits_of
 from ..online_softmax import LOWEST_MAX, softmax_step
-from ..vectors import dot, nonempty_end, query_pointers
+from ..vectors import at_least_one, dot, query_pointers
 from .results import end_task, store_acc
 from .tasks import head_starts, load_pages, load_task, rows_at, slots_in, task_bounds
 
@@ -55,7 +55,7 @@ def _online_softmax(problem, task, kv_head, rows, CONFIG: tl.constexpr):
         loaded = load_rows(problem.k_cache, k_ptr, slots_in(page, problem, task, bounds.start + key), CONFIG.widths)
         page_ahead = load_pages(problem, task, bounds.start + KEYS + key)
 
-    for done in runtime_range(0, nonempty_end(0, task.end - bounds.start), KEYS):
+    for done in runtime_range(0, at_least_one(task.end - bounds.start), KEYS):
         first = bounds.start + done
         slot = slots_in(page, problem, task, first + key)
         if CONFIG.read_ahead:

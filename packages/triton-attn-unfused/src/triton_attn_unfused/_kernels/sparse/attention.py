@@ -14,7 +14,7 @@ from ..._runtime.plan import Unspecialized
 from ..cache_rows import RowCache, chunk_zeros, decode_rows, is_real_slot, load_chunks, load_rows, prefetch_rows
 from ..online_softmax import base_2_normalizer_of, finite_or_zero, load_sinks, store_lse
 from ..partials import ROW_MAX, ROW_SUM, WIDTH_STEP
-from ..vectors import QueryHeads, dot, nonempty_end, query_pointers, store_vectors
+from ..vectors import QueryHeads, at_least_one, dot, query_pointers, store_vectors
 from .merge import LARGEST, TILE_MAXIMA
 from .slots import (
     UNSCANNED_TILES,
@@ -129,10 +129,11 @@ def _add_source(problem, source, rows, q, acc, row_max, row_sums, probs_ptr, par
     if CONFIG.read_ahead:
         loaded = load_rows(source.k_cache, k_ptr, slot, CONFIG.widths)
         slot_ahead = load_slot_tile(slots_ptr, stride, start + KEYS, stop, KEYS)
+    count = end - start
     if problem.sources.COUNT == 1:
-        end = nonempty_end(start, end)
+        count = at_least_one(count)
 
-    for done in runtime_range(0, end - start, KEYS):
+    for done in runtime_range(0, count, KEYS):
         first = start + done
         if CONFIG.read_ahead:
             keys = decode_rows(source.k_cache, loaded, q[0].dtype, CONFIG.widths, CONFIG.e4m3_format)
