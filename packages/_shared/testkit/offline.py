@@ -7,6 +7,7 @@ import pytest
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
+from triton.compiler import code_generator
 
 from testkit.runtime import forget_plans, runtime_modules
 
@@ -78,11 +79,30 @@ class _UncompiledKernel:
         return lambda *arguments: self.run(*grid, stream, self.function, None, None, None, None, *arguments)
 
 
+def _constants(value):
+    if isinstance(value, tl.tuple):
+        return list(map(_constants, value))
+    return value.value if isinstance(value, tl.constexpr) else None
+
+
+def _refuse_garbled_constants(monkeypatch):
+    """Triton 3.5 and 3.6 copy each variable at a branch or loop, and can give a nested tuple's copy wrong constants."""
+    clone = getattr(code_generator, "_clone_triton_value", None)
+
+    def checked_clone(value):
+        copy = clone(value)
+        assert _constants(copy) == _constants(value), "pass the inner tuple to a function that holds the branch"
+        return copy
+
+    monkeypatch.setattr(code_generator, "_clone_triton_value", checked_clone, raising=False)
+
+
 def activate(name, monkeypatch, compiling):
     if name == "gfx942" and triton.__version__.startswith("3.4."):
         pytest.skip("compiling for gfx942 without the GPU needs Triton 3.5")
     recorder, run = Recorder(name), triton.JITFunction.run
     triton.runtime.driver.set_active(recorder)
+    _refuse_garbled_constants(monkeypatch)
     if not compiling:
         recorder.device = -next(_handles)  # for which Triton has no kernel yet
         stand_in = property(

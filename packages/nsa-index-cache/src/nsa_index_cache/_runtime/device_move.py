@@ -80,16 +80,22 @@ def _count_tiles(pairs, chunks):
 
 
 @triton.jit
+def _move_part(program, cache_ptrs, part, src_slots, dst_slots, scratch_ptr, READ: tl.constexpr, WRITE: tl.constexpr):
+    """Move a tile if `program` is among this part's, and return how many those are."""
+    tiles = _count_tiles(src_slots.length, part.chunks)
+    programs = tiles * len(cache_ptrs)
+    if (program >= 0) & (program < programs):
+        cache_ptr = _choose(cache_ptrs, program // tiles)
+        _move_tile(program % tiles, cache_ptr, part, src_slots, dst_slots, scratch_ptr, READ, WRITE)
+    return programs
+
+
+@triton.jit
 def _move(groups, parts, src_slots, dst_slots, scratch_ptr, READ: tl.constexpr, WRITE: tl.constexpr):
     """READ and WRITE say whether the caches are the source and the target. Scratch is whichever they are not."""
     program = tl.program_id(0)
-    for i in tl.static_range(len(parts)):
-        tiles = _count_tiles(src_slots.length, parts[i].chunks)
-        programs = tiles * len(groups[parts[i].GROUP])
-        if (program >= 0) & (program < programs):
-            cache_ptr = _choose(groups[parts[i].GROUP], program // tiles)
-            _move_tile(program % tiles, cache_ptr, parts[i], src_slots, dst_slots, scratch_ptr, READ, WRITE)
-        program -= programs
+    for i in tl.static_range(len(parts)):  # a run-time branch here would make Triton 3.5 garble the parts' constants
+        program -= _move_part(program, groups[parts[i].GROUP], parts[i], src_slots, dst_slots, scratch_ptr, READ, WRITE)
 
 
 @triton.jit
