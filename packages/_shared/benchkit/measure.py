@@ -8,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from benchkit import timing
+from benchkit.report import LEVEL
 
 FP8_STEP = 0.13  # from one e4m3 value to the next
 NATIVE, DROP_IN_LIMIT = "the native call", 1.1
@@ -80,7 +81,7 @@ def measure(workload):
     for name in yardsticks:
         row[name], targets[name] = times[name], DROP_IN_LIMIT if name == NATIVE else 1.0
     if peers and (workload.data_movement if workload.keeps_up is None else workload.keeps_up):
-        targets.setdefault(min(peers, key=peers.get), 1.03)
+        targets.setdefault(min(peers, key=peers.get), LEVEL)
     if workload.data_movement:
         row["copy"] = min(times["torch copy"], times["triton copy"])
         if workload.moved_bytes >= 16e6 and workload.copy_limit:

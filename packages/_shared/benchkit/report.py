@@ -15,7 +15,7 @@ RESULTS = ROOT / "docs" / "results"
 SUITES = {package: ROOT / "packages" / package for package in PACKAGES} | {"pipeline": ROOT / "tests-integration"}
 NEW_SIZE_LIMIT = 2.0  # as a multiple of a repeat
 LONGEST_CALL = 5000  # microseconds, after `precompile`
-LEVEL = 0.97  # of a peer's speed; runs differ by about this much
+LEVEL = 1.03  # as a multiple of a peer's time; runs differ by about this much
 
 
 def _time(microseconds):
@@ -101,7 +101,7 @@ def _range(rows):
 def _largest_loss(operation, rows):
     row = min(rows, key=_speedup)
     workload = row["name"].replace(operation.partition(",")[0], "").strip(", ")
-    return f"to {_fastest_peer(row)}: {' '.join(workload.split())}" if _speedup(row) < LEVEL else ""
+    return f"to {_fastest_peer(row)}: {' '.join(workload.split())}" if _speedup(row) * LEVEL < 1 else ""
 
 
 def _package_summary(results):

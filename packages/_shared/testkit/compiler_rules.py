@@ -62,12 +62,7 @@ class CompilerRules:
         driver, calls = offline(compiling=False), []
         layouts = [("contiguous", size) for size in (16, 1, 33, 48, 2, 130)]
         for layout, size in [*layouts, ("misaligned", 16), ("sliced", 13), ("sliced", 16), ("stepped", 16)]:
-            arguments = example.with_out(example.make(size))
-            calls.append(
-                map_tensors(
-                    arguments, lambda n, t, how=layout: place(t, how, contiguous_rows=n in example.contiguous_rows)
-                )
-            )
+            calls.append(example.placed(example.with_out(example.make(size)), place, layout))
         wide = map_tensors(
             example.make(16), lambda name, tensor: tensor.long() if tensor.dtype == torch.int32 else tensor
         )
@@ -103,10 +98,11 @@ class CompilerRules:
             )
             return count_plans() - before
 
+        stepped = tensors_of(example.placed(arguments, place, "stepped"))
         for name, tensor in tensors_of(arguments).items():
             plans_made()
             assert plans_made() == 0
-            assert plans_made(name, place(tensor, "stepped", contiguous_rows=name in example.contiguous_rows)) == 1
+            assert plans_made(name, stepped[name]) == 1
             with suppress(TypeError):
                 assert plans_made(name, place(tensor.float().long())) == 1
         assert driver.launches

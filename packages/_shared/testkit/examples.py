@@ -42,6 +42,12 @@ class Example:
         written = name in self.writes or is_out(name)
         return not (written or name == "cu_seqlens" or (self.writes and name.endswith("slots")))
 
+    def placed(self, arguments, place, layout):
+        """Copies of the arguments, each as near to `layout` as the operation allows."""
+        return map_tensors(
+            arguments, lambda name, tensor: place(tensor, layout, contiguous_rows=name in self.contiguous_rows)
+        )
+
     def outcome(self, arguments, function=None, **options):
         """Make the call, and list its results and the tensors it writes to."""
         returned = (function or self.function)(**arguments, **options)

@@ -87,14 +87,14 @@ def _constants(value):
 
 def _refuse_garbled_constants(monkeypatch):
     """Triton 3.5 and 3.6 copy each variable at a branch or loop, and can give a nested tuple's copy wrong constants."""
-    clone = getattr(code_generator, "_clone_triton_value", None)
+    clone = code_generator._clone_triton_value
 
     def checked_clone(value):
         copy = clone(value)
         assert _constants(copy) == _constants(value), "pass the inner tuple to a function that holds the branch"
         return copy
 
-    monkeypatch.setattr(code_generator, "_clone_triton_value", checked_clone, raising=False)
+    monkeypatch.setattr(code_generator, "_clone_triton_value", checked_clone)
 
 
 def activate(name, monkeypatch, compiling):
@@ -102,7 +102,8 @@ def activate(name, monkeypatch, compiling):
         pytest.skip("compiling for gfx942 without the GPU needs Triton 3.5")
     recorder, run = Recorder(name), triton.JITFunction.run
     triton.runtime.driver.set_active(recorder)
-    _refuse_garbled_constants(monkeypatch)
+    if triton.__version__.startswith(("3.5.", "3.6.")):
+        _refuse_garbled_constants(monkeypatch)
     if not compiling:
         recorder.device = -next(_handles)  # for which Triton has no kernel yet
         stand_in = property(

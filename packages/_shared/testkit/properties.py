@@ -65,11 +65,8 @@ def _with_hostile(name, indices, dtype, share):
 
 def _check_call(example, arguments, layouts, broadcast, device):
     def place(name, tensor):
-        if name != broadcast:
-            return arena.place(tensor, layouts[name], contiguous_rows=name in example.contiguous_rows)
-        return arena.place(tensor[:1], layouts[name], contiguous_rows=name in example.contiguous_rows).expand(
-            tensor.shape
-        )
+        stored = {name: tensor[:1] if name == broadcast else tensor}
+        return example.placed(stored, arena.place, layouts[name])[name].expand(tensor.shape)
 
     arena = Arena(device)
     placed = map_tensors(arguments, place)

@@ -20,17 +20,11 @@ from testkit.examples import (
 )
 
 
-def _placed(example, arguments, place, layout):
-    return map_tensors(
-        arguments, lambda name, tensor: place(tensor, layout, contiguous_rows=name in example.contiguous_rows)
-    )
-
-
 class ResultRules:
     @pytest.mark.parametrize("layout", core_cases(LAYOUTS, "sliced"))
     def test_any_strides(self, example, layout, backend, place):
         arguments = example.make(SIZE)
-        placed = _placed(example, example.with_out(arguments), place, layout)
+        placed = example.placed(example.with_out(arguments), place, layout)
         example.assert_matches(example.outcome(placed, backend=backend), example.expected(arguments))
         for name, tensor in tensors_of(arguments).items():
             if name not in example.writes:
@@ -47,7 +41,7 @@ class ResultRules:
     @pytest.mark.parametrize("size", [0, 1, 2, 16, 130])
     def test_sizes(self, example, size, backend, place):
         arguments = example.make(size)
-        placed = _placed(example, arguments, place, "contiguous")
+        placed = example.placed(arguments, place, "contiguous")
         example.assert_matches(example.outcome(placed, backend=backend), example.expected(arguments))
 
     def test_later_calls_use_their_own_tensors_and_sizes(self, example, device):
@@ -79,7 +73,7 @@ class IndexRules:
             tensor, values = valid[name], torch.tensor(hostile_indices(10**6, dtype), dtype=dtype)
             hostile = values[torch.randint(len(values), tensor.shape)]
             arguments = {**valid, name: torch.where(torch.rand(tensor.shape) < 0.5, hostile, tensor)}
-            outcome = example.outcome(_placed(example, arguments, place, "contiguous"), backend=backend)
+            outcome = example.outcome(example.placed(arguments, place, "contiguous"), backend=backend)
             if name != "cu_seqlens":  # decreasing totals give unspecified results, and only the guards can tell
                 example.assert_matches(outcome, example.expected(arguments))
 
