@@ -1,4 +1,7 @@
-"""Make the interpreter fail on any access outside the launch's tensors, even a load whose value goes unused."""
+"""Make the interpreter fail on any access outside the launch's tensors, even a load whose value goes unused.
+
+It also fails on a false hint about addresses, which a compiler would believe.
+"""
 
 import numpy as np
 from triton.runtime import interpreter
@@ -16,7 +19,20 @@ def _spans(argument):
     return [_span(argument)] if hasattr(argument, "data_ptr") else []
 
 
+def _check_hint(handle, name, values):
+    step = max(handle.dtype.element_ty.primitive_bitwidth // 8, 1) if handle.dtype.is_ptr() else 1
+    for axis, value in enumerate(values):
+        rows = np.moveaxis(np.atleast_1d(handle.data), axis, -1)
+        if name == "tt.contiguity":
+            holds = rows.shape[-1] % value == 0 and (np.diff(rows.reshape(-1, value)) == step).all()
+        else:
+            holds = name == "tt.divisibility" and (rows % value == 0).all()
+        if not holds:
+            raise ValueError(f"false hint: {name} of {values}")
+
+
 def install():
+    interpreter.TensorHandle.set_attr = _check_hint  # the interpreter never reads a hint back
     executor, builder = interpreter.GridExecutor, interpreter.InterpreterBuilder
     run, load, store = executor.__call__, builder.create_masked_load, builder.create_masked_store
     atomic, spans = builder.create_atomic_rmw, []

@@ -46,6 +46,18 @@ def test_guard_bands_notice_a_write_between_rows():
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="checks the interpreter")
+@pytest.mark.parametrize(("start", "stride", "hint"), [(1, 1, "divisibility"), (4, 2, "contiguity")])
+def test_the_interpreter_notices_a_false_hint(start, stride, hint):
+    @triton.jit
+    def read(pointer, start, stride):
+        tl.load(tl.max_contiguous(pointer + tl.multiple_of(start, 4) + tl.arange(0, 8) * stride, 4))
+
+    read[(1,)](torch.zeros(32), 4, 1)
+    with pytest.raises(Exception, match=f"false hint: tt.{hint}"):
+        read[(1,)](torch.zeros(32), start, stride)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="checks the interpreter")
 @pytest.mark.parametrize("access", ["load", "store", "atomic"])
 def test_the_interpreter_notices_an_access_past_a_tensor(access):
     @triton.jit

@@ -67,8 +67,9 @@ def scoring(queries, requests, width, page_size, head_dim, dtype):
 
 
 def scores_decode(size):
-    rows = torch.randint(-1, 4, (3,), dtype=torch.int32)
-    return scoring(3, 4, size // 64 + 3, 64, 128, torch.float8_e4m3fn) | {"rows": rows, "max_len": size, "fill": True}
+    """On Hopper, the Gluon kernel. It scores up to the table's last column."""
+    options = {"rows": torch.randint(-1, 4, (3,), dtype=torch.int32), "max_len": size + 128 * bool(size), "fill": True}
+    return scoring(3, 4, size // 64 + 3, 64, 128, torch.float8_e4m3fn) | options
 
 
 def scores_prefill(size):

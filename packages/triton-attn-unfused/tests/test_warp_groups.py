@@ -82,7 +82,7 @@ def test_huge_logits_do_not_overflow(place):
 def test_offsets_past_int32(qkv, device):
     tensors = qkv(130, 136, 3, 3, 128, 128, batch=3)
     expected = attn.attention(*tensors)
-    for place, axis in [(0, 0), (1, 2), (2, 0), (3, 2)]:
+    for place, axis in [(0, 0), (1, 2), (2, 0), (3, 0), (3, 1), (3, 2), (3, 3)]:
         given = [*tensors, torch.zeros_like(expected)]
         given[place] = spread_past_int32(given[place], axis, device)
         torch.testing.assert_close(attn.attention(*given[:3], out=given[3]), expected, atol=2e-3, rtol=2e-3)

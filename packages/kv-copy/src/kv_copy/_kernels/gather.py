@@ -20,7 +20,7 @@ from .tiles import NUM_WARPS
 @triton.jit(do_not_specialize=["slots_ptr", "tokens"])
 def gather_kernel(
     cache_ptr, pages, cache_strides, slots_ptr, slots_axes, out_ptr, out_axes, out_strides, tokens, chunks, scaling,
-    OVERLAP: tl.constexpr,
+    RUN: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     wait_for_earlier_kernels(OVERLAP)
     token, head, chunk = tile_chunks(tl.program_id(0), chunks)
@@ -30,8 +30,7 @@ def gather_kernel(
     if scaling is None:
         words = tl.load(cache_ptr + source, mask=real[:, None], other=0)
     else:
-        # A thread reads as many values as it writes at once, or they would pass through shared memory.
-        codes = tl.load(tl.max_contiguous(cache_ptr + source, (1, 8)), mask=real[:, None], other=0)
+        codes = tl.load(tl.max_contiguous(cache_ptr + source, (1, RUN)), mask=real[:, None], other=0)
         values = decode(codes, scaling.FORMAT) * tl.where(real, head_scales(scaling, head), 0)[:, None]
         words = rounded_to(values, out_ptr.dtype.element_ty)
     target = word_offsets(unravel(token, out_axes), head, chunk, out_strides, chunks)
@@ -64,5 +63,7 @@ def plan_gather(
         tokens=slots.numel(),
         chunks=copy.chunks,
         scaling=scaling_of(scale, cache, cache_dtype),
+        # A thread reads as many fp8 values as it writes at once, or they would pass through shared memory.
+        RUN=min(copy.chunks.WORDS, 8) if copy.cache_strides.word == 1 else 1,
         num_warps=NUM_WARPS,
     )
