@@ -82,19 +82,20 @@ def _check_call(example, arguments, layouts, broadcast, device):
 
 def _check_example(example, draw, device, sizes):
     """Return how many of the calls had no empty tensor, since only those are counted."""
-    prepare = example.with_out if draw(st.booleans(), "out") else dict
+    prepare = example.with_out if draw(st.booleans(), label="out") else dict
     tensors = tensors_of(prepare(example.make(2)))
     usual = st.just(Layout())
     layout = draw(st.sampled_from([usual, usual | _ODD_LAYOUTS, _ODD_LAYOUTS]))  # fast paths need all to be usual
-    layouts = {name: draw(layout, name) for name in tensors}
+    layouts = {name: draw(layout, label=name) for name in tensors}
     indices = example.indices_among(tensors)
-    index_dtypes = {name: draw(INDEX_DTYPES, name) for name in indices}
+    index_dtypes = {name: draw(INDEX_DTYPES, label=name) for name in indices}
     repeatable = [name for name, tensor in tensors.items() if tensor.ndim and example.may_repeat(name)]
-    broadcast = draw(st.sampled_from([None] * 3 * max(len(repeatable), 1) + repeatable), "broadcast")
+    broadcast = draw(st.sampled_from([None] * 3 * max(len(repeatable), 1) + repeatable), label="broadcast")
 
     compared = 0
     for _ in range(sizes):
-        size, share = draw(SIZE_OF_A_CALL, "size"), draw(st.sampled_from([0, 0.1, 0.6]), "hostile share")
+        size = draw(SIZE_OF_A_CALL, label="size")
+        share = draw(st.sampled_from([0, 0.1, 0.6]), label="hostile share")
         for _ in range(REPEATS):
             arguments = example.make(size)
             arguments |= {name: _with_hostile(name, arguments[name], index_dtypes[name], share) for name in indices}
