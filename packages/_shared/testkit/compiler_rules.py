@@ -12,7 +12,7 @@ import torch
 from testkit.examples import SIZE, core_cases, map_tensors, tensors_of
 from testkit.offline import TARGETS
 from testkit.runtime import count_plans, forget_plans, runtime_modules
-from testkit.sass import disassemble, operands_carried_into_loops, reads_of_unset_registers
+from testkit.sass import disassemble, operands_carried_into_loops, reads_of_unset_registers, sums_that_differ_by_thread
 
 SWEEP = [*range(1, 101), 127, 128, 129, 256, 511, 512, 513, 1000, 1024, 2047, 2048, 2049, 4096, 5000]
 
@@ -29,6 +29,8 @@ class CompilerRules:
         example.function(**example.make(SIZE))
         assert len(driver.launches) == example.launches
         assert_safe_products(driver)
+        if target == "sm_90":
+            assert_threads_agree_on_sums(driver)
         for kernel in driver.kernels:
             assert re.fullmatch(r"[a-z0-9_]+_kernel", kernel.name)  # the sanitizer watches no others
             if kernel.metadata.target.backend == "cuda" and kernel.metadata.launch_pdl:
@@ -145,6 +147,13 @@ def assert_safe_products(driver):
             lines = disassemble(kernel.asm["cubin"])
             assert any("GMMA" in line for line in lines)
             assert operands_carried_into_loops(lines) == reads_of_unset_registers(lines) == []
+
+
+def assert_threads_agree_on_sums(driver):
+    """A kernel that fails this needs `sum_of_products`."""
+    for kernel in driver.kernels:
+        if "shfl.sync.bfly" in kernel.asm["ptx"]:
+            assert sums_that_differ_by_thread(disassemble(kernel.asm["cubin"])) == [], kernel.name
 
 
 def assert_barriers_keep_their_memory(kernel):

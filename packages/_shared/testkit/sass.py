@@ -1,4 +1,4 @@
-"""Checks of Hopper machine code for two things that its assembler has got wrong, silently corrupting results."""
+"""Checks of Hopper machine code for faults that neither the source nor the interpreter shows."""
 
 import re
 import subprocess
@@ -50,4 +50,22 @@ def reads_of_unset_registers(lines):
         if target:
             width = 2 if re.search(r"\.64|WIDE", target[1]) else 1
             written.update(range(int(target[2]), int(target[2]) + width))
+    return found
+
+
+def sums_that_differ_by_thread(lines):
+    """The instructions that add a thread's own unrounded product to the rounded one of another thread."""
+    factors, found = {}, []  # of the product that each register holds, and whether it came from another thread
+    for line in lines:
+        if not (parts := re.match(r"(?:@\S+ )?(\S+) (?:PT, )?(R\d+), (.*)", line)):
+            continue
+        operation, target, sources = parts[1], parts[2], re.findall(r"\bU?R(?:\d+|Z)", parts[3])
+        if operation == "FFMA" and factors.get(sources[-1]) == (set(sources[:-1]), "theirs"):
+            found.append(line)
+        if operation == "FMUL":
+            factors[target] = set(sources), "own"
+        elif operation == "SHFL.BFLY" and sources[0] in factors:
+            factors[target] = factors[sources[0]][0], "theirs"
+        else:
+            factors.pop(target, None)
     return found

@@ -4,7 +4,12 @@ import pytest
 import torch
 
 import triton_attn_unfused as attn
-from testkit.compiler_rules import assert_hoppers_own, assert_safe_products, assert_wide_copies
+from testkit.compiler_rules import (
+    assert_hoppers_own,
+    assert_safe_products,
+    assert_threads_agree_on_sums,
+    assert_wide_copies,
+)
 from testkit.examples import core_cases
 from testkit.offline import TARGETS
 from testkit.runtime import forget_plans
@@ -69,6 +74,30 @@ def test_the_hungriest_backward_tiles_fit_in_shared_memory(dim, dtype, target, o
     attend_and_go_back(dim, dtype, mask=torch.zeros(80, 80) if target == "sm_90" else None)
     assert len(driver.launches) == 3
     assert_safe_products(driver)
+
+
+def attend_to_wide_float32_values_and_go_back():
+    q, v = torch.zeros(1, 40, 2, 40, requires_grad=True), torch.zeros(1, 40, 2, 300)
+    attn.attention(q, q, v).backward(v)
+
+
+def attend_with_split_keys():
+    k = torch.zeros(1, 700, 2, 32)
+    attn.attention(k[:, :1], k, k)
+
+
+def take_stats_under_a_mask():
+    q = torch.zeros(1, 70, 2, 32, dtype=torch.bfloat16)
+    attn.row_stats(q, q, mask=torch.ones(70, 70, dtype=torch.bool))
+
+
+@pytest.mark.parametrize(
+    "call", [attend_to_wide_float32_values_and_go_back, attend_with_split_keys, take_stats_under_a_mask]
+)
+def test_threads_agree_on_sums_where_each_has_one_product(call, offline):
+    driver = offline()
+    call()
+    assert_threads_agree_on_sums(driver)
 
 
 @pytest.mark.core

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from .._runtime.sizes import ceil_div
 from .online_softmax import finite_or_zero
-from .vectors import load_vectors
+from .vectors import load_vectors, sum_of_products
 
 ROW_MAX, ROW_SUM = tl.constexpr(0), tl.constexpr(1)  # places after the sum of values
 WIDTH_STEP = tl.constexpr(8)  # a width is whole 32-byte sectors
@@ -28,4 +28,4 @@ def merged(row_ptr, splits, width, first_column, to_base_2, V_DIM: tl.constexpr,
     row_sums = tl.load(partial_ptr + V_DIM + ROW_SUM, mask=exists, other=0)
     row_max = finite_or_zero(tl.max(maxima))
     weights = tl.exp2((maxima - row_max) * to_base_2)
-    return row_max, tl.sum(row_sums * weights), tl.sum(partial_acc * weights[:, None], 0)
+    return row_max, sum_of_products(row_sums * weights), sum_of_products(partial_acc * weights[:, None], 0)

@@ -134,11 +134,22 @@ def dot_vectors(queries, keys, DIM: tl.constexpr, BLOCK: tl.constexpr, PRECISION
 
 
 @triton.jit
+def sum_of_products(products, axis: tl.constexpr = None):
+    """A sum of which every thread gets the same bits.
+
+    In a plain sum, a thread with one product may add it unrounded to its neighbour's rounded one, and the neighbour
+    does the reverse. Their results differ, and race if they pass through shared memory. Adding zero rounds each first.
+    """
+    return tl.sum(products + 0.0, axis)
+
+
+@triton.jit
 def row_products(left, right, DIM: tl.constexpr, BLOCK: tl.constexpr):
     """The product of each vector with the one in the same row."""
     total = tl.zeros(left.ptr.shape, tl.float32)
     for first in range(0, DIM, BLOCK):
-        total += tl.sum(chunk_of(left, first, DIM, BLOCK).to(tl.float32) * chunk_of(right, first, DIM, BLOCK), 1)
+        products = chunk_of(left, first, DIM, BLOCK).to(tl.float32) * chunk_of(right, first, DIM, BLOCK)
+        total += sum_of_products(products, 1)
     return total
 
 

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from ..._runtime.device_functions import LOG2_E, runtime_range, wait_for_earlier_kernels
 from ..online_softmax import LOWEST_MAX, load_sinks, normalizer_of, with_sink
-from ..vectors import at_least_one
+from ..vectors import at_least_one, sum_of_products
 from .passes import split_by_thread, tile_of_logits
 from .query_tile import load_query_tile, logit_rows, own_split
 
@@ -42,7 +42,9 @@ def _sums(start, end, problem, tile, rows, CONFIG: tl.constexpr):
         exponents = (logits - new_max[:, None]) * (problem.unit * LOG2_E)
         row_max, weights = new_max, tl.exp2(exponents)
         row_sums += tl.sum(tl.sum(split_by_thread(weights), 3), 1)
-        moments += tl.sum(tl.sum(split_by_thread(weights * tl.maximum(exponents, _LEAST_EXPONENT)), 3), 1)
+        # A split keeps each pair in one thread. That does the job of `sum_of_products` with no extra addition.
+        even, odd = split_by_thread(weights * tl.maximum(exponents, _LEAST_EXPONENT)).split()
+        moments += tl.sum(even + odd, 1)
     return row_max, tl.sum(row_sums, 1), tl.sum(moments, 1)
 
 
@@ -89,4 +91,5 @@ def row_stats_merge_kernel(
     row_sums, moments = tl.load(partial_ptr + 1, mask=exists, other=0), tl.load(partial_ptr + 2, mask=exists, other=0)
     row_max = tl.max(maxima)
     row_sums, moments = _rebased(maxima, row_max, row_sums, moments, unit)
-    _store(results, row, row >= 0, row_max, tl.sum(row_sums), tl.sum(moments), unit, sinks, row // q_len % heads)
+    row_sum, moment = sum_of_products(row_sums), sum_of_products(moments)
+    _store(results, row, row >= 0, row_max, row_sum, moment, unit, sinks, row // q_len % heads)

@@ -22,7 +22,7 @@ from ..._stages import softmax_gradient_op, softmax_op
 from ..logits import biased, bounded, masked
 from ..matrices import ScoreMatrix, row_alignment, row_pointers, score_matrix
 from ..online_softmax import finite_or_zero, normalizer_of
-from ..vectors import rows_from, tile_start
+from ..vectors import rows_from, sum_of_products, tile_start
 from .tiles import softmax_tile
 
 
@@ -137,12 +137,12 @@ def softmax_gradient_kernel(probs, grad, out, CONFIG: tl.constexpr, OVERLAP: tl.
     rows = _own_rows(out, CONFIG)
     if CONFIG.one_pass:
         probs_tile, grad_tile = _load_probs_and_grad(probs, grad, rows, 0, CONFIG)
-        _store(probs_tile * (grad_tile - tl.sum(probs_tile * grad_tile, 1)[:, None]), rows, 0)
+        _store(probs_tile * (grad_tile - sum_of_products(probs_tile * grad_tile, 1)[:, None]), rows, 0)
     else:
         mean = tl.zeros([CONFIG.rows], tl.float32)
         for first in runtime_range(0, rows.k_len, CONFIG.keys):
             probs_tile, grad_tile = _load_probs_and_grad(probs, grad, rows, first, CONFIG)
-            mean += tl.sum(probs_tile * grad_tile, 1)
+            mean += sum_of_products(probs_tile * grad_tile, 1)
         for first in runtime_range(0, rows.k_len, CONFIG.keys):
             probs_tile, grad_tile = _load_probs_and_grad(probs, grad, rows, first, CONFIG)
             _store(probs_tile * (grad_tile - mean[:, None]), rows, first)
