@@ -123,7 +123,8 @@ def _choose_density(batch, schedule, BLOCK: tl.constexpr):
     for first in runtime_range(-1, batch.requests + 1, BLOCK):
         requests, owned = _load_requests(batch, first, owned, BLOCK)
         tiles, keys = _work(batch, schedule, requests)
-        total += sum_of_products(tiles.to(tl.float32) * keys)
+        # `floor` does the job of `sum_of_products`, whose zero the compiler drops from a product that has no sign.
+        total += tl.sum(tl.floor(tiles.to(tl.float32) * keys))
 
     choice, wave = tl.arange(0, _CHOICES), schedule.wave.to(tl.float32)
     # Ten steps to each doubling. Step 11 is just under one wave, so that rounding never adds a split to an even share.
