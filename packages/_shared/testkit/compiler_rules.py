@@ -150,7 +150,7 @@ def assert_safe_products(driver):
 
 
 def assert_threads_agree_on_sums(driver):
-    """A kernel that fails this needs `sum_of_products`."""
+    """CONTRIBUTING.md says how to mend a kernel that fails this."""
     for kernel in driver.kernels:
         if "shfl.sync.bfly" in kernel.asm["ptx"]:
             assert sums_that_differ_by_thread(disassemble(kernel.asm["cubin"])) == [], kernel.name

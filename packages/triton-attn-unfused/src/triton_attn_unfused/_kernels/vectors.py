@@ -138,7 +138,8 @@ def sum_of_products(products, axis: tl.constexpr = None):
     """A sum of which every thread gets the same bits.
 
     In a plain sum, a thread with one product may add it unrounded to its neighbour's rounded one, and the neighbour
-    does the reverse. Their results differ, and race if they pass through shared memory. Adding zero rounds each first.
+    does the reverse. Their results differ, and race if they pass through shared memory. Adding zero rounds each first,
+    unless the compiler knows that no product is negative and drops the addition.
     """
     return tl.sum(products + 0.0, axis)
 

@@ -6,7 +6,6 @@ import triton.language as tl
 from ..._runtime.device_functions import runtime_range, wait_for_earlier_kernels
 from ..online_softmax import LOWEST_MAX, softmax_step
 from ..partials import ROW_MAX, ROW_SUM
-from ..vectors import sum_of_products
 from .results import end_softmax, partial_pointers, store_output
 from .schedule import merge_list
 from .tasks import load_task, rows_at
@@ -32,8 +31,8 @@ def _merge(schedule, partials, results, kv_heads, program, CONFIG: tl.constexpr)
             each_max = tl.load(partial_ptr + CONFIG.v_dim + ROW_MAX, mask=exists, other=float("-inf"))
             each_sum = tl.load(partial_ptr + CONFIG.v_dim + ROW_SUM, mask=exists, other=0)
             row_max, weights, rescale = softmax_step(each_max, row_max, results.unit)
-            row_sum = row_sum * rescale + sum_of_products(each_sum * weights, 1)
-            acc = acc * rescale[:, None] + sum_of_products(each_acc * weights[:, :, None], 1)
+            row_sum = row_sum * rescale + tl.sum(each_sum * weights, 1)
+            acc = acc * rescale[:, None] + tl.sum(each_acc * weights[:, :, None], 1)
         normalizer = end_softmax(results, rows, tl.where(first_column == 0, rows.exists, False), row_max, row_sum)
         if CONFIG.v_dim:
             store_output(results.out, rows, acc * normalizer[:, None], column, CONFIG.v_dim)

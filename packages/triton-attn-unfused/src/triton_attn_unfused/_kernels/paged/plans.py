@@ -78,6 +78,7 @@ def _attend(call: PagedCall, problem: Problem, results: Results, requests_ptr: R
         TASKS=tiles.SCHEDULE_TASKS,
         BLOCK=block,
         num_warps=num_warps,
+        enable_fp_fusion=False,  # so that all threads get the same sums, and agree on the splits
         **schedules,
     )
     (config, programs), (other_config, other_programs) = first.merging(), other.merging() if other else (None, 0)

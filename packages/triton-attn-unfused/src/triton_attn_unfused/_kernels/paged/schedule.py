@@ -16,7 +16,6 @@ from ..._checks import MAX_LENGTH
 from ..._runtime.device_functions import Indices, load_entry, runtime_range, wait_for_earlier_kernels
 from ..._runtime.plan import Unspecialized
 from ..logits import visible_keys
-from ..vectors import sum_of_products
 from .tasks import RECORD, TAKEN, Task, query_range, store_tasks
 
 _MAX_LENGTH = tl.constexpr(MAX_LENGTH)
@@ -123,8 +122,7 @@ def _choose_density(batch, schedule, BLOCK: tl.constexpr):
     for first in runtime_range(-1, batch.requests + 1, BLOCK):
         requests, owned = _load_requests(batch, first, owned, BLOCK)
         tiles, keys = _work(batch, schedule, requests)
-        # `floor` does the job of `sum_of_products`, whose zero the compiler drops from a product that has no sign.
-        total += tl.sum(tl.floor(tiles.to(tl.float32) * keys))
+        total += tl.sum(tiles.to(tl.float32) * keys)
 
     choice, wave = tl.arange(0, _CHOICES), schedule.wave.to(tl.float32)
     # Ten steps to each doubling. Step 11 is just under one wave, so that rounding never adds a split to an even share.
@@ -137,7 +135,7 @@ def _choose_density(batch, schedule, BLOCK: tl.constexpr):
         keys = tl.where(tiles > 0, keys, 0.0)[:, None]
         splits = _splits(keys, density[None, :], schedule)
         each = splits * tiles.to(tl.float32)[:, None]
-        tasks, partials = tasks + sum_of_products(each, 0), partials + tl.sum(tl.where(splits > 1, each, 0.0), 0)
+        tasks, partials = tasks + tl.sum(each, 0), partials + tl.sum(tl.where(splits > 1, each, 0.0), 0)
         longest = tl.maximum(longest, tl.max(keys / splits, 0))
     waves = tl.ceil((tasks - 0.5) / wave)
     time = (waves - 1) * total / tl.maximum(tasks, 1.0) + longest + waves * schedule.TASK_KEYS
