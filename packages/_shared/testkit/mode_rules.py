@@ -31,9 +31,9 @@ def _loss(returned):
     return sum(result.float().nan_to_num().sum() for result in as_tuple(returned) if result.is_floating_point())
 
 
-@pytest.mark.not_for_sanitizer
 class GlobalStateRules:
     @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+    @pytest.mark.not_for_sanitizer
     def test_defaults_and_autocast_change_no_result(self, example, dtype, backend, device):
         arguments = example.make(SMALL)
         expected, given = example.outcome(to_device(arguments, device), backend=backend), to_device(arguments, device)
@@ -44,6 +44,7 @@ class GlobalStateRules:
         dataclasses.replace(example, tolerance=0).assert_matches(outcome, expected)
 
     @pytest.mark.core
+    @pytest.mark.not_for_sanitizer
     def test_tensors_from_inference_mode_work_outside_it(self, example, backend, device):
         arguments = example.make(SMALL)
         for given in [arguments, example.with_out(arguments)][: 1 + example.takes_out]:
@@ -55,11 +56,11 @@ class GlobalStateRules:
             assert not any(each.is_inference() for each in new)
 
 
-@pytest.mark.not_for_sanitizer
 class NoGradientRules:
     """For operations that have no gradient."""
 
     @pytest.mark.parametrize("way", ["triton", "torch", "compiled"])
+    @pytest.mark.not_for_sanitizer
     def test_new_results_raise_in_backward_and_writes_record_nothing(self, example, way, device, request):
         call = partial(example.function, backend="torch" if way == "torch" else "triton")
         call = request.getfixturevalue("trace")(call) if way == "compiled" else call
@@ -78,6 +79,7 @@ class NoGradientRules:
                     if way == "compiled":
                         break
 
+    @pytest.mark.not_for_sanitizer
     def test_out_records_nothing(self, example, backend, device):
         given = to_device(example.with_out(example.make(SMALL)), device)
         inputs = [name for name in _float_inputs(given) if not is_out(name)]
@@ -86,10 +88,10 @@ class NoGradientRules:
         assert all(tensor.grad_fn is None for tensor in tensors_of(given).values())
 
 
-@pytest.mark.not_for_sanitizer
 class TransformRules:
     @pytest.mark.core
     @pytest.mark.parametrize("transform", ["vmap", "grad", "functionalize", "grad of vmap"])
+    @pytest.mark.not_for_sanitizer
     def test_torch_func_loses_no_gradient(self, example, transform, device):
         """The forward call works, and the gradient is then refused."""
         arguments = to_device(example.make(SMALL), device)

@@ -86,6 +86,7 @@ class ServingRules:
             example.assert_matches(outcome, example.expected(arguments))
 
     @pytest.mark.gpu
+    @pytest.mark.not_for_sanitizer
     def test_threads_use_their_own_streams(self, example, device):
         def call(arguments):
             with torch.cuda.stream(torch.cuda.Stream()):

@@ -12,6 +12,7 @@ from release import PACKAGES, PACKAGES_FOLDER
 from sync import sync
 from testkit.buffers import Arena
 from testkit.examples import Example
+from testkit.operation_rules import OperationRules
 from testkit.sass import operands_carried_into_loops, reads_of_unset_registers
 from testkit.signatures import keeps_signature, undocumented_parameters
 
@@ -78,6 +79,11 @@ def test_the_interpreter_notices_an_access_past_a_tensor(access):
 def test_an_integer_input_of_any_name_counts_as_indices():
     tensors = {name: torch.arange(2) for name in ("new_option", "parents", "out")} | {"x": torch.ones(2)}
     assert Example("e", print, dict, writes=("parents",)).indices_among(tensors) == ["new_option"]
+
+
+def test_no_class_of_rules_has_a_mark():
+    """Its subclasses would give the mark to every other rule, and a session could then skip them all."""
+    assert [rules for rules in OperationRules.__mro__ if "pytestmark" in vars(rules)] == []
 
 
 def test_an_excuse_is_stale_once_its_mutant_is_caught_or_gone():
