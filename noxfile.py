@@ -190,7 +190,7 @@ def older_gpu(session: nox.Session, target: str) -> None:
         f"{RUNTIME_TESTS}/test_older_gpu.py",
         "tests-integration/test_pipeline.py",
     ]
-    session.run(*GPU_PYTEST, f"--older-gpu={target}", "--kernels-only", "-m", "not not_for_sanitizer", *paths)
+    session.run(*GPU_PYTEST, f"--older-gpu={target}", "--kernels-only", *paths)
 
 
 @nox.session
@@ -218,6 +218,7 @@ def sanitizer(session: nox.Session, tool: str) -> None:
         session.run(*strict, *tests, external=True)
         return
     report = session.run(*command, *GPU_PYTEST, *tests, external=True, silent=True, env={"COMPILE_FOR_RACECHECK": "1"})
+    print(*str(report).splitlines()[-2:], sep="\n")  # pytest's counts, and the sanitizer's
     if errors := errors_in(str(report)):
         session.error("\n".join(errors))
 

@@ -22,7 +22,7 @@ jobs:
       - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
-      - run: python .ci/bootstrap.py -s gpu sanitizer
+      - run: python .ci/bootstrap.py -s gpu sanitizer older_gpu
       - run: python .ci/bootstrap.py -s bench -- --output dist/results
       - uses: actions/upload-artifact@v7
         with:

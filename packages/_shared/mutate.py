@@ -40,6 +40,8 @@ def _broken(node):
             return "mask", unmasked
         if getattr(node.func, "attr", None) == "to" and ast.unparse(node.args[0]) == "tl.int64":
             return "cast", node.func.value
+        if ast.unparse(node.func) == "tl.cast" and ast.unparse(node.args[1]) == "tl.int64":
+            return "cast", node.args[0]
     is_product = isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult)
     if is_product and re.fullmatch(r"(?i)(aligned\()?[\w.]*strides?\b.*", ast.unparse(node.right)):
         return "stride", node.left

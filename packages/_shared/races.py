@@ -28,4 +28,6 @@ def errors_in(report: str) -> list[str]:
         return bool(reads) and all(kernels.get(kernel) == Path(place).name for kernel, place in reads)
 
     errors = re.findall(r"========= (?!RACECHECK SUMMARY).*(?:Error|Race reported).*(?:\n=+ +and .*)*", report)
-    return [error for error in errors if not is_tritons_own(error)]
+    counted = sum(map(int, re.findall(r"RACECHECK SUMMARY.*\((\d+) errors?", report)))
+    unread = [f"racecheck counts {counted} errors, but its report shows {len(errors)}"] * (counted > len(errors))
+    return [error for error in errors if not is_tritons_own(error)] + unread

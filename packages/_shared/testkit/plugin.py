@@ -71,6 +71,10 @@ def _parameters(item):
     return item.callspec.params if hasattr(item, "callspec") else {}
 
 
+def _is_traced(item):
+    return "trace" in item.fixturenames and _parameters(item).get("compiled", True)
+
+
 def _queue_large_tests(items):
     """Run no more of them at a time than memory holds."""
     memory = torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else 0
@@ -85,9 +89,7 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("--quick"):
         left_out |= {item for item in items if _parameters(item).get("target") in TARGETS_THAT_QUICK_SKIPS}
     if config.getoption("--kernels-only"):
-        left_out |= {
-            item for item in items if _parameters(item).get("backend") == "torch" or "trace" in item.fixturenames
-        }
+        left_out |= {item for item in items if _parameters(item).get("backend") == "torch" or _is_traced(item)}
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
     for item in items:
@@ -112,7 +114,7 @@ def _poisoning(allocate):
 def _hostile_memory(request, monkeypatch):
     """Seed the generators, and fill new results with poison so that an unwritten element shows."""
     torch.manual_seed(0)
-    if not request.node.get_closest_marker("large") and "trace" not in request.fixturenames:
+    if not request.node.get_closest_marker("large") and not _is_traced(request.node):
         for name in ("empty", "empty_strided"):
             monkeypatch.setattr(torch, name, _poisoning(getattr(torch, name)))
         for private in runtime_modules("private"):

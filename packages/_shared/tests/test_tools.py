@@ -170,6 +170,7 @@ def test_only_races_in_tritons_own_code_are_ignored():
 
     summary = "========= RACECHECK SUMMARY: 2 hazards displayed (2 errors, 0 warnings)\n"
     assert errors_in(report(own, write) + report(write, own, own) + summary) == []
+    assert errors_in(report(own, write) + summary) == ["racecheck counts 2 errors, but its report shows 1"]
     assert len(errors_in(report(other_line, write) + report(write, own, other_file) + report(write, write))) == 3
     assert len(errors_in("========= Internal Sanitizer Error: out of memory\n")) == 1
     assert "topk_kernel" not in specialized_kernels()

@@ -10,6 +10,7 @@ from conv1d_varlen_states.compat import causal_conv1d, sglang, vllm
 from testkit.buffers import spread_past_int32
 from testkit.examples import map_tensors, tensors_of, to_device
 from testkit.mode_rules import REFUSAL
+from testkit.offline import TARGETS
 from testkit.runtime import count_plans, forget_plans
 
 
@@ -338,7 +339,7 @@ class TestServing:
         assert count_plans() == plans
 
     @pytest.mark.compiler
-    @pytest.mark.parametrize("target", ["sm_80", "gfx942"])
+    @pytest.mark.parametrize("target", TARGETS)
     def test_compiles(self, function, make, target, offline):
         driver = offline(target)
         function(**make(5), weight=torch.randn(8, 4))

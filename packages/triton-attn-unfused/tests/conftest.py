@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from testkit.runtime import forget_plans
+
 
 def _exact(q, k, v, mask=None, causal=False, scale=None, window=None, alibi=None, softcap=None, sinks=None, keep=None):
     q, k, v = (tensor.cpu().double() for tensor in (q, k, v))
@@ -53,3 +55,28 @@ def qkv(place):
 def _row_by_row(monkeypatch):
     """The interpreter multiplies with BLAS, which unlike a GPU rounds a row according to its place in a tile."""
     monkeypatch.setattr("numpy.matmul", partial(np.einsum, "ij,jk->ik"))
+
+
+@pytest.fixture
+def _warp_groups_for_small_calls(device, monkeypatch):
+    """Dense attention's Gluon kernels otherwise take only large calls. The test must then launch one of them."""
+    from triton_attn_unfused._kernels import warp_group_tiles
+    from triton_attn_unfused._kernels.dense import plans
+    from triton_attn_unfused._runtime.gpu import runs_gluon
+
+    if not runs_gluon(device):
+        pytest.skip("needs Hopper and Gluon")
+    for name in ("MIN_QUERIES", "MIN_PRODUCTS", "MIN_NARROW_CAUSAL_KEYS"):
+        monkeypatch.setattr(warp_group_tiles, name, 1)
+    monkeypatch.setattr("triton_attn_unfused._kernels.dense.warp_group_plan.multiprocessors", lambda device: 1)
+    launches, choose = [], plans.warp_group_launch
+
+    def record(*arguments, **options):
+        launches.append(choose(*arguments, **options))
+        return launches[-1]
+
+    monkeypatch.setattr(plans, "warp_group_launch", record)
+    forget_plans()
+    yield
+    forget_plans()
+    assert any(launches)

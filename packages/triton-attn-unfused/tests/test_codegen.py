@@ -17,6 +17,7 @@ from triton_attn_unfused._runtime import launch
 from triton_attn_unfused._runtime.gpu import TRITON_RELEASE
 from triton_attn_unfused._runtime.row_formats import FORMATS
 from triton_attn_unfused._sparse_ops import sparse_gradients_op
+from triton_attn_unfused.compat.flash_attn import flash_attn_with_kvcache
 
 pytestmark = pytest.mark.compiler
 
@@ -50,6 +51,8 @@ def test_the_chunked_backward_pass_compiles(target, offline):
     attn.attention(q, q, q, mask=torch.zeros(32, requires_grad=True)).backward(q.detach())
     assert len(driver.launches) == 7
     assert_safe_products(driver)
+    if target == "sm_90":
+        assert_threads_agree_on_sums(driver)
 
 
 def attend_and_go_back(dim, dtype, **options):
@@ -120,6 +123,8 @@ def test_the_sparse_backward_pass_compiles(kind, target, offline):
     attend_to_latents(8, 64, kind, attend=attend)
     assert len(driver.launches) == 1
     assert_safe_products(driver)
+    if target == "sm_90":
+        assert_threads_agree_on_sums(driver)
 
 
 @pytest.mark.parametrize("shape", [(32, 512, 12, 64), (4, 1024, 32, 128)], ids=str)
@@ -308,6 +313,13 @@ def test_paged_tiles_fit_in_shared_memory(heads, dtype, target, offline):
     attend_to_pages(2, heads, torch.zeros(2, 16, 1, 576, dtype=dtype), dtype=dtype)
     assert len(driver.launches) == 3
     assert_safe_products(driver)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_appending_to_a_cache_compiles(target, offline):
+    driver, new, caches = offline(target), torch.zeros(2, 1, 1, 16).half(), torch.zeros(2, 2, 16, 1, 16).half()
+    flash_attn_with_kvcache(new, *caches, new, new, cache_seqlens=torch.zeros(2).int())
+    assert driver.kernels[0].name == "paged_append_kernel"
 
 
 @pytest.mark.core

@@ -15,6 +15,7 @@ from testkit.sparse_attention import formatted_cache
 from triton_attn_unfused._runtime.row_formats import FORMATS
 
 DIMS = widths(64, 128, 16, 96, 256, 576, most=80)
+HALVES, WARP_GROUP_DIMS = st.sampled_from([torch.bfloat16, torch.float16]), st.sampled_from([128, 64, 256, 80, 192, 40])
 GRADIENT_SHRINK = 2 if ON_GPU else 8  # the interpreter is slow with their many small tiles
 SCALES = optional(st.sampled_from([0.1, 0, -0.07]))
 
@@ -24,7 +25,7 @@ def tolerance(*dtypes):
 
 
 @st.composite
-def matrix_shapes(draw):
+def matrix_shapes(draw, key_step=1):
     """The key heads, and a function from a size to `[batch, heads, q_len, k_len]`."""
     batch, kv_heads, group = draw(st.integers(1, 2)), draw(st.integers(1, 2)), draw(st.sampled_from([1, 3, 4]))
     q_len, stretch = draw(optional(widths(1, 64, most=70))), draw(st.sampled_from([1, 7, 16]))
@@ -32,7 +33,8 @@ def matrix_shapes(draw):
     def shape(size):
         """Self-attention, or else keys that may be many enough to be split."""
         size = size if ON_GPU else size // 3  # the interpreter's time grows with its square
-        return batch, kv_heads * group, *((size, size) if q_len is None else (q_len, size // 2 * stretch))
+        queries, keys = (size, size) if q_len is None else (q_len, size // 2 * stretch)
+        return batch, kv_heads * group, queries, keys + -keys % key_step
 
     return kv_heads, shape
 
@@ -93,10 +95,14 @@ def weighted_sum(draw):
 
 
 @st.composite
-def dense_calls(draw):
+def dense_calls(draw, for_hopper=False):
     """The dtype, and a function that makes the arguments of `attention`."""
     (kv_heads, shape), mask, dtype, dim = draw(matrix_shapes()), draw(masks()), draw(FLOATS), draw(DIMS)
     v_dim, causal, plain = draw(st.just(dim) | DIMS), draw(st.booleans()), draw(st.booleans())
+    if for_hopper:
+        (kv_heads, shape), mask, dtype = draw(matrix_shapes(key_step=8)), lambda shape: None, draw(HALVES)
+        dim = draw(WARP_GROUP_DIMS)
+        v_dim = min(dim, draw(st.just(dim) | WARP_GROUP_DIMS))
     options, per_head = {"causal": causal}, {}
     if not plain:  # which has paths of its own
         window = draw(optional(st.integers(1, 200))) if causal else None
@@ -111,14 +117,14 @@ def dense_calls(draw):
 
 
 @st.composite
-def attention(draw):
-    dtype, make = draw(dense_calls())
+def attention(draw, for_hopper=False):
+    dtype, make = draw(dense_calls(for_hopper))
     return Example("attention", attn.attention, make, takes_out=True, tolerance=tolerance(dtype))
 
 
 @st.composite
-def attention_with_probs(draw):
-    dtype, make = draw(dense_calls())
+def attention_with_probs(draw, for_hopper=False):
+    dtype, make = draw(dense_calls(for_hopper))
     return Example("attention_with_probs", attn.attention_with_probs, make, tolerance=tolerance(dtype))
 
 
@@ -200,7 +206,7 @@ def sparse_example(draw, function, kinds=("apart", "shared", "scaled", "formatte
     kv_heads, dim, v_dim, dtype = draw(st.integers(1, 2)), draw(DIMS), draw(DIMS), draw(FLOATS)
     if "latents" in kinds:
         queries, group = draw(st.sampled_from([9, 2, 20])), draw(st.sampled_from([64, 5, 16, 24, 40, 128]))
-        dim, v_dim, dtype = draw(st.sampled_from([576, 512])), 512, draw(st.sampled_from([torch.bfloat16, torch.half]))
+        dim, v_dim, dtype = draw(st.sampled_from([576, 512])), 512, draw(HALVES)
     if kind == "formatted":
         kv_heads, dim, v_dim, dtype = 1, draw(st.sampled_from([512, 576])), None, torch.bfloat16
         settings["contiguous_rows"] = ("k_cache", "extra_cache")
@@ -238,7 +244,7 @@ def with_near_queries(attend, context_lens, **arguments):
 
 
 @st.composite
-def paged_example(draw, function, **settings):
+def paged_example(draw, function, for_hopper=False, **settings):
     kind, page_size = (
         draw(st.sampled_from(["apart", "shared", "scaled", "formatted"])),
         draw(st.sampled_from([16, 1, 2])),
@@ -246,6 +252,9 @@ def paged_example(draw, function, **settings):
     kv_heads, group, dtype = draw(st.integers(1, 2)), draw(st.sampled_from([4, 1, 3, 16, 40])), draw(FLOATS)
     dim, requests, is_packed = draw(DIMS), draw(st.integers(1, 9 if ON_GPU else 2)), draw(st.booleans())
     v_dim, causal = draw(st.just(dim) | DIMS), draw(st.booleans())
+    if for_hopper:
+        dtype, dim = draw(HALVES), draw(WARP_GROUP_DIMS)
+        dim, v_dim = (576, 512) if kind == "shared" else (dim, dim)
     if kind == "formatted":
         kv_heads, dim, v_dim, dtype = 1, draw(st.sampled_from([512, 576])), None, torch.bfloat16
     makers, options, per_head = {}, {"causal": causal, "scale": draw(SCALES)}, {}
@@ -296,6 +305,10 @@ def paged_attention():
     return paged_example(attn.paged_attention, takes_out=True, out_is_first=True)
 
 
+def paged_attention_for_hopper():
+    return paged_example(attn.paged_attention, for_hopper=True, takes_out=True, out_is_first=True)
+
+
 def paged_key_mass():
     return paged_example(attn.paged_key_mass)
 
@@ -340,10 +353,26 @@ def mla():
     return with_out | sparse_example(attn.sparse_attention_with_probs, kinds)
 
 
+def attention_for_hopper():
+    return attention(for_hopper=True)
+
+
+def probs_for_hopper():
+    return attention_with_probs(for_hopper=True)
+
+
 DENSE = [scores, softmax, weighted_sum, attention, attention_with_probs, key_mass, row_stats, gradients]
 OF_CACHES = [sparse_attention, sparse_attention_with_probs, sparse_gradients, paged_attention, paged_key_mass]
+ON_HOPPER = [pytest.param(each, marks=pytest.mark.gpu) for each in (mla, paged_attention_for_hopper)]
 
 
-@pytest.mark.parametrize("strategy", [*DENSE, *OF_CACHES, merge, pytest.param(mla, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("strategy", [*DENSE, *OF_CACHES, merge, *ON_HOPPER])
 class TestProperties(PropertyRules):
+    pass
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("_warp_groups_for_small_calls")
+@pytest.mark.parametrize("strategy", [attention_for_hopper, probs_for_hopper])
+class TestWarpGroupProperties(PropertyRules):
     pass

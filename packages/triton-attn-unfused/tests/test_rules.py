@@ -139,10 +139,6 @@ CACHE_EXAMPLES = [
         **TWO_LAUNCHES,
     ),
 ]
-if not interpreting():  # where it would take minutes, and show nothing new
-    CACHE_EXAMPLES.append(
-        Example("sparse_latents", attend_to_one_cache, sparse_latents, tolerance=2e-3, max_kernels=5, **LSE)
-    )
 PAGED = {"launches": 4, "scratch": 4, "max_kernels": 6}
 CACHE_EXAMPLES += [
     Example("paged_mixed", triton_attn_unfused.paged_attention, paged_mixed, tolerance=2e-3, **LSE, **PAGED),
@@ -156,8 +152,9 @@ CACHE_EXAMPLES += [
         max_kernels=7,
     ),
 ]
-if torch.cuda.is_available():
-    CACHE_EXAMPLES.append(
+if not interpreting():  # where they would take minutes, and show nothing new
+    CACHE_EXAMPLES += [
+        Example("sparse_latents", attend_to_one_cache, sparse_latents, tolerance=2e-3, max_kernels=5, **LSE),
         Example(
             "paged_decode",
             triton_attn_unfused.paged_attention,
@@ -167,8 +164,8 @@ if torch.cuda.is_available():
             scratch=2,
             max_kernels=6,
             **LSE,
-        )
-    )
+        ),
+    ]
 MERGE_EXAMPLE = Example("merge", triton_attn_unfused.merge, merge, tolerance=2e-3, **LSE)
 WITHOUT_GRADIENTS = [each for each in CACHE_EXAMPLES if each.name.startswith(("paged", "sparse_probs"))] + [
     MERGE_EXAMPLE

@@ -7,24 +7,9 @@ import torch
 
 import triton_attn_unfused as attn
 from testkit.buffers import spread_past_int32
-from testkit.runtime import forget_plans
-from triton_attn_unfused._attention_ops import attention_op
 from triton_attn_unfused._kernels import warp_group_tiles
-from triton_attn_unfused._runtime.gpu import runs_gluon
 
-pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(autouse=True)
-def _for_small_calls_too(device, monkeypatch):
-    if not runs_gluon(device):
-        pytest.skip("needs Hopper and Gluon")
-    for name in ("MIN_QUERIES", "MIN_PRODUCTS", "MIN_NARROW_CAUSAL_KEYS"):
-        monkeypatch.setattr(warp_group_tiles, name, 1)
-    forget_plans()
-    yield
-    assert attention_op.planners[0].plans[-1].launches()[0].name == "hopper_attention_kernel"
-    forget_plans()
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("_warp_groups_for_small_calls")]
 
 
 def assert_attends(q, k, v, exact, **options):

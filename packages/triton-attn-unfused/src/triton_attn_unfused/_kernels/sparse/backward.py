@@ -50,7 +50,8 @@ def _products(per_head, cache, kv_head, slot, CONFIG: tl.constexpr):
 @triton.jit
 def _add(grad_ptr, row, exists, first, chunk, WIDTH: tl.constexpr):
     column = first + tl.arange(0, chunk.shape[1])[None, :]
-    tl.atomic_add(grad_ptr + row[:, None] * WIDTH + column, chunk, exists[:, None] & (column < WIDTH), sem="relaxed")
+    inside = exists[:, None] & (column < WIDTH)
+    tl.atomic_add(grad_ptr + row[:, None] * WIDTH + column, chunk, mask=inside, sem="relaxed")
 
 
 @triton.jit
