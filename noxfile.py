@@ -38,7 +38,7 @@ TRANSFORMERS_TESTS = sorted(map(str, ROOT.glob("tests-integration/test_transform
 
 SANITIZED_TESTS = {
     "memcheck": "not not_for_sanitizer",
-    # It takes minutes for one test at a production size, and loses track of launches from several threads.
+    # It takes minutes for one test at a production size.
     "racecheck": "not not_for_sanitizer and not large and (racecheck or not gpu)",
 }
 PACKAGE_PATHS = tuple(f"packages/{package}" for package in PACKAGES)

@@ -73,6 +73,7 @@ def test_70000_requests_in_one_step(device):
     assert_step_matches_the_reference(layer, step_for(layer, Batch([range(n, n + 1) for n in prompts])))
 
 
+@pytest.mark.not_for_sanitizer  # the sanitizer has crashed on launches from several threads
 def test_threads_on_their_own_streams_give_the_bits_of_one_thread(device):
     def serve(layer):
         outputs = []
