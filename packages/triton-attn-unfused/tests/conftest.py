@@ -58,8 +58,8 @@ def _row_by_row(monkeypatch):
 
 
 @pytest.fixture
-def _warp_groups_for_small_calls(device, monkeypatch):
-    """Dense attention's Gluon kernels otherwise take only large calls. The test must then launch one of them."""
+def warp_group_launches(device, monkeypatch):
+    """Has dense attention's Gluon kernels take small calls too. Lists each plan's launch of one, or None."""
     from triton_attn_unfused._kernels import warp_group_tiles
     from triton_attn_unfused._kernels.dense import plans
     from triton_attn_unfused._runtime.gpu import runs_gluon
@@ -77,6 +77,11 @@ def _warp_groups_for_small_calls(device, monkeypatch):
 
     monkeypatch.setattr(plans, "warp_group_launch", record)
     forget_plans()
-    yield
+    yield launches
     forget_plans()
-    assert any(launches)
+
+
+@pytest.fixture
+def _on_warp_groups(warp_group_launches):
+    yield
+    assert any(warp_group_launches)

@@ -372,7 +372,7 @@ class TestProperties(PropertyRules):
 
 
 @pytest.mark.gpu
-@pytest.mark.usefixtures("_warp_groups_for_small_calls")
+@pytest.mark.usefixtures("_on_warp_groups")
 @pytest.mark.parametrize("strategy", [attention_for_hopper, probs_for_hopper])
 class TestWarpGroupProperties(PropertyRules):
     pass

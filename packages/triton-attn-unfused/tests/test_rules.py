@@ -5,7 +5,7 @@ import torch
 
 import triton_attn_unfused
 from testkit.compiler_rules import CompilerRules
-from testkit.examples import Example
+from testkit.examples import SIZE, Example, to_device
 from testkit.mode_rules import GlobalStateRules, NoGradientRules, TransformRules
 from testkit.package_rules import PackageRules
 from testkit.rules import ArgumentRules, IndexRules, ResultRules
@@ -54,6 +54,12 @@ def long_context(size):
     """So many keys for a few queries that they are split."""
     k, v = half(2, 3, 520 + size, 1, 16)
     return {"q": half(3, 3, 3, 16), "k": k, "v": v, "sinks": torch.randn(3) + 5}
+
+
+def keys_in_eights(size):
+    """The Gluon kernel writes probabilities only for a multiple of 8 keys."""
+    tensors = {"q": half(3, 5, 6, 80), "k": half(3, 8 * size, 3, 80), "v": half(3, 8 * size, 3, 72)}
+    return tensors | {"alibi": torch.rand(6) / 8, "sinks": torch.randn(6), "causal": True, "window": 40, "softcap": 3.0}
 
 
 def selected(queries, k, heads, dim, dtype=torch.float16):
@@ -118,6 +124,21 @@ def paged_decode(size):
     return tensors | {"context_lens": torch.randint(40, (len(table),)).int(), "k_scale": torch.rand(3), "v_scale": 0.5}
 
 
+def paged_latents(size):
+    """On Hopper, the kernel for MLA."""
+    arguments = paged_keys(size)
+    tensors = {"q": half(len(arguments["q"]), 24, 512), "k_cache": half(5, 3, 1, 512), "sinks": torch.randn(24)}
+    return arguments | tensors | {"alibi": None}
+
+
+def attend_to_pages_of_one_cache(k_cache, **arguments):
+    return triton_attn_unfused.paged_attention(k_cache=k_cache, v_cache=k_cache, **arguments)
+
+
+def attend_to_one_cache_with_probs(k_cache, **arguments):
+    return triton_attn_unfused.sparse_attention_with_probs(k_cache=k_cache, v_cache=k_cache, **arguments)
+
+
 def attend_to_one_cache(k_cache, **arguments):
     return triton_attn_unfused.sparse_attention(k_cache=k_cache, v_cache=k_cache, **arguments)
 
@@ -140,6 +161,7 @@ CACHE_EXAMPLES = [
     ),
 ]
 PAGED = {"launches": 4, "scratch": 4, "max_kernels": 6}
+ONE_KIND = {"launches": 3, "scratch": 2, "max_kernels": 6}  # all requests have few rows, or all have many
 CACHE_EXAMPLES += [
     Example("paged_mixed", triton_attn_unfused.paged_attention, paged_mixed, tolerance=2e-3, **LSE, **PAGED),
     Example(
@@ -156,15 +178,10 @@ if not interpreting():  # where they would take minutes, and show nothing new
     CACHE_EXAMPLES += [
         Example("sparse_latents", attend_to_one_cache, sparse_latents, tolerance=2e-3, max_kernels=5, **LSE),
         Example(
-            "paged_decode",
-            triton_attn_unfused.paged_attention,
-            paged_decode,
-            tolerance=4e-3,
-            launches=3,
-            scratch=2,
-            max_kernels=6,
-            **LSE,
+            "sparse_probs_of_latents", attend_to_one_cache_with_probs, sparse_latents, tolerance=2e-3, **TWO_LAUNCHES
         ),
+        Example("paged_latents", attend_to_pages_of_one_cache, paged_latents, tolerance=2e-3, **LSE, **ONE_KIND),
+        Example("paged_decode", triton_attn_unfused.paged_attention, paged_decode, tolerance=4e-3, **LSE, **ONE_KIND),
     ]
 MERGE_EXAMPLE = Example("merge", triton_attn_unfused.merge, merge, tolerance=2e-3, **LSE)
 WITHOUT_GRADIENTS = [each for each in CACHE_EXAMPLES if each.name.startswith(("paged", "sparse_probs"))] + [
@@ -190,6 +207,10 @@ EXAMPLES = [
     ),
     Example("long_context", triton_attn_unfused.attention, long_context, **ATTENTION, **TWO_LAUNCHES),
 ]
+ON_WARP_GROUPS = [
+    Example("attention", triton_attn_unfused.attention, keys_in_eights, **ATTENTION),
+    Example("attention_with_probs", triton_attn_unfused.attention_with_probs, keys_in_eights, tolerance=2e-3),
+]
 
 
 @pytest.fixture(params=EXAMPLES, ids=str)
@@ -209,6 +230,15 @@ class TestOperationsOnCaches(IndexRules):
 @pytest.mark.parametrize("example", WITHOUT_GRADIENTS, ids=str)
 class TestOperationsWithoutGradients(NoGradientRules):
     pass
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("warp_group_launches")
+@pytest.mark.parametrize("example", ON_WARP_GROUPS, ids=str)
+class TestWarpGroups(ResultRules, ServingRules):
+    def test_the_example_reaches_the_kernel(self, example, device, warp_group_launches):
+        example.function(**to_device(example.make(SIZE), device))
+        assert any(warp_group_launches)
 
 
 class TestCompiled(CompilerRules):

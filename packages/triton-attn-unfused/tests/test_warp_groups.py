@@ -9,7 +9,7 @@ import triton_attn_unfused as attn
 from testkit.buffers import spread_past_int32
 from triton_attn_unfused._kernels import warp_group_tiles
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("_warp_groups_for_small_calls")]
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("_on_warp_groups")]
 
 
 def assert_attends(q, k, v, exact, **options):
