@@ -15,8 +15,9 @@ QUERIES_AT_A_TIME = 256  # a dense check holds a product for every query, head a
 
 
 def _short_spans(batch: Batch) -> Iterator[tuple[int, range, slice]]:
+    """The last queries come first, so that each check fits in the memory that the one before it freed."""
     for request, run, rows in batch.spans():
-        for first in range(0, len(run), QUERIES_AT_A_TIME):
+        for first in reversed(range(0, len(run), QUERIES_AT_A_TIME)):
             part = run[first : first + QUERIES_AT_A_TIME]
             yield request, part, slice(rows.start + first, rows.start + first + len(part))
 
