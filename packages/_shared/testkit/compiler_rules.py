@@ -29,8 +29,7 @@ class CompilerRules:
         example.function(**example.make(SIZE))
         assert len(driver.launches) == example.launches
         assert_safe_products(driver)
-        if target == "sm_90":
-            assert_threads_agree_on_sums(driver)
+        assert_threads_agree_on_sums(driver)
         for kernel in driver.kernels:
             assert re.fullmatch(r"[a-z0-9_]+_kernel", kernel.name)  # the sanitizer watches no others
             if kernel.metadata.target.backend == "cuda" and kernel.metadata.launch_pdl:
@@ -150,9 +149,9 @@ def assert_safe_products(driver):
 
 
 def assert_threads_agree_on_sums(driver):
-    """CONTRIBUTING.md says how to mend a kernel that fails this."""
+    """It reads only Hopper's code. CONTRIBUTING.md says how to mend a kernel that fails this."""
     for kernel in driver.kernels:
-        if "shfl.sync.bfly" in kernel.asm["ptx"]:
+        if kernel.metadata.target.arch == 90 and "shfl.sync.bfly" in kernel.asm["ptx"]:
             assert sums_that_differ_by_thread(disassemble(kernel.asm["cubin"])) == [], kernel.name
 
 

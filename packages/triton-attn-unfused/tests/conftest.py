@@ -59,7 +59,7 @@ def _row_by_row(monkeypatch):
 
 @pytest.fixture
 def warp_group_launches(device, monkeypatch):
-    """Has dense attention's Gluon kernels take small calls too. Lists each plan's launch of one, or None."""
+    """Sends small dense calls to the Gluon kernels too. Yields a list of each new plan's Gluon launch, or None."""
     from triton_attn_unfused._kernels import warp_group_tiles
     from triton_attn_unfused._kernels.dense import plans
     from triton_attn_unfused._runtime.gpu import runs_gluon
@@ -79,9 +79,3 @@ def warp_group_launches(device, monkeypatch):
     forget_plans()
     yield launches
     forget_plans()
-
-
-@pytest.fixture
-def _on_warp_groups(warp_group_launches):
-    yield
-    assert any(warp_group_launches)

@@ -51,8 +51,7 @@ def test_the_chunked_backward_pass_compiles(target, offline):
     attn.attention(q, q, q, mask=torch.zeros(32, requires_grad=True)).backward(q.detach())
     assert len(driver.launches) == 7
     assert_safe_products(driver)
-    if target == "sm_90":
-        assert_threads_agree_on_sums(driver)
+    assert_threads_agree_on_sums(driver)
 
 
 def attend_and_go_back(dim, dtype, **options):
@@ -123,8 +122,7 @@ def test_the_sparse_backward_pass_compiles(kind, target, offline):
     attend_to_latents(8, 64, kind, attend=attend)
     assert len(driver.launches) == 1
     assert_safe_products(driver)
-    if target == "sm_90":
-        assert_threads_agree_on_sums(driver)
+    assert_threads_agree_on_sums(driver)
 
 
 @pytest.mark.parametrize("shape", [(32, 512, 12, 64), (4, 1024, 32, 128)], ids=str)

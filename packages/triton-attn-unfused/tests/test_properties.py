@@ -372,7 +372,9 @@ class TestProperties(PropertyRules):
 
 
 @pytest.mark.gpu
-@pytest.mark.usefixtures("_on_warp_groups")
 @pytest.mark.parametrize("strategy", [attention_for_hopper, probs_for_hopper])
 class TestWarpGroupProperties(PropertyRules):
-    pass
+    @pytest.fixture(autouse=True)
+    def _reaches_a_gluon_kernel(self, warp_group_launches):
+        yield
+        assert any(warp_group_launches)

@@ -7,9 +7,16 @@ import torch
 
 import triton_attn_unfused as attn
 from testkit.buffers import spread_past_int32
+from triton_attn_unfused._attention_ops import attention_op
 from triton_attn_unfused._kernels import warp_group_tiles
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("_on_warp_groups")]
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def _ends_on_the_gluon_kernel(warp_group_launches):
+    yield
+    assert attention_op.planners[0].plans[-1].launches()[0].name == "hopper_attention_kernel"
 
 
 def assert_attends(q, k, v, exact, **options):
