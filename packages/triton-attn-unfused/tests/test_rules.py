@@ -11,6 +11,7 @@ from testkit.package_rules import PackageRules
 from testkit.rules import ArgumentRules, IndexRules, ResultRules
 from testkit.serving_rules import ServingRules
 from testkit.sparse_attention import formatted_cache
+from triton_attn_unfused import paged_attention, sparse_attention, sparse_attention_with_probs
 from triton_attn_unfused._runtime.backend import interpreting
 
 
@@ -131,28 +132,18 @@ def paged_latents(size):
     return arguments | tensors | {"alibi": None}
 
 
-def attend_to_pages_of_one_cache(k_cache, **arguments):
-    return triton_attn_unfused.paged_attention(k_cache=k_cache, v_cache=k_cache, **arguments)
-
-
-def attend_to_one_cache_with_probs(k_cache, **arguments):
-    return triton_attn_unfused.sparse_attention_with_probs(k_cache=k_cache, v_cache=k_cache, **arguments)
-
-
-def attend_to_one_cache(k_cache, **arguments):
-    return triton_attn_unfused.sparse_attention(k_cache=k_cache, v_cache=k_cache, **arguments)
+def with_one_cache(function):
+    return lambda k_cache, **arguments: function(k_cache=k_cache, v_cache=k_cache, **arguments)
 
 
 TWO_LAUNCHES, LSE = {"launches": 2, "scratch": 1, "max_kernels": 5}, {"takes_out": True, "out_is_first": True}
 ATTENTION = {"takes_out": True, "tolerance": 2e-3}
 CACHE_EXAMPLES = [
-    Example("sparse_batch", triton_attn_unfused.sparse_attention, sparse_batch, tolerance=2e-3, **LSE),
-    Example(
-        "sparse_probs", triton_attn_unfused.sparse_attention_with_probs, sparse_grouped, tolerance=2e-3, **TWO_LAUNCHES
-    ),
+    Example("sparse_batch", sparse_attention, sparse_batch, tolerance=2e-3, **LSE),
+    Example("sparse_probs", sparse_attention_with_probs, sparse_grouped, tolerance=2e-3, **TWO_LAUNCHES),
     Example(
         "sparse_fp8",
-        attend_to_one_cache,
+        with_one_cache(sparse_attention),
         sparse_fp8,
         contiguous_rows=("k_cache",),
         tolerance=2e-2,
@@ -163,7 +154,7 @@ CACHE_EXAMPLES = [
 PAGED = {"launches": 4, "scratch": 4, "max_kernels": 6}
 ONE_KIND = {"launches": 3, "scratch": 2, "max_kernels": 6}  # all requests have few rows, or all have many
 CACHE_EXAMPLES += [
-    Example("paged_mixed", triton_attn_unfused.paged_attention, paged_mixed, tolerance=2e-3, **LSE, **PAGED),
+    Example("paged_mixed", paged_attention, paged_mixed, tolerance=2e-3, **LSE, **PAGED),
     Example(
         "paged_key_mass",
         triton_attn_unfused.paged_key_mass,
@@ -176,12 +167,18 @@ CACHE_EXAMPLES += [
 ]
 if not interpreting():  # where they would take minutes, and show nothing new
     CACHE_EXAMPLES += [
-        Example("sparse_latents", attend_to_one_cache, sparse_latents, tolerance=2e-3, max_kernels=5, **LSE),
         Example(
-            "sparse_probs_of_latents", attend_to_one_cache_with_probs, sparse_latents, tolerance=2e-3, **TWO_LAUNCHES
+            "sparse_latents", with_one_cache(sparse_attention), sparse_latents, tolerance=2e-3, max_kernels=5, **LSE
         ),
-        Example("paged_latents", attend_to_pages_of_one_cache, paged_latents, tolerance=2e-3, **LSE, **ONE_KIND),
-        Example("paged_decode", triton_attn_unfused.paged_attention, paged_decode, tolerance=4e-3, **LSE, **ONE_KIND),
+        Example(
+            "sparse_probs_of_latents",
+            with_one_cache(sparse_attention_with_probs),
+            sparse_latents,
+            tolerance=2e-3,
+            **TWO_LAUNCHES,
+        ),
+        Example("paged_latents", with_one_cache(paged_attention), paged_latents, tolerance=2e-3, **LSE, **ONE_KIND),
+        Example("paged_decode", paged_attention, paged_decode, tolerance=4e-3, **LSE, **ONE_KIND),
     ]
 MERGE_EXAMPLE = Example("merge", triton_attn_unfused.merge, merge, tolerance=2e-3, **LSE)
 WITHOUT_GRADIENTS = [each for each in CACHE_EXAMPLES if each.name.startswith(("paged", "sparse_probs"))] + [
