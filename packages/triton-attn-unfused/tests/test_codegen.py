@@ -78,6 +78,13 @@ def test_the_hungriest_backward_tiles_fit_in_shared_memory(dim, dtype, target, o
     assert_safe_products(driver)
 
 
+def test_older_gpus_multiply_float32_on_tensor_cores(offline):
+    """Summed one product at a time, the error would be more than twice PyTorch's."""
+    driver = offline("sm_86")
+    attend_and_go_back(128, torch.float32)
+    assert ["mma.sync" in kernel.asm["ptx"] for kernel in driver.kernels] == [True] * 3
+
+
 def attend_to_wide_float32_values_and_go_back():
     q, v = torch.zeros(1, 40, 2, 40, requires_grad=True), torch.zeros(1, 40, 2, 300)
     attn.attention(q, q, v).backward(v)

@@ -2,8 +2,8 @@
 
 import torch
 
+from .._runtime.gpu import cuda_arch
 from .._runtime.sizes import on_each_call
-from .tiles import is_hopper
 
 
 def matmul_allows_tf32() -> bool:
@@ -13,10 +13,10 @@ def matmul_allows_tf32() -> bool:
 
 
 def dot_precision(tensor: torch.Tensor, on_tensor_cores: bool = True) -> str:
-    """For `tl.dot`. Hopper's tensor cores can multiply float32 in full, in parts, which is faster and more exact."""
+    """For `tl.dot`. From sm_80, tensor cores can multiply float32 in parts, more exactly than "ieee" sums it."""
     if tensor.dtype != torch.float32 or on_each_call(matmul_allows_tf32):
         return "tf32"
-    if not (on_tensor_cores and is_hopper(tensor.device)):
+    if not (on_tensor_cores and cuda_arch(tensor.device) >= 80):
         return "ieee"
     from triton.backends.nvidia.compiler import CUDAOptions
 
