@@ -13,7 +13,7 @@ def matmul_allows_tf32() -> bool:
 
 
 def dot_precision(tensor: torch.Tensor, on_tensor_cores: bool = True) -> str:
-    """For `tl.dot`. From sm_80, tensor cores can multiply float32 in parts, more exactly than "ieee" sums it."""
+    """For `tl.dot`. Splitting float32 for tensor cores is more exact than "ieee", which adds products one by one."""
     if tensor.dtype != torch.float32 or on_each_call(matmul_allows_tf32):
         return "tf32"
     if not (on_tensor_cores and cuda_arch(tensor.device) >= 80):
